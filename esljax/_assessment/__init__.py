@@ -1,0 +1,1 @@
+"""Functions that take a fit or a model (ESL chapters 7 and 8)."""

@@ -1,0 +1,1 @@
+"""Linear methods for classification (ESL chapter 4)."""

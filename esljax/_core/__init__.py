@@ -1,0 +1,1 @@
+"""Input checks, status, moments, linear algebra, tiling and derivative rules."""

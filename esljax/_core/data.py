@@ -1,0 +1,219 @@
+"""Training data: checked for shape on the host, then cleaned on the device."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .arrays import (
+    AnyArray,
+    Names,
+    as_matrix,
+    as_numbers,
+    cast,
+    column_names,
+    require,
+    warn_if_collapsed,
+    working_dtype,
+)
+from .labels import NO_CLASS, Labels, as_labels, encode
+from .status import Status, flag, is_traced, worst
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """What the host knows about the data. Compiled code never sees it."""
+
+    feature_names: Names = None
+    labels: Labels | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """A user's data in the working dtype. Its shapes are right; its values may not be."""
+
+    X: AnyArray
+    y: AnyArray | None
+    weight: AnyArray | None
+    schema: Schema
+    given_labels: AnyArray | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.X.dtype
+
+    @property
+    def n_columns(self) -> int:
+        return self.X.shape[1]
+
+    @property
+    def n_classes(self) -> int | None:
+        return None if self.schema.labels is None else len(self.schema.labels.values)
+
+    @property
+    def response_shape(self) -> tuple[int, ...]:
+        """(t,) for t responses, and () otherwise."""
+        return () if self.y is None else self.y.shape[1:]
+
+    def raise_if_bad(self) -> None:
+        """Name the first bad value among those that are concrete."""
+        if is_traced(self.weight):
+            return
+        dead = np.zeros(len(self.X), bool)
+        if self.weight is not None:
+            weight = np.asarray(self.weight)
+            valid = np.isfinite(weight) & (weight >= 0)
+            require("sample_weight", weight, valid, "finite and non-negative")
+            if (dead := weight == 0).all():
+                raise ValueError("sample_weight is zero for every row: too few rows.")
+        rule = "finite in rows of nonzero weight"
+        if not is_traced(self.X):
+            valid = np.isfinite(np.asarray(self.X)) | dead[:, None]
+            require("X", self.X, valid, rule, self.schema.feature_names)
+        if self.y is None or is_traced(self.y):
+            return
+        y = np.asarray(self.y)
+        if self.schema.labels is None:
+            require("y", y, (np.isfinite(y).T | dead).T, rule)
+        else:
+            rule = f"one of the classes {self.schema.labels.array}"
+            require("y", self.given_labels, (y != NO_CLASS) | dead, rule)
+
+
+def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
+    """Rows with no response."""
+    names, rows = column_names(X), as_matrix("X", X)
+    if not rows.size:
+        raise ValueError(f"X must have a row and a column, but has shape {rows.shape}.")
+    dtype, weight = working_dtype(rows), None
+    if sample_weight is not None:
+        weight = cast(as_numbers("sample_weight", sample_weight), dtype)
+        if weight.shape != rows.shape[:1]:
+            raise ValueError(
+                f"sample_weight must have shape {rows.shape[:1]}, one weight per row "
+                f"of X, not {weight.shape}."
+            )
+    if rows.dtype != dtype:
+        warn_if_collapsed("X", rows, dtype, _live(weight), names)
+    return Sample(cast(rows, dtype), None, weight, Schema(names))
+
+
+def regression_sample(X: Any, y: Any, sample_weight: Any) -> Sample:
+    """Rows with one numeric response, (n,), or several, (n, t)."""
+    sample, response = unlabelled_sample(X, sample_weight), as_numbers("y", y)
+    if response.ndim not in (1, 2) or 0 in response.shape[1:]:
+        raise ValueError(f"y must have shape (n,) or (n, t), not {response.shape}.")
+    require_rows("y", response, sample)
+    if response.dtype != sample.dtype:
+        warn_if_collapsed("y", response, sample.dtype, _live(sample.weight))
+    return dataclasses.replace(sample, y=cast(response, sample.dtype))
+
+
+def classification_sample(
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    classes: Any = None,
+    n_classes: int | None = None,
+) -> Sample:
+    """Rows with a label each, held as codes."""
+    sample, given = unlabelled_sample(X, sample_weight), as_labels(y)
+    require_rows("y", given, sample)
+    codes, labels = encode(given, classes, n_classes)
+    if len(labels.values) < 2:
+        raise ValueError(
+            f"y needs at least two classes, but has only {labels.array}. "
+            "Pass classes= to declare those that are absent."
+        )
+    schema = Schema(sample.schema.feature_names, labels)
+    return Sample(sample.X, codes, sample.weight, schema, given)
+
+
+def require_rows(name: str, values: AnyArray, sample: Sample) -> None:
+    """Raise unless `values` has an entry for each row."""
+    if values.shape[:1] != sample.X.shape[:1]:
+        raise ValueError(
+            f"X has {len(sample.X)} rows, but {name} has shape {values.shape}."
+        )
+
+
+def _live(weight: AnyArray | None) -> AnyArray | None:
+    return None if weight is None else weight != 0
+
+
+def mask_rows(keep: Bool[Array, "n"], values: Array) -> Array:
+    """Zero the rows that are not kept."""
+    return jnp.where(keep.reshape(-1, *[1] * (values.ndim - 1)), values, 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """What the body of a fit sees: finite values, and zeros in rows of no weight.
+
+    `unmasked_X` is finite but keeps rows of no weight, so that a batch of weights can
+    share work on one design.
+    """
+
+    unmasked_X: Float[Array, "n p"]
+    unmasked_y: Array | None
+    weight: Float[Array, "n"]
+    n_classes: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def live(self) -> Bool[Array, "n"]:
+        return self.weight > 0
+
+    @property
+    def X(self) -> Float[Array, "n p"]:
+        return mask_rows(self.live, self.unmasked_X)
+
+    @property
+    def y(self) -> Array:
+        """The response, or the class codes."""
+        assert self.unmasked_y is not None
+        return mask_rows(self.live, self.unmasked_y)
+
+    @property
+    def n(self) -> Float[Array, ""]:
+        return self.weight.sum()
+
+    @property
+    def share(self) -> Float[Array, "n"]:
+        """Weights that sum to one."""
+        return self.weight / jnp.where(self.n > 0, self.n, 1)
+
+    @property
+    def indicators(self) -> Float[Array, "n K"]:
+        """One-hot class codes."""
+        assert self.n_classes is not None
+        return jax.nn.one_hot(self.y, self.n_classes, dtype=self.weight.dtype)
+
+    def reweighted(self, weight: Float[Array, "n"]) -> "Data":
+        return dataclasses.replace(self, weight=weight)
+
+
+def clean(
+    X: Array, y: Array | None, weight: Array | None, n_classes: int | None
+) -> tuple[Data, Int[Array, ""]]:
+    """Replace bad values by zeros, and give the status that the fit must report."""
+    weight = jnp.ones(len(X), X.dtype) if weight is None else weight
+    usable = jnp.isfinite(weight) & (weight >= 0)
+    live = usable & (weight > 0)
+    bad = ~usable.all()
+
+    def without_bad(values: Array, valid: Array) -> tuple[Array, Array]:
+        valid_rows = valid.all(axis=tuple(range(1, valid.ndim)))
+        return jnp.where(valid, values, 0), (live & ~valid_rows).any()
+
+    X, bad_X = without_bad(X, jnp.isfinite(X))
+    if y is not None:
+        y, bad_y = without_bad(y, jnp.isfinite(y) if n_classes is None else y >= 0)
+        bad |= bad_y
+    status = worst(
+        flag(Status.BAD_INPUT, bad | bad_X), flag(Status.TOO_FEW_ROWS, ~live.any())
+    )
+    return Data(X, y, jnp.where(live, weight, 0), n_classes), status

@@ -1,0 +1,178 @@
+"""Linear algebra on symmetric positive semi-definite matrices, free of units."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from .tiling import only_if, sum_tiles, tile_size
+
+# Below this many weight vectors, forming each row's outer product does not pay.
+_SHARED_GRAM_BATCH = 32
+
+
+def full_precision() -> contextlib.AbstractContextManager:
+    """Keep matmuls out of TF32. Every custom derivative rule must enter this again."""
+    return jax.default_matmul_precision("highest")
+
+
+def eps(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def divide(numerator: Any, denominator: Array) -> Array:
+    """The quotient, or zero where the denominator is zero. Its gradient is finite."""
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+
+
+def safe_sqrt(values: Array) -> Array:
+    """The square root, with a zero gradient at zero."""
+    zero = values <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, values)))
+
+
+def _gram(rows: Array, weight: Array) -> Array:
+    return (rows * weight[:, None]).T @ rows
+
+
+@custom_vmap
+def gram(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "p p"]:
+    """XᵀWX for solvers; it has no reverse derivative. Many W for one X are one matmul."""
+    return _gram(rows, weight)
+
+
+@gram.def_vmap
+def _gram_rule(
+    size: int, batched: Any, rows: Array, weight: Array
+) -> tuple[Array, bool]:
+    with full_precision():
+        if batched[0] or size < max(_SHARED_GRAM_BATCH, 2 * rows.shape[1]):
+            axes = [0 if mapped else None for mapped in batched]
+            return jax.vmap(_gram, axes)(rows, weight), True
+        p = rows.shape[1]
+
+        def weighted_products(tile: tuple[Array, Array]) -> Array:
+            x, w = tile
+            return w.T @ (x[:, :, None] * x[:, None, :]).reshape(-1, p * p)
+
+        tile = max(tile_size(p * p * rows.itemsize), 64)
+        return sum_tiles(weighted_products, (rows, weight.T), tile).reshape(
+            size, p, p
+        ), True
+
+
+def unit_diagonal(
+    matrix: Float[Array, "p p"], keep: Bool[Array, "p"] | bool = True
+) -> tuple[Float[Array, "p p"], Float[Array, "p"]]:
+    """Rescale to a unit diagonal, with the identity in place of dropped or zero rows.
+
+    Also returns the factor applied to each row, which is zero for those.
+    """
+    diagonal = jnp.diagonal(matrix)
+    factor = jnp.where(keep, divide(1, safe_sqrt(diagonal)), 0)
+    scaled = matrix * factor[:, None] * factor
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), 1, scaled), factor
+
+
+def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """The lower factor, or NaN if the matrix is not positive definite."""
+    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    root = solve_triangular(cholesky(matrix), identity, lower=True)
+    return root.T @ root
+
+
+def rounding_level(values: Array) -> float:
+    """The size of a zero eigenvalue, in a unit-diagonal matrix with `len(values)` rows."""
+    return 4 * eps(values) * len(values) ** 0.5
+
+
+def damped_cholesky(unit: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """Factor a unit-diagonal matrix plus the least damping that rounding demands."""
+    identity = jnp.eye(len(unit), dtype=unit.dtype)
+
+    def failed(state: tuple[Array, Array]) -> Array:
+        return jnp.isnan(state[0][-1, -1]) & (state[1] < 1)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return cholesky(unit + state[1] * identity), 30 * state[1]
+
+    damping = jnp.full_like(unit[0, 0], rounding_level(unit))
+    return lax.while_loop(failed, attempt, (jnp.full_like(unit, jnp.nan), damping))[0]
+
+
+def smallest_eigenvalue(lower: Float[Array, "p p"]) -> Float[Array, ""]:
+    """An estimate, from above, by inverse iteration on a Cholesky factor."""
+    vector = jnp.cos(jnp.arange(len(lower), dtype=lower.dtype) ** 2)
+    for _ in range(2):
+        vector = cho_solve((lower, True), vector / jnp.linalg.norm(vector))
+    return 1 / jnp.linalg.norm(vector)
+
+
+def pseudo_solve(
+    matrix: Float[Array, "p p"], keep: Bool[Array, "p"], rhs: Float[Array, "p"]
+) -> Float[Array, "p"]:
+    """Solve on the kept coordinates, leaving out directions lost to rounding."""
+    unit, factor = unit_diagonal(matrix, keep)
+    lower, level = cholesky(unit), rounding_level(unit)
+
+    def by_eigenvalues() -> Array:
+        values, vectors = jnp.linalg.eigh(unit)
+        kept = jnp.where(values > level + eps(unit) * values[-1], values, 0)
+        return vectors @ divide(vectors.T @ (factor * rhs), kept)
+
+    singular = ~(smallest_eigenvalue(lower) > 10 * level)
+    return factor * only_if(
+        singular, by_eigenvalues, cho_solve((lower, True), factor * rhs)
+    )
+
+
+def conjugate_gradient(
+    times: Callable[[Array], Array],
+    inverse_diagonal: Float[Array, "p"],
+    rhs: Float[Array, "p"],
+    tolerance: Any,
+    max_steps: int,
+) -> tuple[Float[Array, "p"], Float[Array, ""]]:
+    """Solve where `inverse_diagonal` is nonzero; also give the relative residual left."""
+    size = jnp.abs(rhs * jnp.sqrt(inverse_diagonal)).max()
+    rhs = divide(rhs, size)
+    first = rhs @ (inverse_diagonal * rhs)
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        *_, squared, flat, step = state
+        return (squared > tolerance**2 * first) & ~flat & (step < max_steps)
+
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, residual, direction, squared, _, step = state
+        image = times(direction)
+        curvature = direction @ image
+        # Along a direction with no curvature, any step would be rounding error.
+        flat = curvature <= eps(rhs) * divide(direction**2, inverse_diagonal).sum()
+        length = jnp.where(flat & (step > 0), 0, divide(squared, curvature))
+        residual = residual - length * image
+        smaller = residual @ (inverse_diagonal * residual)
+        turned = inverse_diagonal * residual + smaller / squared * direction
+        return x + length * direction, residual, turned, smaller, flat, step + 1
+
+    never = jnp.zeros_like(first, bool)
+    start = (
+        jnp.zeros_like(rhs),
+        rhs,
+        inverse_diagonal * rhs,
+        first,
+        never,
+        never.astype(int),
+    )
+    x, _, _, squared, _, _ = lax.while_loop(unfinished, advance, start)
+    return size * x, jnp.sqrt(divide(squared, first))

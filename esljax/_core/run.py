@@ -1,0 +1,129 @@
+"""The contract of every fit, kept in one place.
+
+A public fit checks its arguments and hands `run` a body, which sees only clean data.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array
+
+from .data import Sample, clean
+from .linalg import full_precision
+from .model import fill, trainable, with_schema
+from .settings import Setting
+from .status import Result, ResultT, Status, flag, is_traced, report, worst
+from .tiling import n_bytes, on_cpu, tile_size, tiled_vmap
+
+# Members that share X take larger chunks, since work on X alone is redone per chunk.
+_SHARED_DESIGN_FACTOR = 8
+
+
+def run(
+    body: Callable[..., ResultT], sample: Sample, *args: Any, **static: Hashable
+) -> ResultT:
+    """Call `body(data, *args, **static)` compiled, and report what went wrong.
+
+    Each `Setting` in `args` reaches the body as an array in its range. The body need
+    not handle bad input, and sets only the statuses that are particular to it.
+    """
+    compiled = _compile(body, sample.n_classes, tuple(static.items()))
+    result = compiled(sample.X, sample.y, sample.weight, args)
+    # Good data pays for no check on the host: the status says when to look.
+    if is_traced(result.status) or int(result.status) >= Status.TOO_FEW_ROWS:
+        sample.raise_if_bad()
+    return report(with_schema(result, sample.schema))
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(
+    body: Callable[..., Result],
+    n_classes: int | None,
+    static: tuple[tuple[str, Hashable], ...],
+) -> Callable[..., Any]:
+    @jax.jit
+    def guarded(X: Array, y: Array | None, weight: Array | None, args: Any) -> Result:
+        with full_precision():
+            data, status = clean(X, y, weight, n_classes)
+            args, valid = _clean_settings(args, X.dtype)
+            result = body(data, *args, **dict(static))
+            return _seal(result, worst(status, flag(Status.BAD_INPUT, ~valid)))
+
+    chunked = _chunk_batches(guarded)
+
+    @functools.wraps(body, updated=())
+    def fit(*inputs: Any) -> Result:
+        return chunked(*inputs)
+
+    del fit.__wrapped__
+    return jax.jit(fit)
+
+
+def _clean_settings(args: Any, dtype: Any) -> tuple[Any, Array]:
+    leaves, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Setting))
+    cleaned = [
+        x.cleaned(dtype) if isinstance(x, Setting) else (x, True) for x in leaves
+    ]
+    valid = jnp.array([True, *(ok for _, ok in cleaned)]).all()
+    return structure.unflatten(value for value, _ in cleaned), valid
+
+
+def _seal(result: ResultT, input_status: Array) -> ResultT:
+    """Add the input's status to every status in `result`, and write NaN last."""
+    parameters = jax.tree.leaves(eqx.filter(result, trainable(result)))
+    finite = jnp.array([True, *(jnp.isfinite(leaf).all() for leaf in parameters)]).all()
+    status = worst(input_status, flag(Status.NOT_FINITE, ~finite))
+
+    def add_status(path: Any, leaf: Array) -> Array:
+        is_status = getattr(path[-1], "name", None) == "status"
+        return jnp.maximum(leaf, status) if is_status else leaf
+
+    result = jax.tree.map_with_path(add_status, result)
+    return fill(result, result.status >= Status.TOO_FEW_ROWS, jnp.nan)
+
+
+def _chunk_batches(fit: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a plain vmap of `fit` work through cache-sized chunks on a single CPU.
+
+    That is about twice as fast as one flat batch, and a slow member holds up only its
+    own chunk. A batching rule has no reverse mode, so derivatives go around it.
+    """
+    batchable = custom_vmap(fit)
+
+    @batchable.def_vmap
+    def batch_rule(size: int, batched: Any, *inputs: Any) -> tuple[Any, Any]:
+        mapped, shared = eqx.partition(list(inputs), list(batched))
+        X_mapped, _, weight_mapped, _ = batched
+        member_bytes = n_bytes(mapped) // max(size, 1)
+        if weight_mapped and not X_mapped:
+            member_bytes += n_bytes(inputs[0])
+        chunk = tile_size(member_bytes // (1 if X_mapped else _SHARED_DESIGN_FACTOR))
+        if not on_cpu() or jax.device_count() > 1:
+            chunk = size
+        elif not (X_mapped or weight_mapped):
+            chunk = max(chunk, inputs[0].shape[1])
+        out = tiled_vmap(
+            lambda member: fit(*eqx.combine(member, shared)), mapped, chunk
+        )
+        return out, jax.tree.map(lambda _: True, out)
+
+    chunked = jax.custom_jvp(lambda *inputs: batchable(*inputs))
+
+    @functools.partial(chunked.defjvp, symbolic_zeros=True)
+    def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        varies = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
+        moving, fixed = eqx.partition(primals, varies)
+        with full_precision():
+            return jax.jvp(
+                lambda part: fit(*eqx.combine(part, fixed)),
+                (moving,),
+                (eqx.filter(tangents, varies),),
+            )
+
+    return chunked

@@ -1,0 +1,164 @@
+"""How a fit reports failure: a code per fit, a warning, or an error on request."""
+
+import enum
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
+
+_PACKAGE = str(Path(__file__).parent.parent)
+_MEMBERS_NAMED = 10
+
+
+class Status(enum.IntEnum):
+    """The outcome of one fit. Where several apply, the largest code is reported.
+
+    - `OK`: the result can be used.
+    - `NOT_CONVERGED`: the solver stopped short of its tolerance.
+    - `SINGULAR`: the data do not determine the parameters at this precision.
+    - `SEPARATED`: the likelihood has no finite maximum.
+    - `ONE_CLASS`: fewer than two classes have any weight.
+    - `NOT_FINITE`: valid input gave an infinite or undefined result.
+    - `TOO_FEW_ROWS`: the weights leave no degrees of freedom.
+    - `BAD_INPUT`: the data or a hyperparameter is invalid; the parameters are NaN.
+    """
+
+    OK = 0
+    NOT_CONVERGED = 10
+    SINGULAR = 20
+    SEPARATED = 30
+    ONE_CLASS = 40
+    NOT_FINITE = 50
+    TOO_FEW_ROWS = 60
+    BAD_INPUT = 70
+
+
+_ADVICE = {
+    Status.NOT_CONVERGED: "not converged. Raise max_iter, or loosen tol.",
+    Status.SINGULAR: (
+        "singular at this precision: columns are constant or nearly collinear. "
+        "Drop some, add or raise a penalty, or use float64."
+    ),
+    Status.SEPARATED: (
+        "the classes are separated, so some coefficients are infinite. "
+        "Penalise every column with alpha > 0, or drop the separating ones."
+    ),
+    Status.ONE_CLASS: "only one class has any weight. Include rows of another class.",
+    Status.NOT_FINITE: "the result is not finite. Rescale the data, or use float64.",
+    Status.TOO_FEW_ROWS: (
+        "too few rows. Weights count repeats, so n is their sum: add rows, or scale "
+        "the weights up."
+    ),
+    Status.BAD_INPUT: (
+        "bad input: NaN, infinity, a negative weight, an unknown label or a "
+        "hyperparameter out of range. Call the fit outside jit and vmap to see where."
+    ),
+}
+
+
+class FitWarning(UserWarning):
+    """A fit on concrete values gave a doubtful result."""
+
+
+class Result(eqx.Module):
+    """Anything that a fit or an assessment returns. Its leaves are all arrays."""
+
+    status: Int[Array, "*batch"]
+
+    @property
+    def ok(self) -> Bool[Array, "*batch"]:
+        """Whether `status` is `Status.OK`."""
+        return self.status == Status.OK.value
+
+    def _advice(self, status: Status) -> str:
+        """Cause and remedy. `self` is concrete here, and may be a batch."""
+        return _ADVICE[status]
+
+    def _require_single(self) -> None:
+        if self.status.ndim:
+            raise ValueError(
+                f"This is a batch of results, of shape {self.status.shape}. Call its "
+                "methods through jax.vmap, as in jax.vmap(lambda m: m.predict(X))(batch)."
+            )
+
+
+ResultT = TypeVar("ResultT", bound=Result)
+
+
+def flag(status: Status, where: ArrayLike) -> Int[Array, "..."]:
+    """`status` where the condition holds, and `Status.OK` elsewhere."""
+    return jnp.where(where, np.int32(status), np.int32(Status.OK))
+
+
+def worst(*statuses: ArrayLike) -> Int[Array, ""]:
+    """The most severe of any number of status arrays."""
+    ok = np.int32(Status.OK)
+    return jnp.stack([jnp.max(s, initial=ok) for s in (ok, *statuses)]).max()
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any leaf is under a JAX transform, so that its value is unknown."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def warn(message: str) -> None:
+    """Emit a `FitWarning` that points at the caller's line."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def report(result: ResultT) -> ResultT:
+    """Warn about a single concrete result that is not ok."""
+    if not is_traced(result.status) and (status := Status(int(result.status))):
+        warn(f"{status.name}: {result._advice(status)}")
+    return result
+
+
+def check(result: ResultT) -> ResultT:
+    """Return `result`, or raise a `ValueError` that names every kind of failure in it.
+
+    Call it on the host, after `jit` or `vmap`. For a batch, the message lists the
+    failed members by index.
+
+    >>> Ys = jnp.stack([y, y.at[0].set(jnp.nan)])
+    >>> esl.check(jax.vmap(esl.ols, in_axes=(None, 0))(X, Ys))
+    Traceback (most recent call last):
+    ValueError: 1 of 2 fits failed. BAD_INPUT in member 1: bad input: ...
+    """
+    if is_traced(result.status):
+        raise ValueError(
+            "check needs concrete values: call it outside jit, vmap and grad, and use "
+            "result.ok inside them."
+        )
+    codes = np.asarray(result.status)
+    failures = [
+        f"{status.name}{_members(codes == status)}: {result._advice(status)}"
+        for status in map(Status, np.unique(codes[codes != Status.OK]))
+    ]
+    if failures:
+        count = f"{np.count_nonzero(codes)} of {codes.size} fits"
+        head = count if codes.ndim else "The fit"
+        raise ValueError(f"{head} failed. " + " ".join(failures))
+    return result
+
+
+def _members(failed: Bool[np.ndarray, "*batch"]) -> str:
+    if not failed.ndim:
+        return ""
+    places = np.argwhere(failed)
+    names = [
+        str(place[0] if failed.ndim == 1 else tuple(place))
+        for place in places[:_MEMBERS_NAMED].tolist()
+    ]
+    rest = len(places) - len(names)
+    noun = "member" if len(places) == 1 else "members"
+    return f" in {noun} {', '.join(names)}" + (f" and {rest} more" if rest else "")

@@ -1,0 +1,106 @@
+"""Loops over tiles in bounded memory, and branches that stay lazy under vmap."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Bool, PyTree
+
+T = TypeVar("T")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def tile_size(item_bytes: int) -> int:
+    """How many items to take at once: a cacheful on a CPU, far more on a GPU."""
+    budget = 2**22 if on_cpu() else 2**28
+    return max(budget // max(item_bytes, 1), 1)
+
+
+def n_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@custom_vmap
+def batch_max(value: Array) -> Array:
+    """The largest `value` in the enclosing vmaps, as one unbatched number.
+
+    A `cond` or `switch` on it takes one branch for the whole batch. On a batched value
+    it would compute them all.
+    """
+    return value
+
+
+@batch_max.def_vmap
+def _batch_max_rule(_size: int, _batched: Any, value: Array) -> tuple[Array, bool]:
+    return batch_max(value.max(axis=0, initial=jnp.zeros((), value.dtype))), False
+
+
+def select(condition: Bool[Array, ""], chosen: T, otherwise: T) -> T:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if needed. Under vmap it runs only when some member needs it."""
+    return lax.cond(
+        batch_max(needed),
+        lambda: select(needed, compute(), otherwise),
+        lambda: otherwise,
+    )
+
+
+def _even_tiles(length: int, size: int) -> tuple[int, int]:
+    """The number and size of tiles, preferring a size that needs no padded copy."""
+    fewest = math.ceil(length / size)
+    count = next((c for c in range(fewest, 2 * fewest) if length % c == 0), fewest)
+    return count, math.ceil(length / count)
+
+
+def _split(items: PyTree, size: int, mode: str) -> PyTree:
+    length = len(jax.tree.leaves(items)[0])
+    count, size = _even_tiles(length, size)
+
+    def split(leaf: Array) -> Array:
+        if extra := count * size - length:
+            last = leaf[-1] if mode == "repeat" else jnp.zeros_like(leaf[-1])
+            leaf = jnp.concatenate(
+                [leaf, jnp.broadcast_to(last, (extra, *leaf.shape[1:]))]
+            )
+        return leaf.reshape(count, size, *leaf.shape[1:])
+
+    return jax.tree.map(split, items)
+
+
+def map_tiles(function: Callable[[Any], T], items: PyTree, size: int) -> T:
+    """Apply a function of many items to at most `size` at once, backward pass included."""
+    length = len(jax.tree.leaves(items)[0])
+    if length <= size:
+        return function(items)
+    tiles = lax.map(
+        jax.checkpoint(function, prevent_cse=False), _split(items, size, "repeat")
+    )
+    return jax.tree.map(lambda out: lax.collapse(out, 0, 2)[:length], tiles)
+
+
+def tiled_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
+    """`jax.vmap(function)(items)`, at most `size` items at once."""
+    return map_tiles(jax.vmap(function), items, size)
+
+
+def sum_tiles(function: Callable[[Any], Array], rows: PyTree, size: int) -> Array:
+    """Add up a function over tiles of rows. Rows of zeros must add nothing."""
+    if len(jax.tree.leaves(rows)[0]) <= size:
+        return function(rows)
+    tiles = _split(rows, size, "zero")
+    shape = jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], tiles))
+    # zeros_like keeps the carry's type in step with the data inside shard_map.
+    start = jnp.zeros_like(jax.tree.leaves(rows)[0], shape.dtype, shape.shape)
+    term = jax.checkpoint(function, prevent_cse=False)
+    return lax.scan(lambda total, tile: (total + term(tile), None), start, tiles)[0]

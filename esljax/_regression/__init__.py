@@ -1,0 +1,1 @@
+"""Linear methods for regression (ESL chapter 3)."""

@@ -1,0 +1,143 @@
+"""Hessians of the smooth part of an objective: held whole, or only applied."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Bool, Float, Int
+
+from .._core.linalg import (
+    conjugate_gradient,
+    damped_cholesky,
+    divide,
+    eps,
+    pseudo_solve,
+    unit_diagonal,
+)
+from .._core.tiling import batch_max
+
+_MAX_CAPACITY = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """A Hessian small enough to factor."""
+
+    matrix: Float[Array, "d d"]
+
+    @property
+    def diagonal(self) -> Float[Array, "d"]:
+        return jnp.diagonal(self.matrix)
+
+    def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
+        return self.matrix @ vector
+
+    def plus_diagonal(self, extra: Float[Array, "d"]) -> "Dense":
+        return Dense(self.matrix + jnp.diag(extra))
+
+    def step(
+        self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
+    ) -> Array:
+        """A Newton step. Along a flat direction it is long, and the caller cuts it."""
+        unit, factor = unit_diagonal(self.matrix, keep)
+        return factor * cho_solve((damped_cholesky(unit), True), factor * rhs)
+
+    def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
+        """The solution to working precision, as derivatives need it."""
+        return pseudo_solve(self.matrix, keep, rhs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """A Hessian known through its products and its diagonal."""
+
+    times: Callable[[Array], Array]
+    diagonal: Float[Array, "d"]
+
+    def step(
+        self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
+    ) -> Array:
+        return self._iterate(keep, rhs, accuracy, min(2 * len(rhs), 1000))[0]
+
+    def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
+        """NaN if conjugate gradients fail, since a derivative has no status to set."""
+        x, left = self._iterate(keep, rhs, 10 * eps(rhs), min(20 * len(rhs), 20_000))
+        return jnp.where(left < 10 * eps(rhs) ** 0.5, x, jnp.nan)
+
+    def _iterate(
+        self, keep: Array, rhs: Array, accuracy: Array | float, limit: int
+    ) -> tuple[Array, Array]:
+        preconditioner = jnp.where(keep, divide(1, self.diagonal), 0)
+        return conjugate_gradient(self.times, preconditioner, rhs, accuracy, limit)
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """AᵀA + diag(ridge) for a wide A, of which only small blocks are ever formed.
+
+    A is held transposed, so that a column is contiguous.
+    """
+
+    columns: Float[Array, "d n"]
+    squares: Float[Array, "d"]
+    ridge: Float[Array, "d"]
+
+    @classmethod
+    def of(cls, columns: Float[Array, "d n"]) -> "Columns":
+        squares = (columns**2).sum(axis=1)
+        return cls(columns, squares, jnp.zeros_like(squares))
+
+    @property
+    def diagonal(self) -> Float[Array, "d"]:
+        return self.squares + self.ridge
+
+    @property
+    def capacities(self) -> tuple[int, ...]:
+        """Block sizes to compile for. A lasso solution has at most n nonzeros."""
+        d, n = self.columns.shape
+        largest = min(d, _MAX_CAPACITY, n + max(n // 4, 16))
+        return (largest // 3, largest) if largest >= 96 else (largest,)
+
+    def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
+        return self.columns @ (vector @ self.columns) + self.ridge * vector
+
+    def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
+        """`times`, for a vector that is zero outside `index`."""
+        return (
+            self.columns @ (vector[index] @ self.columns[index]) + self.ridge * vector
+        )
+
+    def plus_diagonal(self, extra: Float[Array, "d"]) -> "Columns":
+        return Columns(self.columns, self.squares, self.ridge + extra)
+
+    def block(self, index: Int[Array, "m"]) -> Dense:
+        chosen = self.columns[index]
+        return Dense(chosen @ chosen.T).plus_diagonal(self.ridge[index])
+
+    def operator(self) -> Operator:
+        return Operator(self.times, self.diagonal)
+
+    def step(
+        self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
+    ) -> Array:
+        return self.operator().step(keep, rhs, accuracy)
+
+    def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
+        capacity = self.capacities[-1]
+
+        def on_block() -> Array:
+            (index,) = jnp.nonzero(keep, size=capacity)
+            used = jnp.arange(capacity) < keep.sum()
+            return (
+                jnp.zeros_like(rhs)
+                .at[index]
+                .add(self.block(index).solve(used, rhs[index]))
+            )
+
+        too_many = batch_max(keep.sum() > capacity)
+        return lax.cond(too_many, lambda: self.operator().solve(keep, rhs), on_block)
+
+
+Curvature = Dense | Operator | Columns

@@ -1,0 +1,135 @@
+"""The elastic net along a sequence of penalties, for one response of unit size."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._core.derivatives import implicit
+from .._core.linalg import divide, eps, gram
+from .._core.status import Status, flag
+from .._core.tiling import only_if
+from .curvature import Columns, Dense
+from .proximal import Quadratic, minimize
+
+
+class Solutions(NamedTuple):
+    b: Float[Array, "steps p"]
+    n_iter: Int[Array, "steps"]
+    residual: Float[Array, "steps"]
+    status: Int[Array, "steps"]
+
+
+class SquaredLoss(NamedTuple):
+    """½·Σ share·(y − Zb)², and its Hessian in the smaller of the two spaces."""
+
+    Z: Float[Array, "n p"]
+    share: Float[Array, "n"]
+    hessian: Dense | Columns
+
+    @classmethod
+    def of(cls, Z: Float[Array, "n p"], share: Float[Array, "n"]) -> "SquaredLoss":
+        rows, weight = lax.stop_gradient((Z, share))
+        if Z.shape[1] <= max(len(Z), 32):
+            return cls(Z, share, Dense(gram(rows, weight)))
+        return cls(Z, share, Columns.of(rows.T * jnp.sqrt(weight)))
+
+    def gradient(
+        self, y: Float[Array, "n"], b: Float[Array, "... p"]
+    ) -> Float[Array, "... p"]:
+        return (self.share * (b @ self.Z.T - y)) @ self.Z
+
+
+def solve_elastic_net(
+    loss: SquaredLoss,
+    y: Float[Array, "n"],
+    l1: Float[Array, "steps p"],
+    l2: Float[Array, "steps p"],
+    start: Float[Array, "p"],
+    tol: Array,
+    max_iter: Array,
+) -> Solutions:
+    """Minimise loss + Σ l1·|b| + ½·Σ l2·b² at each step, the last solution warming the next."""
+    found = _descend(
+        loss.hessian,
+        *lax.stop_gradient(((loss.share * y) @ loss.Z, l1, l2, start, tol, max_iter)),
+    )
+    support = (found.b != 0) | (l1 == 0)
+    signs = jnp.sign(found.b)
+
+    def equations(b: Array) -> Array:
+        return jnp.where(support, loss.gradient(y, b) + l2 * b + l1 * signs, b)
+
+    def inverse(rhs: Array) -> Array:
+        def at_step(step: tuple[Array, Array, Array]) -> Array:
+            ridge, keep, right = step
+            return loss.hessian.plus_diagonal(ridge).solve(keep, right)
+
+        return jnp.where(support, lax.map(at_step, (l2, support, rhs)), rhs)
+
+    b = implicit(found.b, equations, inverse)
+    return found._replace(b=jnp.where(support, b, 0))
+
+
+def _descend(
+    hessian: Dense | Columns,
+    linear: Array,
+    l1: Array,
+    l2: Array,
+    start: Array,
+    tol: Array,
+    max_iter: Array,
+) -> Solutions:
+    single = len(l1) == 1
+    State = tuple[Array, Array, Array]
+
+    def solve_step(
+        states: tuple[State, State], penalties: tuple[Array, Array]
+    ) -> tuple[tuple[State, State], Solutions]:
+        (b, gradient, level), (b_before, gradient_before, level_before) = states
+        lasso, ridge = penalties
+        # Between knots the lasso is linear in the penalty, so extrapolate the last two.
+        reach = jnp.clip(divide(level - lasso.sum(), level_before - level), 0, 2)
+        guess = b + reach * (b - b_before)
+        guess = jnp.where(jnp.sign(guess) == jnp.sign(b), guess, 0)
+        hint = None if single else gradient + reach * (gradient - gradient_before)
+        problem = Quadratic(
+            hessian.plus_diagonal(ridge),
+            linear,
+            lasso,
+            jnp.ones_like(tol),
+            tol,
+            max_iter,
+        )
+        point = minimize(problem, guess, hint, exact=single or len(b) <= 64)
+        residual = problem.residual(point)
+        # Large coefficients that cancel amplify the Gram matrix's rounding by their square.
+        cancels = eps(b) * (point.b @ point.b) > 3e-3
+        status = jnp.maximum(
+            flag(Status.NOT_CONVERGED, ~(residual <= tol)),
+            flag(Status.SINGULAR, cancels),
+        )
+        solution = Solutions(point.b, point.n_iter, residual, status)
+        return ((point.b, point.gradient, lasso.sum()), states[0]), solution
+
+    first = start + jnp.zeros_like(linear), -linear, l1[0].sum()
+    return lax.scan(solve_step, (first, first), (l1, l2))[1]
+
+
+def null_gradient(
+    loss: SquaredLoss, y: Float[Array, "n"], free: Array
+) -> Float[Array, "p"]:
+    """The gradient after fitting only the `free` columns, which sets the largest penalty."""
+
+    def inverse(rhs: Array) -> Array:
+        solved = only_if(
+            free.any(), lambda: loss.hessian.solve(free, rhs), jnp.zeros_like(rhs)
+        )
+        return jnp.where(free, solved, rhs)
+
+    def equations(b: Array) -> Array:
+        return jnp.where(free, loss.gradient(y, b), b)
+
+    found = inverse(jnp.where(free, lax.stop_gradient((loss.share * y) @ loss.Z), 0))
+    return loss.gradient(y, jnp.where(free, implicit(found, equations, inverse), 0))

@@ -1,0 +1,248 @@
+"""Newton-Raphson with a line search for a `RowLoss`, proximal where there is an L1 term."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._core.derivatives import implicit
+from .._core.linalg import (
+    damped_cholesky,
+    eps,
+    rounding_level,
+    smallest_eigenvalue,
+    unit_diagonal,
+)
+from .._core.status import Status, flag, worst
+from .._core.tiling import batch_max, only_if
+from .curvature import Curvature, Dense
+from .proximal import Quadratic, minimize, violation
+from .row_loss import RowLoss
+
+# Steps for which scores may keep growing after the loss has stopped falling. A row x
+# times more extreme than the rest does that for about log(x) steps; separation, for ever.
+_PATIENCE = 15
+_MAX_HALVINGS = 60
+_MAX_INNER_STEPS = 2000
+
+Separates = Callable[[Float[Array, "n K"]], Bool[Array, ""]]
+
+
+class Solution(NamedTuple):
+    theta: Float[Array, "q K"]
+    n_iter: Int[Array, ""]
+    residual: Float[Array, ""]
+    status: Int[Array, ""]
+
+
+class _State(NamedTuple):
+    theta: Float[Array, "q K"]
+    scores: Float[Array, "n K"]
+    n_iter: Int[Array, ""]
+    residual: Float[Array, ""]
+    converged: Bool[Array, ""]
+    separated: Bool[Array, ""]
+    idle_steps: Int[Array, ""]
+    escape: Float[
+        Array, "q K"
+    ]  # The last step that moved scores far for almost no gain.
+    matrix: Float[Array, "d d"] | None
+
+
+def newton(
+    loss: RowLoss,
+    l1: Float[Array, "q 1"] | None,
+    separates: Separates,
+    start: Float[Array, "q K"],
+    tol: Array,
+    max_iter: Array,
+) -> Solution:
+    """Minimise loss + Σ l1·|θ|. `separates` tells scores that prove there is no minimum.
+
+    The residual is the larger of the gradient and the Newton decrement before the last
+    step, so the solution is much closer than it says.
+    """
+    live = (loss.share > 0)[:, None]
+    sparsity = jnp.zeros_like(loss.l2) if l1 is None else l1
+
+    def unfinished(state: _State) -> Array:
+        stopped = state.converged | state.separated | (state.idle_steps >= _PATIENCE)
+        return ~stopped & (state.n_iter < max_iter)
+
+    def advance(state: _State) -> _State:
+        theta, scores = state.theta, state.scores
+        gradient, local = loss.gradient(theta, scores), loss.curvature(scores)
+        steepest = violation(theta, gradient, sparsity).max()
+        step = _direction(loss, local.hessian, theta, gradient, l1, steepest)
+        move = jnp.where(live, loss.A @ step, 0)
+        decrement = jnp.sqrt(
+            jnp.abs(jnp.vdot(move, local.bend(move)) + (loss.l2 * step**2).sum())
+        )
+        residual = jnp.maximum(steepest, decrement)
+        largest = jnp.abs(move).max()
+        moving = (jnp.abs(move) / (1 + jnp.abs(scores))).max() > jnp.minimum(
+            jnp.sqrt(tol), 0.01
+        )
+        length = _line_search(
+            loss, sparsity, theta, scores, gradient, step, move, largest
+        )
+        return _State(
+            theta + length * step,
+            scores + length * move,
+            state.n_iter + 1,
+            residual,
+            converged=(residual <= tol) & ~moving,
+            separated=separates(scores + length * move),
+            idle_steps=jnp.where(residual <= tol, state.idle_steps + 1, 0),
+            escape=jnp.where((decrement < 0.01) & (largest > 0.5), step, state.escape),
+            matrix=local.hessian.matrix if isinstance(local.hessian, Dense) else None,
+        )
+
+    scores = loss.A @ start
+    zero = jnp.zeros_like(scores[0, 0])
+    count, no = zero.astype(jnp.int32), zero != 0
+    dense = isinstance(loss.curvature(scores).hessian, Dense)
+    matrix = jnp.full_like(zero, 0, shape=(start.size, start.size)) if dense else None
+    first = _State(
+        start + zero, scores, count, zero + jnp.inf, no, no, count, zero * start, matrix
+    )
+    last = lax.while_loop(unfinished, advance, first)
+    return Solution(
+        last.theta, last.n_iter, last.residual, _verdict(loss, sparsity, last)
+    )
+
+
+def _direction(
+    loss: RowLoss,
+    hessian: Curvature,
+    theta: Array,
+    gradient: Array,
+    l1: Array | None,
+    steepest: Array,
+) -> Float[Array, "q K"]:
+    # Far from the solution an exact step is wasted effort.
+    accuracy = jnp.clip(jnp.sqrt(steepest), 1e-3, 0.1)
+    movable = loss.movable.ravel()
+
+    def smooth() -> Array:
+        return -hessian.step(movable, gradient.ravel(), accuracy).reshape(theta.shape)
+
+    def proximal() -> Array:
+        assert l1 is not None
+        flat, one = theta.ravel(), jnp.ones_like(steepest)
+        sparsity = jnp.where(
+            loss.movable, l1, jnp.finfo(flat.dtype).max ** 0.25
+        ).ravel()
+        linear = hessian.times(flat) - gradient.ravel()
+        scale = 1 + jnp.sqrt(flat @ (hessian.diagonal * flat))
+        tol = jnp.maximum(accuracy * steepest / scale, 4 * eps(flat))
+        problem = Quadratic(hessian, linear, sparsity, one, tol, one * _MAX_INNER_STEPS)
+        point = minimize(problem, flat, gradient.ravel(), exact=theta.size <= 64)
+        return point.b.reshape(theta.shape) - theta
+
+    step = (
+        smooth()
+        if l1 is None
+        else lax.cond(batch_max((l1 > 0).any()), proximal, smooth)
+    )
+    return step - loss.drift(theta + step)
+
+
+def _line_search(
+    loss: RowLoss,
+    l1: Array,
+    theta: Array,
+    scores: Array,
+    gradient: Array,
+    step: Array,
+    move: Array,
+    largest: Array,
+) -> Float[Array, ""]:
+    """Halve the step until the objective falls.
+
+    Logistic curvature changes by at most a factor e while log odds move by one, so a
+    step that short descends, and the objective need not be evaluated.
+    """
+    odds_moved = largest * min(theta.shape[1], 2)
+
+    def objective(length: Array) -> Array:
+        trial = theta + length * step
+        return loss.value(trial, scores + length * move) + (l1 * jnp.abs(trial)).sum()
+
+    def search() -> Array:
+        before = objective(0 * one)
+        slope = (
+            jnp.vdot(gradient, step)
+            + (l1 * (jnp.abs(theta + step) - jnp.abs(theta))).sum()
+        )
+
+        def too_long(length: Array) -> Array:
+            descends = (
+                objective(length)
+                <= before * (1 + 4 * eps(before)) + 1e-4 * length * slope
+            )
+            return (
+                ~descends & (length * odds_moved > 1) & (length > 2.0**-_MAX_HALVINGS)
+            )
+
+        return lax.while_loop(too_long, lambda length: length / 2, one)
+
+    one = jnp.ones_like(largest)
+    return only_if(odds_moved > 1, search, one)
+
+
+def _verdict(loss: RowLoss, l1: Array, last: _State) -> Int[Array, ""]:
+    escape = last.escape.ravel()
+    level = 4 * rounding_level(escape)
+
+    def flat_along_escape() -> Array:
+        # Rounding ends an escape that is not along one column, by flattening the Hessian.
+        hessian = loss.curvature(last.scores).hessian
+        return escape @ hessian.times(escape) < 10 * level * escape @ (
+            hessian.diagonal * escape
+        )
+
+    escaped = (escape != 0).any()
+    flat = only_if(escaped, flat_along_escape, jnp.zeros_like(escaped))
+    separated = (
+        last.separated
+        | flat
+        | (escaped & (last.idle_steps >= _PATIENCE) & ~last.converged)
+    )
+    singular = jnp.zeros_like(escaped)
+    if last.matrix is not None:
+        # An L1 term picks among equivalent solutions, so only the rest must be determined.
+        smooth = (loss.movable & (l1 == 0)).ravel()
+        unit, factor = unit_diagonal(last.matrix, smooth)
+        singular = (smallest_eigenvalue(damped_cholesky(unit)) < level) | (
+            smooth & (factor == 0)
+        ).any()
+    return worst(
+        flag(Status.NOT_CONVERGED, ~last.converged),
+        flag(Status.SINGULAR, singular),
+        flag(Status.SEPARATED, separated),
+    )
+
+
+def at_optimum(
+    loss: RowLoss, frozen: RowLoss, l1: Array | None, theta: Array
+) -> Float[Array, "q K"]:
+    """θ with the derivatives of the minimiser. `frozen` is `loss` without gradients."""
+    support = loss.movable if l1 is None else loss.movable & ((theta != 0) | (l1 == 0))
+    pull = 0 if l1 is None else l1 * jnp.sign(theta)
+    stiffness = frozen.curvature(frozen.A @ theta).stiffness
+
+    def equations(value: Array) -> Array:
+        held = stiffness * loss.drift(value)
+        return jnp.where(
+            support, loss.gradient(value, loss.A @ value) + pull + held, value
+        )
+
+    def inverse(rhs: Array) -> Array:
+        hessian = frozen.curvature(frozen.A @ theta).hessian
+        solved = hessian.solve(support.ravel(), rhs.ravel()).reshape(rhs.shape)
+        return jnp.where(support, solved, rhs)
+
+    return jnp.where(support, implicit(theta, equations, inverse), 0)

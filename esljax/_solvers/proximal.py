@@ -1,0 +1,205 @@
+"""Minimise ½·bᵀHb − linearᵀb + Σ l1·|b|: the lasso, and each step of proximal Newton.
+
+Accelerated proximal gradient (FISTA) finds the support cheaply but crawls on
+correlated columns. Newton steps on that support finish exactly. The two alternate.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._core.linalg import divide, safe_sqrt
+from .._core.tiling import batch_max, only_if, select
+from .curvature import Columns, Curvature
+
+_MAX_DROPS = 20
+_NEWTON_ACCURACY = 1e-4
+
+
+class Iterate(NamedTuple):
+    b: Float[Array, "d"]
+    gradient: Float[Array, "d"]
+    n_iter: Int[Array, ""]
+
+
+def violation(b: Array, gradient: Array, l1: Array) -> Float[Array, "d"]:
+    """How far each coordinate is from its optimality condition."""
+    at_zero = jnp.maximum(jnp.abs(gradient) - l1, 0)
+    return jnp.where(b == 0, at_zero, jnp.abs(gradient + l1 * jnp.sign(b)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Quadratic:
+    """The problem, and when to stop. `size` is the scale of its gradient at zero."""
+
+    hessian: Curvature
+    linear: Float[Array, "d"]
+    l1: Float[Array, "d"]
+    size: Float[Array, ""]
+    tol: Float[Array, ""]
+    max_iter: Array
+
+    def at(self, b: Array, n_iter: Array) -> Iterate:
+        return Iterate(b, self.hessian.times(b) - self.linear, n_iter)
+
+    def residual(self, point: Iterate) -> Float[Array, ""]:
+        """The worst violation, relative to the terms whose rounding limits it."""
+        root = safe_sqrt(self.hessian.diagonal)
+        worst = divide(violation(point.b, point.gradient, self.l1), root).max()
+        return divide(worst, self.size + jnp.linalg.norm(root * point.b))
+
+    def unfinished(self, point: Iterate) -> Bool[Array, ""]:
+        return (self.residual(point) > self.tol) & (point.n_iter < self.max_iter)
+
+
+def minimize(
+    problem: Quadratic, start: Array, hint: Array | None = None, *, exact: bool = False
+) -> Iterate:
+    """Solve from `start`. A wide problem picks its first columns by the gradient `hint`.
+
+    With `exact`, a Newton step is always the last, so only rounding error is left.
+    """
+    n_iter = jnp.zeros_like(start[0], jnp.int32)
+    if isinstance(problem.hessian, Columns):
+        point = (
+            problem.at(start, n_iter) if hint is None else Iterate(start, hint, n_iter)
+        )
+        return _by_working_sets(problem, problem.hessian, point, exact)
+    return _alternate(problem, problem.at(start, n_iter), exact)
+
+
+def _alternate(problem: Quadratic, start: Iterate, exact: bool) -> Iterate:
+    # About as many gradient steps as cost one factorisation.
+    budget = min(max(len(start.b) // 6, 10), 100)
+
+    def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        point = _accelerate(problem, state[0], budget)
+        needed = problem.unfinished(point) | exact
+        point = only_if(needed, lambda: _newton_on_support(problem, point), point)
+        return point, problem.unfinished(point)
+
+    return lax.while_loop(
+        lambda state: state[1], round_, (start, problem.unfinished(start) | exact)
+    )[0]
+
+
+def _accelerate(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
+    """FISTA with restarts. The step size adapts to the curvature that it meets."""
+    diagonal = problem.hessian.diagonal
+    inverse_diagonal = divide(1, diagonal)
+    State = tuple[Iterate, Iterate, Array, Array]
+
+    def unfinished(state: State) -> Array:
+        return problem.unfinished(state[0]) & (state[0].n_iter < start.n_iter + budget)
+
+    def advance(state: State) -> State:
+        point, previous, age, lipschitz = state
+        momentum = age / (age + 3)
+        ahead = point.b + momentum * (point.b - previous.b)
+        gradient = point.gradient + momentum * (point.gradient - previous.gradient)
+        step = inverse_diagonal / lipschitz
+        target = ahead - step * gradient
+        b = target - jnp.clip(target, -step * problem.l1, step * problem.l1)
+        move = b - ahead
+        change = problem.hessian.times(move)
+        curvature = divide(move @ change, move @ (diagonal * move))
+        uphill = move @ (diagonal * (b - point.b)) < 0
+        n_iter = point.n_iter + 1
+        taken = (
+            Iterate(b, gradient + change, n_iter),
+            point,
+            jnp.where(uphill, 0, age + 1),
+            lipschitz,
+        )
+        refused = point._replace(n_iter=n_iter), previous, age, 1.2 * curvature
+        return select(curvature <= lipschitz, taken, refused)
+
+    age = jnp.zeros_like(start.b[0])
+    point = lax.while_loop(unfinished, advance, (start, start, age, age + 1.5))[0]
+    # The gradient was updated by increments, and has drifted.
+    return problem.at(point.b, point.n_iter)
+
+
+def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
+    """Solve with the signs held, dropping coefficients that would cross zero."""
+    l1 = problem.l1
+    State = tuple[Iterate, Array, Array]
+
+    def advance(state: State) -> State:
+        point, _, drops = state
+        b = point.b
+        slope = point.gradient + l1 * jnp.sign(b)
+        direction = -problem.hessian.step((b != 0) | (l1 == 0), slope, _NEWTON_ACCURACY)
+        crosses = (l1 > 0) & (jnp.sign(b + direction) != jnp.sign(b))
+        reach = jnp.where(crosses, divide(-b, direction), 1)
+        # Stopping at the first crossing always descends; dropping all often does better.
+        first = jnp.where(
+            crosses & (reach <= reach.min()), 0, b + reach.min() * direction
+        )
+        every = jnp.where(crosses, 0, b + direction)
+        cut, projected = (
+            problem.at(first, point.n_iter),
+            problem.at(every, point.n_iter),
+        )
+
+        def gain(new: Iterate) -> Array:
+            return (b - new.b) @ (slope + (new.gradient - point.gradient) / 2)
+
+        return (
+            select(gain(projected) > gain(cut), projected, cut),
+            crosses.any(),
+            drops + 1,
+        )
+
+    def unfinished(state: State) -> Array:
+        return state[1] & (state[2] < _MAX_DROPS)
+
+    drops = jnp.zeros_like(start.n_iter)
+    return lax.while_loop(unfinished, advance, (start, drops == 0, drops))[0]
+
+
+def _by_working_sets(
+    problem: Quadratic, hessian: Columns, start: Iterate, exact: bool
+) -> Iterate:
+    """Solve on the most promising columns, check all of them, and repeat."""
+    capacities, root = hessian.capacities, safe_sqrt(hessian.diagonal)
+
+    def on_block(capacity: int, point: Iterate, score: Array) -> Iterate:
+        # On a CPU, top_k is fast only in float32.
+        _, index = lax.top_k(score.astype(jnp.float32), capacity)
+        block = dataclasses.replace(
+            problem,
+            hessian=hessian.block(index),
+            linear=problem.linear[index],
+            l1=problem.l1[index],
+        )
+        solved = _alternate(block, block.at(point.b[index], point.n_iter), exact)
+        b = jnp.zeros_like(point.b).at[index].set(solved.b, unique_indices=True)
+        return Iterate(
+            b, hessian.times_sparse(index, b) - problem.linear, solved.n_iter
+        )
+
+    def on_all(point: Iterate, _score: Array) -> Iterate:
+        whole = dataclasses.replace(problem, hessian=hessian.operator())
+        return _alternate(whole, whole.at(point.b, point.n_iter), exact)
+
+    branches = [*(functools.partial(on_block, c) for c in capacities), on_all]
+
+    def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        point = state[0]
+        excess = divide(jnp.abs(point.gradient) - problem.l1, root)
+        active = point.b != 0
+        score = jnp.where(active, jnp.inf, jnp.where(root > 0, excess, -jnp.inf))
+        wanted = active.sum() + jnp.minimum(
+            (~active & (excess > 0)).sum(), 8 + active.sum() // 8
+        )
+        level = (wanted > jnp.array(capacities)).sum()
+        point = lax.switch(batch_max(level), branches, point, score)
+        point = point._replace(n_iter=jnp.maximum(point.n_iter, state[0].n_iter + 1))
+        return point, problem.unfinished(point)
+
+    return lax.while_loop(lambda state: state[1], round_, (start, start.n_iter == 0))[0]

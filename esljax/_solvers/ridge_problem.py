@@ -1,0 +1,130 @@
+"""The equations of weighted ridge regression, of which least squares is one case."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._core.data import Data
+from .._core.derivatives import linear_solve
+from .._core.linalg import divide, safe_sqrt
+from .._core.moments import Centered, Design, centered, scaled_design
+
+# (a, b): b holds the scaled coefficients, and a is None unless the problem is wide.
+Unknowns = tuple[Any, Float[Array, "p t"]]
+Inverse = Callable[[Unknowns], Unknowns]
+
+
+class Estimate(NamedTuple):
+    """A fit in the user's units: `level + (X - center) @ coef`."""
+
+    center: Float[Array, "p"]
+    level: Float[Array, "t"]
+    coef: Float[Array, "p t"]
+    df: Float[Array, "*t"]
+
+
+class RidgeProblem(NamedTuple):
+    """Minimise ‖y − Ab‖² + λ·Σ penalty·b², with rows scaled by their root share.
+
+    A tall problem is the normal equations in b. A wide one adds the multipliers
+    a = residual / λ, which stay finite as λ → 0 and need only an n×n system:
+
+        λa + Ab = y,    Aᵀa = penalty·b.
+    """
+
+    A: Float[Array, "n p"]
+    y: Float[Array, "n t"]
+    penalty: Float[Array, "p"]
+    root_penalty: Float[Array, "p"]
+    intercept_direction: Float[Array, "n"]
+    live: Bool[Array, "n"]
+    design: Design
+    response: Centered
+
+    @classmethod
+    def of(
+        cls,
+        data: Data,
+        factor: Float[Array, "p"],
+        fit_intercept: bool,
+        standardize: bool,
+    ) -> "RidgeProblem":
+        share, root = data.share, safe_sqrt(data.share)
+        design = scaled_design(
+            centered(data.X, share, fit_intercept), share, standardize
+        )
+        response = centered(data.y.reshape(len(share), -1), share, fit_intercept)
+        return cls(
+            A=root[:, None] * design.Z,
+            y=root[:, None] * response.values,
+            penalty=factor * design.penalty_unit**2,
+            root_penalty=lax.stop_gradient(jnp.sqrt(factor) * design.penalty_unit),
+            intercept_direction=root * fit_intercept,
+            live=data.live,
+            design=design,
+            response=response,
+        )
+
+    @property
+    def wide(self) -> bool:
+        return self.A.shape[1] > self.A.shape[0]
+
+    @property
+    def stiffness(self) -> Float[Array, ""]:
+        """A typical eigenvalue of the dual system, not led by any one column."""
+        n, p = self.A.shape
+        total = lax.stop_gradient(self.penalty.sum())
+        return p * p / n / jnp.where(total > 0, total, p)
+
+    def unreachable(self, a: Float[Array, "n t"]) -> Float[Array, "n t"]:
+        """The part of `a` along the intercept or in rows of no weight.
+
+        It is zero at the solution, so the equations may hold it there stiffly. Left to
+        a tiny λ, it would make the system singular.
+        """
+        along = self.intercept_direction
+        return jnp.outer(along, along @ a) + jnp.where(self.live[:, None], 0, a)
+
+    def equations(self, lam: Array, unknowns: Unknowns, y: Any) -> Unknowns:
+        """What is zero at the solution for response `y`."""
+        a, b = unknowns
+        shrinkage = self.penalty[:, None] * b
+        if not self.wide:
+            return None, self.A.T @ (self.A @ b - y) + lam * shrinkage
+        held = lam * a + self.stiffness * self.unreachable(a)
+        return held + self.A @ b - y, self.A.T @ a - shrinkage
+
+    def refined(self, lam: Array, inverse: Inverse) -> Inverse:
+        """`inverse` for a wide problem, followed by a step of iterative refinement."""
+
+        def solve(rhs: Unknowns) -> Unknowns:
+            a, b = inverse(rhs)
+            top, bottom = self.equations(lam, (a, b), rhs[0])
+            da, db = inverse((top, bottom - rhs[1]))
+            return a - da, b - db
+
+        return solve
+
+    def leverage(self, lam: Float[Array, ""], inverse: Inverse) -> Float[Array, "n"]:
+        """The diagonal of the hat matrix without the intercept, differentiably."""
+        A = self.A
+        rhs = (
+            (jnp.eye(len(A), dtype=A.dtype), jnp.zeros_like(A.T))
+            if self.wide
+            else (None, A.T)
+        )
+        _, b = linear_solve(lambda x: self.equations(lam, x, 0), rhs, inverse)
+        return (A * b.T).sum(axis=1)
+
+    def estimate(self, b: Float[Array, "p t"], df: Array) -> Estimate:
+        coef = b / self.design.scale[:, None]
+        correction = self.response.remainder - self.design.remainder @ coef
+        return Estimate(self.design.center, self.response.center + correction, coef, df)
+
+
+def per_row(alpha: Array, data: Data) -> Array:
+    """λ, the penalty on the scale of the mean squared error, from that of the RSS."""
+    return divide(alpha, data.n)

@@ -1,0 +1,124 @@
+"""Any smooth loss of a linear predictor, with derivatives by autodiff one row at a time."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._core.linalg import gram, safe_sqrt
+from .._core.tiling import sum_tiles, tile_size
+from .curvature import Columns, Curvature, Dense, Operator
+
+# Above these sizes, products with the Hessian are cheaper than forming it.
+_DENSE_COLUMNS = 2048
+_DENSE_PARAMETERS = 400
+
+
+@dataclasses.dataclass(frozen=True)
+class RowLoss:
+    """Σ share·loss(Aθ) + ½·Σ l2·θ², for θ with a column per score.
+
+    `losses` maps scores (n, K) to each row's loss. Adding a constant to all K > 1 scores
+    must not change it. Rows of θ marked `pinned` are then free to drift, so they are
+    held to a sum of zero over their `movable` entries.
+    """
+
+    losses: Callable[[Float[Array, "n K"]], Float[Array, "n"]]
+    A: Float[Array, "n q"]
+    share: Float[Array, "n"]
+    l2: Float[Array, "q 1"]
+    movable: Bool[Array, "q K"]
+    pinned: Bool[Array, "q 1"]
+
+    def data_loss(self, scores: Float[Array, "n K"]) -> Float[Array, ""]:
+        return self.share @ self.losses(scores)
+
+    def value(
+        self, theta: Float[Array, "q K"], scores: Float[Array, "n K"]
+    ) -> Float[Array, ""]:
+        return self.data_loss(scores) + (self.l2 * theta**2).sum() / 2
+
+    def gradient(
+        self, theta: Float[Array, "q K"], scores: Float[Array, "n K"]
+    ) -> Float[Array, "q K"]:
+        slopes = jax.grad(self.data_loss)(scores)
+        return jnp.where(self.movable, (slopes.T @ self.A).T + self.l2 * theta, 0)
+
+    def drift(self, theta: Float[Array, "q K"]) -> Float[Array, "q K"]:
+        """The part of θ that changes no probability and is held at zero."""
+        if theta.shape[1] == 1:
+            return jnp.zeros_like(theta)
+        mean = theta.mean(axis=1, keepdims=True, where=self.movable)
+        return jnp.where(self.pinned & self.movable, mean, 0)
+
+    def curvature(self, scores: Float[Array, "n K"]) -> "LocalModel":
+        """The Hessian in θ, from each row's curvature in its scores."""
+        A, (n, K), q = self.A, scores.shape, self.A.shape[1]
+        _, bend = jax.linearize(jax.grad(self.data_loss), scores)
+        ridge = jnp.broadcast_to(self.l2, (q, K)).ravel()
+        tall = q <= max(n, 32)
+        if K == 1:
+            weight = bend(jnp.ones_like(scores))[:, 0]
+            small = tall and q <= _DENSE_COLUMNS
+            whole = (
+                Dense(gram(A, weight)) if small else Columns.of(A.T * safe_sqrt(weight))
+            )
+            return LocalModel(whole.plus_diagonal(ridge), bend, jnp.zeros_like(self.l2))
+
+        def toward(k: Array) -> Float[Array, "n K"]:
+            return bend(jnp.broadcast_to(jax.nn.one_hot(k, K, dtype=A.dtype), (n, K)))
+
+        own = lax.map(lambda k: toward(k)[:, k], jnp.arange(K))
+        diagonal = (own @ A**2).T + self.l2
+        stiffness = diagonal.max(axis=1, keepdims=True)
+        held = self.pinned & self.movable
+        holding = held * stiffness / jnp.maximum(held.sum(axis=1, keepdims=True), 1)
+        if tall and q * K <= _DENSE_PARAMETERS:
+            blocks = self._contract(toward, K) + jnp.einsum(
+                "ij,ik,il->ikjl",
+                jnp.eye(q, dtype=A.dtype),
+                holding,
+                held.astype(A.dtype),
+            )
+            return LocalModel(
+                Dense(blocks.reshape(q * K, q * K)).plus_diagonal(ridge),
+                bend,
+                stiffness,
+            )
+
+        def times(vector: Array) -> Array:
+            theta = vector.reshape(q, K)
+            return (
+                A.T @ bend(A @ theta) + self.l2 * theta + stiffness * self.drift(theta)
+            ).ravel()
+
+        return LocalModel(
+            Operator(times, (diagonal + holding).ravel()), bend, stiffness
+        )
+
+    def _contract(
+        self, toward: Callable[[Array], Array], K: int
+    ) -> Float[Array, "q K q K"]:
+        q = self.A.shape[1]
+
+        def tile_sum(tile: tuple[Array, Array]) -> Array:
+            rows, bends = tile
+            return jnp.einsum("nl,ni,nj->ijl", bends, rows, rows)
+
+        size = tile_size(q * min(q, K) * self.A.itemsize)
+        blocks = lax.map(
+            lambda k: sum_tiles(tile_sum, (self.A, toward(k)), size), jnp.arange(K)
+        )
+        return blocks.transpose(1, 0, 2, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalModel:
+    """The Hessian over flattened θ; the same in the scores; and how drift is held."""
+
+    hessian: Curvature
+    bend: Callable[[Array], Array]
+    stiffness: Float[Array, "q 1"]
