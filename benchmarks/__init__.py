@@ -1,0 +1,1 @@
+"""esljax beside its peers. Run `python -m benchmarks [word ...]`, or `make bench`."""

@@ -1,0 +1,36 @@
+import os
+from importlib.metadata import version
+
+# The tests' time goes on compiling, not running, so XLA is told not to optimise.
+QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if version("jaxlib").startswith("0.9."):
+    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture
+def x32():
+    """JAX's default mode, in which there is no float64."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Each compiled program holds memory maps, of which a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep tests that share compiled programs on one worker: a file, or a battery row."""
+    for item in items:
+        row = getattr(item, "callspec", None) and item.callspec.params.get("row")
+        item.add_marker(pytest.mark.xdist_group(row.name if row else item.path.stem))
