@@ -70,7 +70,12 @@ def measure(race):
         seconds, answer = timed(race.peer)
         peer_times.append(race.peer_seconds(answer) if race.peer_seconds else seconds)
     warm = statistics.median(our_times)
-    return warm, statistics.median(peer_times) / race.peer_share, max(first - warm, 0), remark
+    return (
+        warm,
+        statistics.median(peer_times) / race.peer_share,
+        max(first - warm, 0),
+        remark,
+    )
 
 
 def main(words):
@@ -78,7 +83,9 @@ def main(words):
         f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python "
         f"{platform.python_version()}, JAX {jax.__version__}, NumPy {np.__version__}\n"
     )
-    print("| Work | Peer | Ours (s) | Peer (s) | Ratio | Target | Compile (s) | Remark |")
+    print(
+        "| Work | Peer | Ours (s) | Peer (s) | Ratio | Target | Compile (s) | Remark |"
+    )
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for work, peer, target, setup in BENCHMARKS:
         if words and not any(word.lower() in work.lower() for word in words):

@@ -22,7 +22,12 @@ def loop_race(ours, fit_member, count, atol):
     def agree(models, coefs):
         assert_allclose(esl.check(models).coef[:looped], coefs, rtol=0, atol=atol)
 
-    return Race(ours, lambda: [fit_member(i).coef_.ravel() for i in range(looped)], agree, LOOP_SHARE)
+    return Race(
+        ours,
+        lambda: [fit_member(i).coef_.ravel() for i in range(looped)],
+        agree,
+        LOOP_SHARE,
+    )
 
 
 @benchmark("10,000 ridge fits, 200×10", "`Ridge` loop", 50)
@@ -30,7 +35,9 @@ def ridge_batch(rng):
     X = correlated(rng, 10_000, 200, 10)
     y = X @ rng.normal(size=10) + rng.normal(size=X.shape[:2])
     ours = functools.partial(jax.vmap(esl.ridge), jnp.asarray(X), jnp.asarray(y))
-    return loop_race(ours, lambda i: linear_model.Ridge().fit(X[i], y[i]), len(X), 1e-10)
+    return loop_race(
+        ours, lambda i: linear_model.Ridge().fit(X[i], y[i]), len(X), 1e-10
+    )
 
 
 @benchmark("2,000 logistic fits, 500×10", "`newton-cholesky` loop", 10)
@@ -38,7 +45,9 @@ def logistic_batch(rng):
     X = correlated(rng, 2000, 500, 10)
     y = X @ rng.normal(size=10) / 2 + rng.logistic(size=X.shape[:2]) > 0
     fits = jax.vmap(functools.partial(esl.logistic, alpha=1 / 500))
-    peer = functools.partial(linear_model.LogisticRegression, C=1, solver="newton-cholesky")
+    peer = functools.partial(
+        linear_model.LogisticRegression, C=1, solver="newton-cholesky"
+    )
     ours = functools.partial(fits, jnp.asarray(X), jnp.asarray(y))
     # The peer keeps its default tolerance, which is far looser than ours.
     return loop_race(ours, lambda i: peer().fit(X[i], y[i]), len(X), 5e-3)
@@ -69,19 +78,30 @@ def duality_gaps(X, y, alphas, coefs):
 
 def lasso_path_race(rng, n, p, ratio):
     X = correlated(rng, n, p)
-    y = X[:, rng.choice(p, 20, replace=False)] @ rng.normal(size=20) + rng.normal(size=n)
+    y = X[:, rng.choice(p, 20, replace=False)] @ rng.normal(size=20) + rng.normal(
+        size=n
+    )
     # The peer fits no intercept and wants columns contiguous; neither is timed.
     X, y = np.asfortranarray(X - X.mean(axis=0)), y - y.mean()
     alphas = np.abs(y @ X).max() / n * np.geomspace(1, ratio, 100)
 
     def agree(path, coefs):
-        ours, peers = (duality_gaps(X, y, alphas, np.asarray(c)).max() for c in (esl.check(path).coef, coefs))
+        ours, peers = (
+            duality_gaps(X, y, alphas, np.asarray(c)).max()
+            for c in (esl.check(path).coef, coefs)
+        )
         assert ours <= peers, (ours, peers)
         return f"worst gap {ours:.0e} against {peers:.0e}"
 
     return Race(
-        functools.partial(esl.lasso_path, jnp.asarray(X), jnp.asarray(y), alphas=alphas),
-        lambda: linear_model.lasso_path(X, y, alphas=alphas, tol=1e-6, max_iter=100_000)[1].T,
+        functools.partial(
+            esl.lasso_path, jnp.asarray(X), jnp.asarray(y), alphas=alphas
+        ),
+        lambda: (
+            linear_model.lasso_path(X, y, alphas=alphas, tol=1e-6, max_iter=100_000)[
+                1
+            ].T
+        ),
         agree,
     )
 

@@ -2,7 +2,9 @@ import os
 from importlib.metadata import version
 
 # The tests' time goes on compiling, not running, so XLA is told not to optimise.
-QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+QUICK_COMPILE = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 if version("jaxlib").startswith("0.9."):
     QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)

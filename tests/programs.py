@@ -23,7 +23,9 @@ def equations(jaxpr):
 def largest_array(function, *args):
     """The most elements in any array that `function` makes. Nothing is computed."""
     program = jax.make_jaxpr(function)(*args).jaxpr
-    return max(getattr(v.aval, "size", 0) for e in equations(program) for v in e.outvars)
+    return max(
+        getattr(v.aval, "size", 0) for e in equations(program) for v in e.outvars
+    )
 
 
 @contextlib.contextmanager
@@ -31,7 +33,9 @@ def compilations():
     """Collects a message for each program that is compiled."""
     seen = []
     handler = logging.Handler()
-    handler.emit = lambda r: r.getMessage().startswith("Compiling") and seen.append(r.getMessage())
+    handler.emit = lambda r: (
+        r.getMessage().startswith("Compiling") and seen.append(r.getMessage())
+    )
     logger = logging.getLogger("jax")
     logger.addHandler(handler)
     try:

@@ -19,7 +19,9 @@ def path(*parts):
     """A shared file. Without it the test is skipped, or fails in CI."""
     file = FOLDER.joinpath(*parts)
     if not file.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs ../shared/{'/'.join(parts)}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"needs ../shared/{'/'.join(parts)}"
+        )
     return file
 
 
@@ -29,7 +31,12 @@ def reference(topic, case_id):
     (case,) = (c for c in cases if c["id"] == case_id)
     name = case["dataset"]
     data = dataset(name) if name in DATASETS else None
-    return SimpleNamespace(args=_arrays(case["args"]), outputs=_arrays(case["outputs"]), data=data, dataset=name)
+    return SimpleNamespace(
+        args=_arrays(case["args"]),
+        outputs=_arrays(case["outputs"]),
+        data=data,
+        dataset=name,
+    )
 
 
 def _arrays(fields):
@@ -45,7 +52,10 @@ def _arrays(fields):
 def columns(file, delimiter=","):
     """A data file as a dict of columns, numeric where they can be."""
     with path("data", file).open(newline="") as handle:
-        header, *rows = ([cell.strip() for cell in row] for row in csv.reader(handle, delimiter=delimiter))
+        header, *rows = (
+            [cell.strip() for cell in row]
+            for row in csv.reader(handle, delimiter=delimiter)
+        )
 
     def array(cells):
         try:
@@ -77,7 +87,10 @@ def _heart(names=RISK_FACTORS, standardize=False):
 
 
 def _vowel():
-    train, test = (np.column_stack(list(columns(f"vowel.{part}").values())) for part in ("train", "test"))
+    train, test = (
+        np.column_stack(list(columns(f"vowel.{part}").values()))
+        for part in ("train", "test")
+    )
     return train[:, 2:], train[:, 1].astype(int), test[:, 2:], test[:, 1].astype(int)
 
 
@@ -101,7 +114,9 @@ DATASETS = {
 
 def dataset(name):
     """`X`, `y`, `X_new` and `y_new`, prepared as for R's answers."""
-    return SimpleNamespace(**dict(zip(("X", "y", "X_new", "y_new"), DATASETS[name](), strict=True)))
+    return SimpleNamespace(
+        **dict(zip(("X", "y", "X_new", "y_new"), DATASETS[name](), strict=True))
+    )
 
 
 def nist(name):
@@ -121,7 +136,9 @@ def hard_input(name):
 
 
 def fit_hard_input(fit, case):
-    return fit(case["X"], case["y"], sample_weight=case.get("sample_weight"), **case["args"])
+    return fit(
+        case["X"], case["y"], sample_weight=case.get("sample_weight"), **case["args"]
+    )
 
 
 def assert_hard_input(fit, name):
@@ -132,7 +149,9 @@ def assert_hard_input(fit, name):
     with jax.enable_x64(case["dtype"] == "float64"):
         model = fit_hard_input(fit, case)
         expected = case.get("predict", case.get("proba"))
-        actual = (model.predict if "predict" in case else model.predict_proba)(case["X_new"])
+        actual = (model.predict if "predict" in case else model.predict_proba)(
+            case["X_new"]
+        )
     assert model.status == 0
     assert (actual.dtype, actual.shape) == (case["dtype"], expected.shape)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=case["atol"])

@@ -75,7 +75,10 @@ def output(row, args):
 
 def by_row(args, change):
     per_row = ("X", "y", "sample_weight", "folds")
-    return {name: change(value) if name in per_row else value for name, value in args.items()}
+    return {
+        name: change(value) if name in per_row else value
+        for name, value in args.items()
+    }
 
 
 def changed(args, name, place, value):
@@ -143,9 +146,13 @@ def test_queries_are_checked(row):
 
 
 def test_weights_count_repeats_and_zero_hides_anything(row):
-    counts = np.random.default_rng(2).permutation([0] * 9 + [2] * 5 + [3] * 2 + [1] * (N - 16))
+    counts = np.random.default_rng(2).permutation(
+        [0] * 9 + [2] * 5 + [3] * 2 + [1] * (N - 16)
+    )
     args = arguments(row) | {"sample_weight": counts.astype(float)}
-    repeated = by_row(args, lambda values: values.repeat(counts, axis=0)) | {"sample_weight": np.ones(N)}
+    repeated = by_row(args, lambda values: values.repeat(counts, axis=0)) | {
+        "sample_weight": np.ones(N)
+    }
     dead = np.flatnonzero(counts == 0)
     args = changed(changed(args, "X", dead[:3], np.nan), "X", dead[3], 1e200)
     if "y" in args:
@@ -164,12 +171,16 @@ def derivatives(row):
 
     def along(*names):
         return {
-            name: rng.normal(size=value.shape) * (name in names) * (value if name in row.hyper else 1)
+            name: rng.normal(size=value.shape)
+            * (name in names)
+            * (value if name in row.hyper else 1)
             for name, value in point.items()
         }
 
     def moved(direction, step):
-        return jax.tree.map(lambda value, change: value + step * change, point, direction)
+        return jax.tree.map(
+            lambda value, change: value + step * change, point, direction
+        )
 
     directions = {name: along(name) for name in point} | {"all": along(*point)}
     members = {"point": point}
@@ -177,7 +188,11 @@ def derivatives(row):
         members |= {(name, sign): moved(direction, sign * STEP) for sign in (1, -1)}
     X = point["X"]
     members |= {
-        "orthonormal": point | {"X": np.linalg.qr(X - X.mean(axis=0))[0] * N**0.5, "sample_weight": np.ones(N)},
+        "orthonormal": point
+        | {
+            "X": np.linalg.qr(X - X.mean(axis=0))[0] * N**0.5,
+            "sample_weight": np.ones(N),
+        },
         "duplicate": changed(point, "X", np.s_[:, -1], X[:, 0]),
         "constant": changed(point, "X", np.s_[:, -1], 0.7),
         "masked": changed(changed(point, "X", 4, np.nan), "sample_weight", 4, 0),
@@ -198,8 +213,16 @@ def derivatives(row):
     batch = stack(members.values())
     lowered = jax.jit(jax.vmap(differentiate)).lower(batch)
     (value, gradient), (slope, curvature) = jax.device_get(lowered.compile()(batch))
-    results = {"value": value, "gradient": gradient, "slope": slope, "curvature": curvature}
-    found = {name: jax.tree.map(lambda leaf, i=i: leaf[i], results) for i, name in enumerate(members)}
+    results = {
+        "value": value,
+        "gradient": gradient,
+        "slope": slope,
+        "curvature": curvature,
+    }
+    found = {
+        name: jax.tree.map(lambda leaf, i=i: leaf[i], results)
+        for i, name in enumerate(members)
+    }
     return found | {"directions": directions, "program": lowered.as_text()}
 
 
@@ -212,15 +235,31 @@ def test_first_derivatives_match_finite_differences(row):
     found = derivatives(row)
     assert found["point"]["value"] != 0
     for name, direction in found["directions"].items():
-        reverse = sum(np.vdot(found["point"]["gradient"][k], v) for k, v in direction.items())
-        assert_allclose(reverse, difference(found, name, "value"), rtol=1e-4, atol=1e-6, err_msg=name)
-    assert_allclose(found["point"]["slope"], difference(found, "all", "value"), rtol=1e-4, atol=1e-6)
+        reverse = sum(
+            np.vdot(found["point"]["gradient"][k], v) for k, v in direction.items()
+        )
+        assert_allclose(
+            reverse,
+            difference(found, name, "value"),
+            rtol=1e-4,
+            atol=1e-6,
+            err_msg=name,
+        )
+    assert_allclose(
+        found["point"]["slope"], difference(found, "all", "value"), rtol=1e-4, atol=1e-6
+    )
 
 
 def test_second_derivatives_match_finite_differences(row):
     found = derivatives(row)
     for name, expected in difference(found, "all", "gradient").items():
-        assert_allclose(found["point"]["curvature"][name], expected, rtol=1e-3, atol=1e-5, err_msg=name)
+        assert_allclose(
+            found["point"]["curvature"][name],
+            expected,
+            rtol=1e-3,
+            atol=1e-5,
+            err_msg=name,
+        )
 
 
 def test_gradients_stay_finite_on_awkward_designs(row):
@@ -243,7 +282,9 @@ def spoiled(row):
         (changed(args, "sample_weight", 6, -1.0), "sample_weight[6]"),
     ]
     if "y" in args:
-        cases.append((changed(args, "y", 7, 9 if row.task in N_CLASSES else np.nan), "y[7"))
+        cases.append(
+            (changed(args, "y", 7, 9 if row.task in N_CLASSES else np.nan), "y[7")
+        )
     return cases + [(args | {name: -1 - args[name]}, name) for name in row.hyper]
 
 
@@ -264,11 +305,17 @@ def test_batch_equals_loop_and_bad_members_fail_alone(row):
     bad = [args for args, _ in spoiled(row)]
     empty = good[0] | {"sample_weight": np.zeros(N)}
     models = jax.vmap(functools.partial(fit, row))(stack([*good, *bad, empty]))
-    expected = [esl.Status.OK] * 2 + [esl.Status.BAD_INPUT] * len(bad) + [esl.Status.TOO_FEW_ROWS]
+    expected = (
+        [esl.Status.OK] * 2
+        + [esl.Status.BAD_INPUT] * len(bad)
+        + [esl.Status.TOO_FEW_ROWS]
+    )
     assert_array_equal(models.status, expected)
     assert_array_equal(models.ok, np.equal(expected, 0))
     outputs = jax.vmap(lambda model: row.output(model, queries(row)))(models)
-    assert_allclose(outputs[:2], [output(row, args) for args in good], rtol=1e-6, atol=1e-7)
+    assert_allclose(
+        outputs[:2], [output(row, args) for args in good], rtol=1e-6, atol=1e-7
+    )
     assert np.isnan(outputs[2:]).all()
     with pytest.raises(ValueError, match="BAD_INPUT in members 2, 3"):
         esl.check(models)
@@ -282,7 +329,9 @@ def test_batch_equals_loop_and_bad_members_fail_alone(row):
 def test_float32_agrees_with_float64_at_a_large_offset(row):
     offset = 1e5 * row.shift_invariant
     args = arguments(row)
-    X, X_new = ((values + offset).astype(np.float32) for values in (args["X"], queries(row)))
+    X, X_new = (
+        (values + offset).astype(np.float32) for values in (args["X"], queries(row))
+    )
     model = esl.check(fit(row, args | {"X": X}))
     floats = [leaf for leaf in jax.tree.leaves(model) if eqx.is_inexact_array(leaf)]
     assert {leaf.dtype for leaf in floats} == {np.dtype(np.float32)}
@@ -295,7 +344,10 @@ def test_float32_agrees_with_float64_at_a_large_offset(row):
 
 def test_half_precision_and_integers_are_widened_first(row):
     args = arguments(row)
-    for narrow, wide in [(args["X"].astype(jnp.bfloat16), np.float32), ((40 * args["X"]).astype(np.int8), float)]:
+    for narrow, wide in [
+        (args["X"].astype(jnp.bfloat16), np.float32),
+        ((40 * args["X"]).astype(np.int8), float),
+    ]:
         with warnings.catch_warnings():
             # Hyperparameters suit the usual scale. Only equality matters here.
             warnings.simplefilter("ignore", esl.FitWarning)
@@ -317,8 +369,13 @@ def test_no_quadratic_array_forward_or_backward(row):
 
     for n, p, m in shapes:
         args, labels = (
-            by_row(part, lambda a, n=n: jax.ShapeDtypeStruct((n, *a.shape[1:]), a.dtype))
+            by_row(
+                part, lambda a, n=n: jax.ShapeDtypeStruct((n, *a.shape[1:]), a.dtype)
+            )
             for part in (point, fixed)
         )
         X, X_new = (jax.ShapeDtypeStruct((rows, p), float) for rows in (n, m))
-        assert largest_array(jax.grad(loss), args | {"X": X}, labels, X_new) < max(n, p) ** 2 / 200
+        assert (
+            largest_array(jax.grad(loss), args | {"X": X}, labels, X_new)
+            < max(n, p) ** 2 / 200
+        )

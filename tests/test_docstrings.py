@@ -21,7 +21,14 @@ def namespace():
     X = rng.normal(size=(100, 3))
     y = X @ [2.0, 0.0, -1.0] + rng.normal(size=100) / 2
     labels = np.where(y + 2 * rng.normal(size=100) > 0, "high", "low")
-    modules = {"esl": esl, "eqx": eqx, "functools": functools, "jax": jax, "jnp": jnp, "np": np}
+    modules = {
+        "esl": esl,
+        "eqx": eqx,
+        "functools": functools,
+        "jax": jax,
+        "jnp": jnp,
+        "np": np,
+    }
     return modules | {"X": jnp.asarray(X), "y": jnp.asarray(y), "labels": labels}
 
 

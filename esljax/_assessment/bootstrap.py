@@ -107,7 +107,7 @@ def bootstrap(
         return result
     if result.ok and result.n_failed:
         commonest = Status(
-            np.bincount(np.asarray(result.resample_status))[1:].argmax() + 1
+            int(np.bincount(np.asarray(result.resample_status))[1:].argmax()) + 1
         )
         warn(
             f"{result.n_failed} of {n_resamples} resamples failed and are left out. "

@@ -33,13 +33,11 @@ def as_array(name: str, values: Any) -> AnyArray:
     """An array of any type. Nulls become NaN, or None among text."""
     table = _tabular(values)
     if isinstance(table, nw.Series) and table.null_count():
-        return np.where(
-            table.is_null().to_numpy(), None, np.array(table.to_list(), object)
-        )
+        return _with_none(np.array(table.to_list(), object), table.is_null().to_numpy())
     if table is not None:
         return table.to_numpy()
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        return np.where(values.mask, None, values.data.astype(object))
+        return _with_none(values.data.astype(object), values.mask)
     if isinstance(values, jax.Array):
         return values
     if is_traced(values):
@@ -48,6 +46,11 @@ def as_array(name: str, values: Any) -> AnyArray:
         return np.asarray(values)
     except ValueError as error:
         raise ValueError(f"{name} is not rectangular: {error}") from None
+
+
+def _with_none(objects: np.ndarray, missing: Any) -> np.ndarray:
+    objects[missing] = None
+    return objects
 
 
 def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:

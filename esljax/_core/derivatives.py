@@ -4,33 +4,72 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
 from .linalg import full_precision
+from .tiling import only_if
 
 T = TypeVar("T")
 
+# Reverse mode through a scan then inlines every custom derivative rule that remains, so
+# second derivatives would silently ignore how a solution moves.
+_SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 2)
+
 
 def implicit(solution: T, equations: Callable[[T], T], inverse: Callable[[T], T]) -> T:
-    """Give `solution` the derivatives, of every order, of a root of `equations`.
+    """Give `solution` the derivatives of a root of `equations`.
 
     `equations` closes over whatever is differentiated. Its Jacobian in the solution
     must be symmetric, and `inverse` applies the (pseudo-)inverse of that Jacobian.
     Neither runs unless a derivative is taken, and `inverse` is never differentiated,
-    so it may loop and branch freely on values passed through `lax.stop_gradient`.
+    so it may loop and branch freely.
     """
-    return lax.custom_root(
-        equations,
-        lax.stop_gradient(solution),
-        solve=lambda _, found: found,
-        tangent_solve=lambda jacobian, rhs: linear_solve(jacobian, rhs, inverse),
+    solution = lax.stop_gradient(solution)
+
+    def root(solve: Callable[[Any, T], T]) -> T:
+        return lax.custom_root(
+            equations,
+            solution,
+            solve,
+            lambda jacobian, rhs: linear_solve(jacobian, rhs, inverse),
+        )
+
+    if not _SCAN_DROPS_RULES:
+        return root(lambda _, found: found)
+
+    def null_newton_step(function: Callable[[T], T], found: T) -> T:
+        """A step of length zero, whose plain derivative is the implicit one."""
+        value, jacobian = jax.linearize(function, found)
+        step = linear_solve(jacobian, jax.tree.map(_variation, value), unless_zero)
+        return jax.tree.map(jnp.subtract, found, step)
+
+    def unless_zero(rhs: T) -> T:
+        needed = jnp.array([leaf.any() for leaf in jax.tree.leaves(rhs)]).any()
+        return only_if(needed, lambda: inverse(rhs), rhs)
+
+    program = jax.make_jaxpr(lambda: root(null_newton_step))()
+    jaxpr, structure = program.jaxpr, jax.tree.structure(solution)
+    return with_derivative_of(
+        lambda inputs: jax.tree.unflatten(
+            structure, jax.core.eval_jaxpr(jaxpr, inputs)
+        ),
+        solution,
+        program.consts,
     )
 
 
 def linear_solve(matvec: Callable[[T], T], rhs: T, inverse: Callable[[T], T]) -> T:
     """Solve a symmetric system by `inverse`, and differentiate it through `matvec`."""
     return lax.custom_linear_solve(matvec, rhs, lambda _, b: inverse(b), symmetric=True)
+
+
+def _variation(value: Array) -> Array:
+    """Zero, with the derivatives of `value`."""
+    return jnp.where(jnp.isfinite(value), value - lax.stop_gradient(value), 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -46,5 +85,14 @@ def with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
 @with_derivative_of.defjvp
 def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:
     with full_precision():
-        _, tangent = jax.jvp(formula, tuple(primals[1:]), tuple(tangents[1:]))
-    return with_derivative_of(formula, *primals), tangent
+        computed, tangent = jax.jvp(formula, tuple(primals[1:]), tuple(tangents[1:]))
+
+    def carry(value: Any, twin: Any) -> Any:
+        # Higher orders go through the formula's own operations, which no scan drops.
+        return (
+            lax.stop_gradient(value) + _variation(twin)
+            if eqx.is_inexact_array(twin)
+            else value
+        )
+
+    return jax.tree.map(carry, primals[0], computed), tangent

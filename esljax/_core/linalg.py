@@ -137,6 +137,9 @@ def pseudo_solve(
     )
 
 
+_Descent = tuple[Array, Array, Array, Array, Array, Array]
+
+
 def conjugate_gradient(
     times: Callable[[Array], Array],
     inverse_diagonal: Float[Array, "p"],
@@ -149,11 +152,11 @@ def conjugate_gradient(
     rhs = divide(rhs, size)
     first = rhs @ (inverse_diagonal * rhs)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
+    def unfinished(state: _Descent) -> Array:
         *_, squared, flat, step = state
         return (squared > tolerance**2 * first) & ~flat & (step < max_steps)
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def advance(state: _Descent) -> _Descent:
         x, residual, direction, squared, _, step = state
         image = times(direction)
         curvature = direction @ image

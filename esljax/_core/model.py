@@ -1,7 +1,6 @@
 """What every fitted model shares: checked queries, labels and trainable leaves."""
 
 import abc
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -173,12 +172,7 @@ def with_schema(result: T, schema: Schema) -> T:
             changes[field.name] = schema
         elif (new := with_schema(old, schema)) is not old:
             changes[field.name] = new
-    if not changes:
-        return result
-    changed = copy.copy(result)
-    for name, value in changes.items():
-        object.__setattr__(changed, name, value)
-    return changed
+    return dataclasses.replace(result, **changes) if changes else result
 
 
 def trainable(model: PyTree) -> PyTree[bool]:
@@ -200,11 +194,12 @@ def trainable(model: PyTree) -> PyTree[bool]:
         fields, structure = jax.tree.flatten_with_path(
             node, is_leaf=lambda x: x is not node
         )
-        return structure.unflatten(
+        marks = [
             trainable(value)
             if key.name in parameters
             else jax.tree.map(lambda _: False, value)
             for (key,), value in fields
-        )
+        ]
+        return jax.tree.unflatten(structure, marks)
 
     return jax.tree.map(mark, model, is_leaf=lambda node: isinstance(node, Result))

@@ -31,7 +31,7 @@ def centered(
         zero = jnp.zeros_like(values[0])
         return Centered(mask_rows(live, values), zero, zero)
     shift = lax.stop_gradient(values[jnp.argmax(share)])
-    deviations, offset = mask_rows(live, values - shift), 0
+    deviations, offset = mask_rows(live, values - shift), jnp.zeros_like(shift)
     # A long sum of terms of one sign drifts; the second pass takes the drift out.
     for _ in range(2):
         mean = share @ deviations

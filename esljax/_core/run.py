@@ -71,7 +71,7 @@ def _clean_settings(args: Any, dtype: Any) -> tuple[Any, Array]:
         x.cleaned(dtype) if isinstance(x, Setting) else (x, True) for x in leaves
     ]
     valid = jnp.array([True, *(ok for _, ok in cleaned)]).all()
-    return structure.unflatten(value for value, _ in cleaned), valid
+    return jax.tree.unflatten(structure, [value for value, _ in cleaned]), valid
 
 
 def _seal(result: ResultT, input_status: Array) -> ResultT:

@@ -152,7 +152,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 def random_key(key: Any) -> Array:
     """A single JAX key, new style or old."""
     if isinstance(key, AnyArray) and key.dtype == np.uint32 and key.ndim == 1:
-        return jax.random.wrap_key_data(key)
+        return jax.random.wrap_key_data(jnp.asarray(key))
     is_key = isinstance(key, jax.Array) and jnp.issubdtype(
         key.dtype, jax.dtypes.prng_key
     )

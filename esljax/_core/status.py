@@ -22,8 +22,10 @@ class Status(enum.IntEnum):
 
     - `OK`: the result can be used.
     - `NOT_CONVERGED`: the solver stopped short of its tolerance.
+    - `COLLAPSED`: a mixture component has shrunk onto too few distinct rows.
     - `SINGULAR`: the data do not determine the parameters at this precision.
     - `SEPARATED`: the likelihood has no finite maximum.
+    - `NOT_SEPARABLE`: a separating hyperplane was asked for, and the classes overlap.
     - `ONE_CLASS`: fewer than two classes have any weight.
     - `NOT_FINITE`: valid input gave an infinite or undefined result.
     - `TOO_FEW_ROWS`: the weights leave no degrees of freedom.
@@ -32,8 +34,10 @@ class Status(enum.IntEnum):
 
     OK = 0
     NOT_CONVERGED = 10
+    COLLAPSED = 15
     SINGULAR = 20
     SEPARATED = 30
+    NOT_SEPARABLE = 35
     ONE_CLASS = 40
     NOT_FINITE = 50
     TOO_FEW_ROWS = 60
@@ -42,6 +46,13 @@ class Status(enum.IntEnum):
 
 _ADVICE = {
     Status.NOT_CONVERGED: "not converged. Raise max_iter, or loosen tol.",
+    Status.COLLAPSED: (
+        "a component collapsed onto too few distinct rows. Use fewer components, or a "
+        "simpler covariance."
+    ),
+    Status.NOT_SEPARABLE: (
+        "no hyperplane separates the classes. Use svm with a finite C, or logistic."
+    ),
     Status.SINGULAR: (
         "singular at this precision: columns are constant or nearly collinear. "
         "Drop some, add or raise a penalty, or use float64."

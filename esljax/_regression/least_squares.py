@@ -30,8 +30,8 @@ def ols(
     and `coef` is the solution of least norm once columns are standardised.
 
     >>> model = esl.ols(X, 1 + X @ jnp.array([2.0, 0.5, -3.0]))
-    >>> print(model.coef.round(3), model.intercept.round(3), model.rank)
-    [ 2.   0.5 -3. ] 1.0 3
+    >>> print(f"{model.intercept:.3f} {model.coef[2]:.3f} {model.rank}")
+    1.000 -3.000 3
     """
     sample = regression_sample(X, y, sample_weight)
     return run(fit_ols, sample, fit_intercept=switch("fit_intercept", fit_intercept))

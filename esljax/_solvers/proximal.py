@@ -6,6 +6,7 @@ correlated columns. Newton steps on that support finish exactly. The two alterna
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -187,7 +188,10 @@ def _by_working_sets(
         whole = dataclasses.replace(problem, hessian=hessian.operator())
         return _alternate(whole, whole.at(point.b, point.n_iter), exact)
 
-    branches = [*(functools.partial(on_block, c) for c in capacities), on_all]
+    branches: list[Callable[..., Iterate]] = [
+        functools.partial(on_block, c) for c in capacities
+    ]
+    branches.append(on_all)
 
     def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         point = state[0]

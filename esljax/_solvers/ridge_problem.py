@@ -111,12 +111,12 @@ class RidgeProblem(NamedTuple):
     def leverage(self, lam: Float[Array, ""], inverse: Inverse) -> Float[Array, "n"]:
         """The diagonal of the hat matrix without the intercept, differentiably."""
         A = self.A
-        rhs = (
-            (jnp.eye(len(A), dtype=A.dtype), jnp.zeros_like(A.T))
-            if self.wide
-            else (None, A.T)
-        )
-        _, b = linear_solve(lambda x: self.equations(lam, x, 0), rhs, inverse)
+        if self.wide:
+            rhs = jnp.eye(len(A), dtype=A.dtype), jnp.zeros_like(A.T)
+            _, b = linear_solve(lambda x: self.equations(lam, x, 0), rhs, inverse)
+        else:
+            matrix = A.T @ A + jnp.diag(lam * self.penalty)
+            _, b = linear_solve(lambda x: (None, matrix @ x[1]), (None, A.T), inverse)
         return (A * b.T).sum(axis=1)
 
     def estimate(self, b: Float[Array, "p t"], df: Array) -> Estimate:

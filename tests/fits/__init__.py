@@ -34,5 +34,8 @@ class Row:
 
 
 def all_rows():
-    modules = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
+    modules = (
+        importlib.import_module(f"{__name__}.{m.name}")
+        for m in pkgutil.iter_modules(__path__)
+    )
     return [row for module in modules for row in module.ROWS]
