@@ -12,6 +12,9 @@ from ._core.model import trainable as trainable
 from ._core.status import FitWarning as FitWarning
 from ._core.status import Status as Status
 from ._core.status import check as check
+from ._local.knn import knn_classifier as knn_classifier
+from ._local.knn import knn_regression as knn_regression
+from ._local.neighbors import nearest_neighbors as nearest_neighbors
 from ._regression.lasso import elastic_net as elastic_net
 from ._regression.lasso import lasso as lasso
 from ._regression.lasso import lasso_path as lasso_path
