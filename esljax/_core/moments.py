@@ -31,13 +31,11 @@ def centered(
         zero = jnp.zeros_like(values[0])
         return Centered(mask_rows(live, values), zero, zero)
     shift = lax.stop_gradient(values[jnp.argmax(share)])
-    deviations, offset = mask_rows(live, values - shift), jnp.zeros_like(shift)
-    # A long sum of terms of one sign drifts; the second pass takes the drift out.
-    for _ in range(2):
-        mean = share @ deviations
-        deviations, offset = mask_rows(live, deviations - mean), offset + mean
-    center = shift + offset
-    return Centered(deviations, center, (shift - center) + offset)
+    center = shift + share @ mask_rows(live, values - shift)
+    deviations = mask_rows(live, values - center)
+    # The second pass finds what rounding, and the drift of a long sum, left behind.
+    remainder = share @ deviations
+    return Centered(mask_rows(live, deviations - remainder), center, remainder)
 
 
 def root_mean_square(

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.derivatives import implicit
-from .._core.linalg import divide, eps, gram
+from .._core.linalg import divide, eps
 from .._core.status import Status, flag
 from .._core.tiling import only_if
 from .curvature import Columns, Dense
@@ -26,14 +26,24 @@ class SquaredLoss(NamedTuple):
 
     Z: Float[Array, "n p"]
     share: Float[Array, "n"]
+    columns: Float[Array, "p n"]
     hessian: Dense | Columns
 
     @classmethod
     def of(cls, Z: Float[Array, "n p"], share: Float[Array, "n"]) -> "SquaredLoss":
-        rows, weight = lax.stop_gradient((Z, share))
-        if Z.shape[1] <= max(len(Z), 32):
-            return cls(Z, share, Dense(gram(rows, weight)))
-        return cls(Z, share, Columns.of(rows.T * jnp.sqrt(weight)))
+        # The one copy of the data that a solve makes; Z itself serves only derivatives.
+        columns = lax.stop_gradient(Z.T * jnp.sqrt(share))
+        tall = Z.shape[1] <= max(len(Z), 32)
+        return cls(
+            Z,
+            share,
+            columns,
+            Dense(columns @ columns.T) if tall else Columns.of(columns),
+        )
+
+    def products(self, y: Float[Array, "n"]) -> Float[Array, "p"]:
+        """ZᵀWy, without a gradient."""
+        return self.columns @ lax.stop_gradient(jnp.sqrt(self.share) * y)
 
     def gradient(
         self, y: Float[Array, "n"], b: Float[Array, "... p"]
@@ -53,7 +63,8 @@ def solve_elastic_net(
     """Minimise loss + Σ l1·|b| + ½·Σ l2·b² at each step, the last solution warming the next."""
     found = _descend(
         loss.hessian,
-        *lax.stop_gradient(((loss.share * y) @ loss.Z, l1, l2, start, tol, max_iter)),
+        loss.products(y),
+        *lax.stop_gradient((l1, l2, start, tol, max_iter)),
     )
     support = (found.b != 0) | (l1 == 0)
     signs = jnp.sign(found.b)
@@ -131,5 +142,5 @@ def null_gradient(
     def equations(b: Array) -> Array:
         return jnp.where(free, loss.gradient(y, b), b)
 
-    found = inverse(jnp.where(free, lax.stop_gradient((loss.share * y) @ loss.Z), 0))
+    found = inverse(jnp.where(free, loss.products(y), 0))
     return loss.gradient(y, jnp.where(free, implicit(found, equations, inverse), 0))

@@ -15,9 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import divide, safe_sqrt
 from .._core.tiling import batch_max, only_if, select
-from .curvature import Columns, Curvature
+from .curvature import Columns, Curvature, Dense
 
-_MAX_DROPS = 20
 _NEWTON_ACCURACY = 1e-4
 
 
@@ -75,7 +74,7 @@ def minimize(
 
 def _alternate(problem: Quadratic, start: Iterate, exact: bool) -> Iterate:
     # About as many gradient steps as cost one factorisation.
-    budget = min(max(len(start.b) // 6, 10), 100)
+    budget = min(max(len(start.b) // 12, 10), 100)
 
     def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         point = _accelerate(problem, state[0], budget)
@@ -157,8 +156,11 @@ def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
         )
 
     def unfinished(state: State) -> Array:
-        return state[1] & (state[2] < _MAX_DROPS)
+        return state[1] & (state[2] < limit)
 
+    # Every step but the last drops a column. Stopping sooner would let FISTA bring the
+    # same ones back, so only iterative steps, which are dear, are cut short.
+    limit = len(l1) if isinstance(problem.hessian, Dense) else 20
     drops = jnp.zeros_like(start.n_iter)
     return lax.while_loop(unfinished, advance, (start, drops == 0, drops))[0]
 

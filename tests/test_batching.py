@@ -1,0 +1,80 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import linear_data
+from numpy.testing import assert_allclose
+from programs import compilations, largest_array
+from sklearn.linear_model import Ridge
+
+import esljax as esl
+
+X, y, _ = linear_data(30, 3)
+Y = np.random.default_rng(1).normal(size=(30, 11))
+ALPHAS = np.linspace(1, 50, 11)
+EXPECTED = Ridge(ALPHAS).fit(X, Y)
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_is_vmap_at_any_batch_size(batch_size, transform):
+    models = transform(esl.batched(esl.ridge, (None, 1), batch_size))(
+        X, Y, alpha=ALPHAS
+    )
+    assert_allclose(models.coef, EXPECTED.coef_, atol=1e-12)
+    assert_allclose(models.intercept, EXPECTED.intercept_, atol=1e-12)
+
+
+def test_a_new_closure_is_neither_stale_nor_recompiled():
+    state = {"alpha": 1.0}
+    fits = esl.batched(lambda y: esl.ridge(X, y, alpha=state["alpha"]), batch_size=4)
+    fits(Y.T)
+    state["alpha"] = 7.0
+    with compilations() as compiled:
+        models = fits(Y.T)
+    assert compiled == []
+    assert_allclose(models.coef, Ridge(7.0).fit(X, Y).coef_, atol=1e-12)
+
+
+def test_gradient_reaches_what_the_function_closes_over():
+    def total(scale):
+        return esl.batched(lambda row: jnp.sin(scale * row), batch_size=4)(Y.T).sum()
+
+    assert_allclose(jax.grad(total)(0.7), (Y * np.cos(0.7 * Y)).sum())
+
+
+def test_memory_does_not_grow_with_the_batch_even_backward():
+    def total(shifts, rows):
+        return esl.batched(lambda shift: jnp.sin(rows + shift).sum())(shifts).sum()
+
+    shifts, rows = (jax.ShapeDtypeStruct((n,), float) for n in (100_000, 1_000_000))
+    assert 8 * largest_array(jax.grad(total, (0, 1)), shifts, rows) <= 2**29
+
+
+def test_progress_is_shown_only_outside_transforms(capsys):
+    doubled = esl.batched(lambda row: 2 * row, batch_size=4, progress=True)
+    assert_allclose(doubled(Y.T), 2 * Y.T)
+    assert "11/11" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="progress"):
+        jax.jit(doubled)(Y.T)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="one batch size"):
+        esl.batched(esl.ridge)(X, Y.T)
+    with pytest.raises(ValueError, match="functools.partial"):
+        esl.batched(esl.ridge, (None, 1))(X, Y, alpha=1.0)
+    with pytest.raises(ValueError, match="batch_size"):
+        esl.batched(esl.ridge, batch_size=0)
+    with jax.enable_x64(False), pytest.raises(ValueError, match="wrap"):
+        esl.batched(jnp.sum)(np.full((2, 3), 2**40))
+
+
+def test_two_batched_factorisations_in_one_program_do_not_deadlock():
+    Xs = np.random.default_rng(2).normal(size=(2000, 30, 20))
+    fits = jax.vmap(functools.partial(esl.ridge, y=y))
+    first, second = jax.jit(lambda Xs: (fits(Xs).coef, fits(2 * Xs).coef))(Xs)
+    assert_allclose(first[-1], Ridge().fit(Xs[-1], y).coef_, atol=1e-10)
+    assert_allclose(second[-1], Ridge().fit(2 * Xs[-1], y).coef_, atol=1e-10)
