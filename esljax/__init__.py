@@ -15,9 +15,15 @@ from ._core.status import check as check
 from ._local.knn import knn_classifier as knn_classifier
 from ._local.knn import knn_regression as knn_regression
 from ._local.neighbors import nearest_neighbors as nearest_neighbors
+from ._regression.derived_directions import pcr as pcr
+from ._regression.derived_directions import pls as pls
+from ._regression.gram_schmidt import gram_schmidt as gram_schmidt
 from ._regression.lasso import elastic_net as elastic_net
 from ._regression.lasso import lasso as lasso
 from ._regression.lasso import lasso_path as lasso_path
 from ._regression.least_squares import ols as ols
 from ._regression.ridge import ridge as ridge
 from ._regression.ridge import ridge_path as ridge_path
+from ._regression.subsets import backward_stepwise as backward_stepwise
+from ._regression.subsets import best_subset as best_subset
+from ._regression.subsets import forward_stepwise as forward_stepwise

@@ -1,0 +1,68 @@
+"""The orders in which greedy searches take columns. Nothing here is differentiated."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float, Int
+
+from .._core.linalg import divide
+from .._core.tiling import only_if
+from .orthogonalize import Factors, orthogonalize
+
+# An update that shrinks a row of the inverse factor this much has lost as many digits.
+_MAX_SHRINKAGE = 30
+
+
+def forward(
+    A: Float[Array, "m p"], y: Float[Array, "m"], noise: Float[Array, "p"], steps: int
+) -> Factors:
+    """At each step, take the column that lowers the RSS most."""
+
+    def gain(left: Array, lengths: Array, residual: Array) -> Array:
+        return divide(jnp.abs(residual @ left), lengths)
+
+    return orthogonalize(A, y, noise, steps, gain)
+
+
+def backward(
+    A: Float[Array, "m p"], y: Float[Array, "m"], noise: Float[Array, "p"]
+) -> Int[Array, "p"]:
+    """The columns from the last dropped to the first. Dependent ones are dropped first.
+
+    With WWᵀ = (AᵀA)⁻¹ and b = Wz, dropping column j adds bⱼ²/‖Wⱼ‖² to the RSS and
+    projects row j out of W.
+    """
+    p = A.shape[1]
+    full = forward(A, y, noise, p)
+    A = A[:, full.order]
+    State = tuple[Array, Array, Array, Array]
+
+    def drop(state: State, _: None) -> tuple[State, Array]:
+        W, z, fresh_lengths, present = state
+        kept = present & full.used
+        lengths = jnp.linalg.norm(W, axis=1)
+        worn = (kept & (_MAX_SHRINKAGE * lengths < fresh_lengths)).any()
+        W, z, fresh_lengths = only_if(
+            worn, lambda: _inverse_factor(A, y, kept), (W, z, fresh_lengths)
+        )
+        lengths = jnp.linalg.norm(W, axis=1)
+        cost = jnp.where(kept, divide(jnp.abs(W @ z), lengths), -1)
+        j = p - 1 - jnp.argmin(jnp.where(present, cost, jnp.inf)[::-1])
+        u = divide(W[j], lengths[j])
+        W, z = W - jnp.outer(W @ u, u), z - u * (u @ z)
+        return (W, z, fresh_lengths, present.at[j].set(False)), j
+
+    start = full.W, full.z, jnp.linalg.norm(full.W, axis=1), jnp.ones_like(full.used)
+    return full.order[lax.scan(drop, start, length=p)[1][::-1]]
+
+
+def _inverse_factor(
+    A: Float[Array, "m p"], y: Float[Array, "m"], kept: Bool[Array, "p"]
+) -> tuple[Array, Array, Array]:
+    """W, z and the lengths of W's rows, afresh."""
+    p, order = len(kept), jnp.argsort(~kept)
+    R = jnp.linalg.qr(jnp.column_stack([A[:, order], y]), mode="r")[:p]
+    inside, identity = kept[order], jnp.eye(p, dtype=A.dtype)
+    W = solve_triangular(jnp.where(inside, R[:, :p], identity), identity) * inside
+    W = W[jnp.argsort(order)]
+    return W, R[:, p] * inside, jnp.linalg.norm(W, axis=1)
