@@ -5,6 +5,11 @@ from ._assessment.cross_validation import cross_validate as cross_validate
 from ._assessment.penalty_cv import lasso_cv as lasso_cv
 from ._assessment.penalty_cv import logistic_cv as logistic_cv
 from ._assessment.penalty_cv import ridge_cv as ridge_cv
+from ._classification.gaussian_classes import naive_bayes as naive_bayes
+from ._classification.gaussian_classes import qda as qda
+from ._classification.gaussian_classes import rda as rda
+from ._classification.indicator import indicator_regression as indicator_regression
+from ._classification.lda import lda as lda
 from ._classification.logistic import logistic as logistic
 from ._classification.logistic import logistic_path as logistic_path
 from ._core.batching import batched as batched
