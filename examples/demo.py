@@ -44,7 +44,8 @@ def cross_validate_lasso(X, y):
         lambda: linear_model.LassoCV(cv=10, max_iter=10_000).fit(X, y),
     )
     print(
-        f"   best alpha {tuned.alpha:.3f} (scikit-learn {peer.alpha_:.3f}); within one standard error {tuned.alpha_1se:.2f}"
+        f"   best alpha {tuned.alpha:.3f} (scikit-learn {peer.alpha_:.3f}); "
+        f"within one standard error {tuned.alpha_1se:.2f}"
     )
     return tuned
 
@@ -97,7 +98,8 @@ def tune_penalties(X, y, n_steps):
     )
     history, first, warm = timed(descend)
     print(
-        f"   esljax {warm:.3f} s (and {max(first - warm, 0):.1f} s to compile, once); scikit-learn has no gradient"
+        f"   esljax {warm:.3f} s (and {max(first - warm, 0):.1f} s to compile, once); "
+        "scikit-learn has no gradient"
     )
     for name, errors in zip(("validation", "test"), history.T, strict=True):
         print(f"   {name} error {errors[0]:.0f} -> {errors[-1]:.0f}")
@@ -109,7 +111,7 @@ def classify_digits():
     X, y = datasets.load_digits(return_X_y=True)
     X, test, alpha = X / 16, np.arange(len(y)) % 4 == 0, 1e-3
     peer = linear_model.LogisticRegression(
-        C=1 / (alpha * (~test).sum()), solver="newton-cholesky"
+        C=1 / (alpha * (~test).sum()), max_iter=1000
     )
     models = race(
         lambda: esl.logistic(X[~test], y[~test], alpha=alpha),

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .arrays import (
@@ -201,6 +202,8 @@ def clean(
 ) -> tuple[Data, Int[Array, ""]]:
     """Replace bad values by zeros, and give the status that the fit must report."""
     weight = jnp.ones(len(X), X.dtype) if weight is None else weight
+    # XLA would fold sums of constant weights while compiling: 20 s for a million rows.
+    weight = lax.optimization_barrier(weight)
     usable = jnp.isfinite(weight) & (weight >= 0)
     live = usable & (weight > 0)
     bad = ~usable.all()
