@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
 from .settings import size, switch
+from .sharding import over_devices
 from .status import is_traced
 from .tiling import on_cpu, tiled_vmap
 
@@ -29,14 +31,16 @@ def batched(
     in_axes: Any = 0,
     batch_size: int | None = None,
     *,
+    mesh: Mesh | None = None,
     progress: bool = False,
 ) -> Callable[..., Any]:
     """Like `jax.vmap(fn, in_axes)`, but working through `batch_size` members at a time.
 
     As with `jax.vmap`, keyword arguments are mapped over their first axis; fix others
     with `functools.partial`. The default `batch_size` keeps working memory near 0.5 GB
-    on a CPU and 4 GB on a GPU, in the backward pass too. `progress` shows a bar, and
-    works only outside `jit`, `vmap` and `grad`.
+    on a CPU and 4 GB on a GPU, in the backward pass too. With a `mesh`, each device takes
+    an equal share of the members, `batch_size` at a time. `progress` shows a bar, and
+    works only without a mesh and outside `jit`, `vmap` and `grad`.
 
     >>> alphas = jnp.logspace(-2, 2, 1000)
     >>> esl.batched(esl.ridge, in_axes=None, batch_size=256)(X, y, alpha=alphas).coef.shape
@@ -45,6 +49,8 @@ def batched(
     if batch_size is not None:
         batch_size = size("batch_size", batch_size)
     progress = switch("progress", progress)
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must come from jax.make_mesh, not be {mesh!r}.")
 
     @functools.wraps(fn, updated=())
     def batched_fn(*args: Any, **kwargs: Any) -> Any:
@@ -56,14 +62,17 @@ def batched(
 
         count = len(jax.tree.leaves(members)[0])
         chunk = min(batch_size or _affordable(one, members), max(count, 1))
-        if not is_traced(members, jnp.zeros(())):
+        if mesh is None and not is_traced(members, jnp.zeros(())):
             # A loop on the host leaves `fn` untraced, so a new lambda compiles nothing.
             outputs = _host_loop(jax.vmap(one), members, chunk, progress)
             if outputs is not None:
                 return outputs
         if progress:
-            raise ValueError("progress=True works only outside jit, vmap and grad.")
-        return tiled_vmap(one, members, chunk)
+            raise ValueError(
+                "progress=True works only without a mesh, outside jit, vmap and grad."
+            )
+        many = functools.partial(tiled_vmap, one, size=chunk)
+        return many(members) if mesh is None else over_devices(many, members, mesh)
 
     return batched_fn
 

@@ -16,6 +16,7 @@ from .arrays import AnyArray, Names, as_matrix, as_numbers, cast
 from .data import Schema, mask_rows
 from .labels import NO_CLASS, Labels
 from .linalg import full_precision
+from .sharding import partitioned
 from .status import Result, Status
 
 T = TypeVar("T")
@@ -77,6 +78,10 @@ class Model(Result):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _evaluate(method: Callable[[Any, Array], Any], model: Model, X: Array) -> Any:
+    return partitioned(functools.partial(_guarded, method), model, X, like_rows_of=X)
+
+
+def _guarded(method: Callable[[Any, Array], Any], model: Model, X: Array) -> Any:
     # NaN goes in last: through a product it would reach the other factor's gradient.
     failed = model.status >= Status.TOO_FEW_ROWS
     finite = jnp.isfinite(X).all(axis=1)

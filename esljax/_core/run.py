@@ -18,6 +18,7 @@ from .data import Sample, clean
 from .linalg import full_precision
 from .model import fill, trainable, with_schema
 from .settings import Setting
+from .sharding import partitioned
 from .status import Result, ResultT, Status, flag, is_traced, report, worst
 from .tiling import n_bytes, on_cpu, tile_size, tiled_vmap
 
@@ -59,7 +60,7 @@ def _compile(
 
     @functools.wraps(body, updated=())
     def fit(*inputs: Any) -> Result:
-        return chunked(*inputs)
+        return partitioned(chunked, *inputs)
 
     del fit.__wrapped__
     return jax.jit(fit)
