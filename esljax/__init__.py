@@ -17,6 +17,13 @@ from ._core.model import trainable as trainable
 from ._core.status import FitWarning as FitWarning
 from ._core.status import Status as Status
 from ._core.status import check as check
+from ._features.pipeline import pipeline as pipeline
+from ._features.polynomial import polynomial_features as polynomial_features
+from ._features.radial import radial_basis as radial_basis
+from ._features.smoothing_spline import smoothing_spline as smoothing_spline
+from ._features.splines import bspline as bspline
+from ._features.splines import natural_spline as natural_spline
+from ._features.standardize import standardize as standardize
 from ._local.knn import knn_classifier as knn_classifier
 from ._local.knn import knn_regression as knn_regression
 from ._local.neighbors import nearest_neighbors as nearest_neighbors

@@ -1,0 +1,1 @@
+"""Basis expansions, pipelines and the smoothing spline (ESL chapter 5)."""

@@ -1,0 +1,167 @@
+"""The cubic smoothing spline by two passes over sorted rows, in O(n).
+
+All that the rows on one side of a point, and the penalty there, say about the value f
+and slope s at that point is a quadratic: an `Evidence`. One pass from each end gathers
+it, and the spline anywhere minimises the sum of the two sides. Every precision is built
+from sums, products and quotients of positive numbers, so nothing cancels where banded
+normal equations would: in float32, at ties, or under a heavy penalty.
+
+`freedom` is 1 / penalty throughout, so that zero gives the least squares line.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._core.linalg import divide
+
+T = TypeVar("T")
+
+
+class Evidence(NamedTuple):
+    """`weight·(f - lag·s - level)² + stiffness·s² - 2·pull·s`, s pointing away from it."""
+
+    weight: Array
+    lag: Array
+    stiffness: Array
+    level: Array
+    pull: Array
+
+    def observe(self, w: Array, y: Any) -> "Evidence":
+        """Add a row at this point."""
+        total = self.weight + w
+        inverse = divide(1, total)
+        lag, surprise = self.lag * (self.weight * inverse), y - self.level
+        return Evidence(
+            total,
+            lag,
+            self.stiffness + w * lag * self.lag,
+            self.level + w * inverse * surprise,
+            self.pull + w * lag * surprise,
+        )
+
+    def advance(self, gap: Array, freedom: Array) -> "Evidence":
+        """Move on by `gap`, across which the spline bends as best it can."""
+        kept, carried = self.bending(gap, freedom)
+        arm = self.lag + gap / 2
+        looseness = freedom * gap * gap * gap / 12 + carried * arm
+        return Evidence(
+            self.weight / (1 + self.weight * looseness),
+            gap / 2 + arm * kept,
+            self.stiffness * kept,
+            self.level + carried * self.pull,
+            self.pull * kept,
+        )
+
+    def bending(self, gap: Array, freedom: Array) -> tuple[Array, Array]:
+        """The share of `pull` that crosses a gap, and how far a unit of it moves `level`."""
+        kept = 1 / (1 + freedom * gap * self.stiffness)
+        return kept, (self.lag + gap / 2) * (freedom * gap * kept)
+
+
+class Noise(NamedTuple):
+    """The covariance of `level` and `pull`, when a row of weight w has variance 1 / w."""
+
+    level: Array
+    both: Array
+    pull: Array
+
+    def observe(self, before: Evidence, w: Array) -> "Noise":
+        inverse = divide(1, before.weight + w)
+        old = before.weight * inverse
+        lag = before.lag * old
+        return Noise(
+            old * old * self.level + w * inverse * inverse,
+            old * (self.both - w * lag * self.level) + w * inverse * lag,
+            self.of(-w * lag, 1) + w * lag * lag,
+        )
+
+    def advance(self, before: Evidence, gap: Array, freedom: Array) -> "Noise":
+        kept, carried = before.bending(gap, freedom)
+        return Noise(
+            self.of(1, carried),
+            kept * (self.both + carried * self.pull),
+            kept * (kept * self.pull),
+        )
+
+    def of(self, level: Any, pull: Any) -> Array:
+        """The variance of a combination of the two."""
+        return level * (level * self.level + 2 * pull * self.both) + pull * (
+            pull * self.pull
+        )
+
+
+def join(left: Evidence, right: Evidence) -> Evidence:
+    """Both sides together, with the slope pointing right."""
+    weight = left.weight + right.weight
+    on_left, on_right = divide(left.weight, weight), divide(right.weight, weight)
+    span, rise = left.lag + right.lag, right.level - left.level
+    leverage = left.weight * on_right * span
+    return Evidence(
+        weight,
+        on_left * left.lag - on_right * right.lag,
+        left.stiffness + right.stiffness + leverage * span,
+        left.level + on_right * rise,
+        left.pull - right.pull + leverage * rise,
+    )
+
+
+def value(whole: Evidence, beyond: Any = 0) -> Array:
+    """The spline at the point, or its tangent at a distance `beyond`."""
+    return whole.level + (whole.lag + beyond) * divide(whole.pull, whole.stiffness)
+
+
+def misfit(others: Evidence, w: Array, y: Array) -> tuple[Array, Array, Array]:
+    """A row's residual, its leverage, and one less that, from all the other rows."""
+    own = w * (divide(others.stiffness, others.weight) + others.lag**2)
+    total = others.stiffness + own
+    residual = others.stiffness * (y - others.level) - others.lag * others.pull
+    inverse = divide(1, total)
+    return residual * inverse, own * inverse, others.stiffness * inverse
+
+
+def _from_both_ends(
+    step: Callable[[Any, Any], tuple[Any, T]], start: Any, gaps: Array, *rows: Array
+) -> tuple[T, T]:
+    """Scan `(gap crossed, *row)` from the left and from the right, in one loop."""
+    crossed = jnp.pad(jnp.stack([gaps, gaps[::-1]], axis=1), ((1, 0), (0, 0)))
+    both = [jnp.stack([values, values[::-1]], axis=1) for values in rows]
+    _, out = lax.scan(jax.checkpoint(step, prevent_cse=False), start, (crossed, *both))
+    return jax.tree.map(lambda a: a[:, 0], out), jax.tree.map(lambda a: a[::-1, 1], out)
+
+
+def sweep(
+    gaps: Float[Array, "n-1"],
+    w: Float[Array, "n"],
+    y: Float[Array, "n"],
+    freedom: Array,
+) -> tuple[Evidence, Evidence]:
+    """At each row, the evidence of the rows before it, and of those after it."""
+
+    def step(evidence: Evidence, row: tuple[Array, ...]) -> tuple[Evidence, Evidence]:
+        arrived = evidence.advance(row[0], freedom)
+        return arrived.observe(*row[1:]), arrived
+
+    nothing = Evidence(*[jnp.zeros_like(y, shape=2)] * 5)
+    return _from_both_ends(step, nothing, gaps, w, y)
+
+
+def sweep_noise(
+    gaps: Float[Array, "n-1"], w: Float[Array, "n"], freedom: Array
+) -> tuple[Noise, Noise]:
+    """At each row, the noise in the evidence from each side, that row included."""
+
+    def step(
+        state: tuple[Evidence, Noise], row: tuple[Array, Array]
+    ) -> tuple[Any, Noise]:
+        (evidence, noise), (gap, weight) = state, row
+        arrived = evidence.advance(gap, freedom)
+        noise = noise.advance(evidence, gap, freedom).observe(arrived, weight)
+        return (arrived.observe(weight, 0), noise), noise
+
+    zero = jnp.zeros_like(w, shape=2)
+    return _from_both_ends(step, (Evidence(*[zero] * 5), Noise(*[zero] * 3)), gaps, w)
