@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -14,6 +15,9 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
+# Tracing makes many small objects, and records a source line for each.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 20, 20)
 
 
 @pytest.fixture

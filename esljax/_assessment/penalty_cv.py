@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from .._classification.logistic import controls as logistic_controls
 from .._classification.logistic_problem import Logistic, LogisticModel
 from .._core.data import Data, classification_sample, regression_sample
-from .._core.grid import penalty_grid
+from .._core.grid import grid_ratio, penalty_grid
 from .._core.linalg import divide
 from .._core.run import run
 from .._core.settings import choice, design_options, size, switch
@@ -104,7 +104,7 @@ def lasso_cv(
     True (100,)
     """
     sample = regression_sample(X, y, sample_weight)
-    given, ratio, n_alphas = penalty_grid(sample, alphas, n_alphas, alpha_min_ratio)
+    given, ratio, n_alphas = penalty_grid(alphas, n_alphas, alpha_min_ratio)
     return run(
         _tune_path,
         sample,
@@ -147,7 +147,7 @@ def logistic_cv(
     (100, 2)
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    given, ratio, n_alphas = penalty_grid(sample, alphas, n_alphas, alpha_min_ratio)
+    given, ratio, n_alphas = penalty_grid(alphas, n_alphas, alpha_min_ratio)
     return run(
         _tune_path,
         sample,
@@ -176,7 +176,7 @@ def _log_losses(model: LogisticModel, test: Data) -> Float[Array, "m"]:
 def _tune_path(
     data: Data,
     alphas: Array | None,
-    ratio: Array,
+    ratio: Array | None,
     control: Any,
     folds: Folds,
     *,
@@ -186,7 +186,9 @@ def _tune_path(
     classifying = data.n_classes is not None
     problem = Logistic if classifying else ElasticNet
     grid = (
-        problem.of(data, control, **options).default_grid(ratio, n_alphas)
+        problem.of(data, control, **options).default_grid(
+            grid_ratio(ratio, data), n_alphas
+        )
         if alphas is None
         else alphas
     )

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.data import Data, Sample, classification_sample
-from .._core.grid import penalty_grid
+from .._core.grid import grid_ratio, penalty_grid
 from .._core.linear import warm_start
 from .._core.path import IterativePath
 from .._core.run import run
@@ -141,7 +141,7 @@ def logistic_path(
     0 (10, 100, 2)
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    given, ratio, n_alphas = penalty_grid(sample, alphas, n_alphas, alpha_min_ratio)
+    given, ratio, n_alphas = penalty_grid(alphas, n_alphas, alpha_min_ratio)
     return run(
         _fit_path,
         sample,
@@ -173,7 +173,7 @@ def fit_logistic(
 def _fit_path(
     data: Data,
     alphas: Array | None,
-    ratio: Array,
+    ratio: Array | None,
     control: Controls,
     *,
     n_alphas: int,
@@ -181,6 +181,10 @@ def _fit_path(
     standardize: bool,
 ) -> LogisticPath:
     problem = Logistic.of(data, control, fit_intercept, standardize)
-    alphas = problem.default_grid(ratio, n_alphas) if alphas is None else alphas
+    alphas = (
+        problem.default_grid(grid_ratio(ratio, data), n_alphas)
+        if alphas is None
+        else alphas
+    )
     models = problem.path(alphas)
     return LogisticPath(worst(models.status), models, alphas)

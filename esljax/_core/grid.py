@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .data import Sample
+from .data import Data
 from .linalg import divide, eps
 from .settings import Setting, bounded, nonnegative, size
 
@@ -18,14 +18,23 @@ _LEAST_L1_RATIO = 1e-3
 
 
 def penalty_grid(
-    sample: Sample, alphas: Any, n_alphas: int, alpha_min_ratio: Any
-) -> tuple[Setting | None, Setting, int]:
+    alphas: Any, n_alphas: int, alpha_min_ratio: Any
+) -> tuple[Setting | None, Setting | None, int]:
     """Check the three arguments that describe a grid."""
     given = None if alphas is None else nonnegative("alphas", alphas, [(None,)])
-    if alpha_min_ratio is None:
-        alpha_min_ratio = 1e-2 if sample.n_columns > len(sample.X) else 1e-3
-    ratio = bounded("alpha_min_ratio", alpha_min_ratio, low=0, high=1, open_below=True)
+    ratio = None
+    if alpha_min_ratio is not None:
+        ratio = bounded(
+            "alpha_min_ratio", alpha_min_ratio, low=0, high=1, open_below=True
+        )
     return given, ratio, size("n_alphas", n_alphas)
+
+
+def grid_ratio(ratio: Array | None, data: Data) -> Float[Array, ""]:
+    """The last penalty over the first. A wide fit interpolates sooner, so it stops sooner."""
+    if ratio is not None:
+        return ratio
+    return jnp.where(data.X.shape[1] > data.n, 1e-2, 1e-3).astype(data.n.dtype)
 
 
 def sparse_grid(

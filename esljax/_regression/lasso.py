@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.data import Data, Sample, regression_sample
-from .._core.grid import from_largest, penalty_grid, sparse_grid
+from .._core.grid import from_largest, grid_ratio, penalty_grid, sparse_grid
 from .._core.linear import LinearRegressor, warm_start
 from .._core.moments import Centered, Design, centered, column_scale, scaled_design
 from .._core.path import IterativePath
@@ -167,7 +167,7 @@ def lasso_path(
     (20, 3) 0 3
     """
     sample = regression_sample(X, y, sample_weight)
-    given, ratio, n_alphas = penalty_grid(sample, alphas, n_alphas, alpha_min_ratio)
+    given, ratio, n_alphas = penalty_grid(alphas, n_alphas, alpha_min_ratio)
     return run(
         _fit_path,
         sample,
@@ -290,7 +290,7 @@ def fit_elastic_net(
 def _fit_path(
     data: Data,
     alphas: Array | None,
-    ratio: Array,
+    ratio: Array | None,
     control: Controls,
     *,
     n_alphas: int,
@@ -298,6 +298,10 @@ def _fit_path(
     standardize: bool,
 ) -> IterativePath:
     problem = ElasticNet.of(data, control, fit_intercept, standardize)
-    alphas = problem.default_grid(ratio, n_alphas) if alphas is None else alphas
+    alphas = (
+        problem.default_grid(grid_ratio(ratio, data), n_alphas)
+        if alphas is None
+        else alphas
+    )
     models = problem.path(alphas)
     return IterativePath(worst(models.status), models, alphas)
