@@ -30,6 +30,11 @@ from ._local.neighbors import nearest_neighbors as nearest_neighbors
 from ._regression.derived_directions import pcr as pcr
 from ._regression.derived_directions import pls as pls
 from ._regression.gram_schmidt import gram_schmidt as gram_schmidt
+from ._inference.diagnostics import diagnostics as diagnostics
+from ._inference.hypotheses import f_test as f_test
+from ._inference.hypotheses import likelihood_ratio_test as likelihood_ratio_test
+from ._inference.intervals import predict_interval as predict_interval
+from ._inference.summary import summary as summary
 from ._regression.lasso import elastic_net as elastic_net
 from ._regression.lasso import lasso as lasso
 from ._regression.lasso import lasso_path as lasso_path

@@ -1,0 +1,1 @@
+"""Standard errors, tests and intervals for least squares and logistic fits."""

@@ -1,0 +1,119 @@
+"""A least squares fit under the Gaussian model (ESL 3.2)."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._core.data import Data, mask_rows
+from .._core.linalg import divide, eps
+from .._core.model import fill
+from .._core.moments import root_mean_square
+from .._core.status import Status, flag, worst
+from .._core.tiling import n_bytes, tile_size, tiled_vmap
+from .._regression.least_squares import LeastSquaresModel
+from .geometry import Geometry
+from .inputs import Counts
+
+# A fit this many standard errors from the optimum was not made on these data.
+OFF_OPTIMUM = 0.1
+
+
+class GaussianFit(NamedTuple):
+    """Residuals and their size. One response has a response axis too."""
+
+    data: Data
+    counts: Counts
+    model: LeastSquaresModel
+    geometry: Geometry
+    residual: Float[Array, "n t"]
+    rms: Float[Array, "t"]
+    df: Float[Array, ""]
+    status: Int[Array, ""]
+
+    @classmethod
+    def of(
+        cls, data: Data, model: LeastSquaresModel, precisions: bool
+    ) -> "GaussianFit":
+        model = fill(model, model.status >= Status.NOT_FINITE, 0)
+        geometry, counts = (
+            Geometry.of(data, model.fit_intercept),
+            Counts.of(data, precisions),
+        )
+        coef, y = (
+            model.coef.reshape(model.n_features, -1),
+            data.y.reshape(len(data.y), -1),
+        )
+
+        def subtract_fit(rows: Array, origin: Array) -> Array:
+            rest = y - model.level - (origin - model.center) @ coef
+            return mask_rows(data.live, rest - (coef.T @ rows.T).T)
+
+        residual = geometry.with_rows(data, subtract_fit)
+        step = geometry.project(data, residual)
+        if model.fit_intercept:
+            # At a large offset, `level` is rounded by enough to inflate the residuals.
+            residual = mask_rows(data.live, residual - step[0])
+        rms = root_mean_square(residual, data.share)
+        df, too_few = counts.spare(geometry.rank)
+
+        size = jnp.abs(model.level) + geometry.scale @ jnp.abs(coef)
+        allowed = (OFF_OPTIMUM / jnp.sqrt(df) + geometry.accuracy) * rms
+        astray = (jnp.abs(step) > allowed + 100 * eps(rms) * size).any()
+        status = worst(model.status, too_few, flag(Status.NOT_CONVERGED, astray))
+        return cls(data, counts, model, geometry, residual, rms, df, status)
+
+    @property
+    def estimate(self) -> Float[Array, "q t"]:
+        """The coefficients, after the intercept if there is one."""
+        coef = self.model.coef.reshape(self.model.n_features, -1)
+        return (
+            jnp.vstack([self.model.intercept, coef])
+            if self.model.fit_intercept
+            else coef
+        )
+
+    @property
+    def coordinate_error(self) -> Float[Array, "t"]:
+        """The standard error of each of the geometry's coordinates."""
+        return self.rms / jnp.sqrt(self.df)
+
+    @property
+    def sigma(self) -> Float[Array, "t"]:
+        """σ̂ (ESL 3.8), for an observation of weight one."""
+        return self.coordinate_error * jnp.sqrt(self.data.n)
+
+    @property
+    def log_likelihood(self) -> Float[Array, "t"]:
+        n, (copies, precision) = self.counts.n, self.counts
+        log_variance = 2 * jnp.log(self.rms) + jnp.log(self.data.n / n)
+        return (
+            copies @ jnp.log(precision) - n * (math.log(math.tau) + 1 + log_variance)
+        ) / 2
+
+    def rows(self) -> tuple[Float[Array, "n r"], Float[Array, "n"]]:
+        """Each row's coordinates, and the leverage of one observation in it."""
+        Z = mask_rows(self.data.live, self.geometry.coordinates(self.data.X))
+        return Z, divide(self.counts.left_out, self.data.n) * (Z**2).sum(axis=1)
+
+    def sandwich(self, power: float) -> Float[Array, "t r r"]:
+        """The coordinates' covariance, in units of `coordinate_error`.
+
+        Each residual is divided by this power of one minus its leverage.
+        """
+        Z, leverage = self.rows()
+        weight = self.data.share * divide(self.counts.precision, self.data.n) * self.df
+        if power:
+            weight = weight / unexplained(leverage, self.geometry) ** (2 * power)
+        return tiled_vmap(
+            lambda residual: (Z.T * (weight * residual**2)) @ Z,
+            divide(self.residual, self.rms).T,
+            tile_size(n_bytes(Z)),
+        )
+
+
+def unexplained(leverage: Array, geometry: Geometry) -> Array:
+    """One minus the leverage, or NaN where an observation alone determines its fit."""
+    rest = 1 - leverage
+    return jnp.where(rest > jnp.minimum(geometry.accuracy, 1e-3), rest, jnp.nan)

@@ -1,0 +1,289 @@
+"""Tests of a smaller model against a larger one (ESL 3.2, 4.4.2)."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._classification.logistic import controls, fit_logistic
+from .._classification.logistic_problem import Controls
+from .._core import tails
+from .._core.arrays import AnyArray, as_numbers
+from .._core.data import Data, Sample, classification_sample, regression_sample
+from .._core.linalg import cholesky_inverse, divide, eps
+from .._core.moments import root_mean_square
+from .._core.run import run
+from .._core.settings import bounded, switch
+from .._core.status import Result, Status, flag, is_traced, worst
+from .._regression.least_squares import fit_ols
+from .gaussian import GaussianFit
+from .geometry import Geometry
+from .inputs import Counts, are_precisions
+from .multinomial import log_probabilities, own_class
+
+
+class HypothesisTest(Result):
+    """A statistic, its upper tail, and the number of restrictions tested, `df`.
+
+    `df_residual` belongs to the larger model; it is the denominator's in an F test.
+    """
+
+    statistic: Float[Array, "*t"]
+    p_value: Float[Array, "*t"]
+    log_p_value: Float[Array, "*t"]
+    df: Float[Array, ""]
+    df_residual: Float[Array, ""]
+
+    def _advice(self, status: Status) -> str:
+        if status == Status.SINGULAR:
+            return (
+                "singular: columns are constant or collinear, or the contrast is empty or "
+                "contradicts itself. If nothing is left to test, the p-value is NaN."
+            )
+        if status == Status.NOT_FINITE:
+            return "the statistic is not finite: both models fit the response exactly."
+        return super()._advice(status)
+
+
+def f_test(
+    X: Any,
+    y: Any,
+    drop: Any = None,
+    *,
+    contrast: Any = None,
+    value: Any = None,
+    sample_weight: Any = None,
+    weighting: str = "repeats",
+    fit_intercept: bool = True,
+) -> HypothesisTest:
+    """Test that the columns in `drop` add nothing to a least squares fit (ESL 3.13).
+
+    `F = ((RSS₀ − RSS₁) / df) / (RSS₁ / df_residual)`, where `df` is the rank that is lost.
+    `drop` holds column indices or a frame's names, or is a boolean mask (p,), which may
+    be traced. Instead of `drop`, pass `contrast` to test `contrast @ estimate = value`
+    (zero by default): it has a row for each restriction and a column for each
+    coefficient, intercept first, or for the slopes alone. A `y` of shape (n, t) gives t
+    tests. They are differentiable in the data, the weights and the contrast.
+
+    >>> print(esl.f_test(X, y, drop=[0, 1]).p_value < 0.001)
+    True
+    """
+    sample = regression_sample(X, y, sample_weight)
+    options = {
+        "precisions": are_precisions(weighting),
+        "fit_intercept": switch("fit_intercept", fit_intercept),
+    }
+    if (drop is None) == (contrast is None) or (contrast is None and value is not None):
+        raise ValueError("Pass either drop, or contrast and optionally its value.")
+    if contrast is None:
+        return run(_nested_f, sample, _dropped(drop, sample), **options)
+    widths = sample.n_columns + options["fit_intercept"], sample.n_columns
+    shapes = dict.fromkeys([*((None, w) for w in widths), *((w,) for w in widths)])
+    rows = bounded("contrast", contrast, shapes)
+    count = len(rows.value) if rows.value.ndim == 2 else 1
+    target = bounded("value", 0 if value is None else value, [(), (count,)])
+    return run(_contrast_f, sample, rows, target, **options)
+
+
+def likelihood_ratio_test(
+    X: Any,
+    y: Any,
+    drop: Any,
+    *,
+    sample_weight: Any = None,
+    weighting: str = "repeats",
+    fit_intercept: bool = True,
+    classes: Any = None,
+    n_classes: int | None = None,
+    tol: Any = None,
+    max_iter: Any = 100,
+) -> HypothesisTest:
+    """Test that the columns in `drop` add nothing to a logistic fit (ESL 4.4.2).
+
+    The statistic is the rise in deviance, and is compared with χ² on `df`: the rank that
+    is lost, times one less than the number of classes. `drop` is as in `f_test`, and the
+    labels and solver settings are as in `logistic`. Separated classes give NaN. The
+    statistic is differentiable in `X` and the weights.
+
+    >>> print(esl.likelihood_ratio_test(X, labels, drop=[0, 1]).p_value < 0.001)
+    True
+    """
+    sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    return run(
+        _likelihood_ratio,
+        sample,
+        _dropped(drop, sample),
+        controls(sample, 0, None, tol, max_iter),
+        precisions=are_precisions(weighting),
+        fit_intercept=switch("fit_intercept", fit_intercept),
+    )
+
+
+def _dropped(drop: Any, sample: Sample) -> AnyArray:
+    """A mask of columns, so that a new choice of them compiles nothing."""
+    p, names = sample.n_columns, sample.schema.feature_names or ()
+    if is_traced(drop):
+        mask = as_numbers("drop", drop)
+        if mask.dtype != bool or mask.shape != (p,):
+            raise ValueError(
+                f"drop is traced, so it must be a boolean mask of shape ({p},). Close over "
+                "indices, or build the mask as jnp.arange(p) == index."
+            )
+        return mask
+    given = np.array(list(drop) if isinstance(drop, set) else drop, object, ndmin=1)
+    columns = [c.item() if isinstance(c, np.generic) else c for c in given.tolist()]
+    if len(columns) == p and all(isinstance(c, bool) for c in columns):
+        mask = np.array(columns)
+    else:
+        mask = np.zeros(p, bool)
+        for column in columns:
+            if isinstance(column, str) and column in names:
+                mask[names.index(column)] = True
+            elif type(column) is int and -p <= column < p:
+                mask[column] = True
+            else:
+                raise ValueError(
+                    f"drop holds {column!r}, which is not a column of X. Give indices "
+                    f"below {p}, a boolean mask of that length, or a frame's names."
+                )
+    if not mask.any():
+        raise ValueError("drop must name at least one column.")
+    return mask
+
+
+def _without(data: Data, dropped: Bool[Array, "p"]) -> Data:
+    return dataclasses.replace(data, unmasked_X=jnp.where(dropped, 0, data.unmasked_X))
+
+
+def _none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:
+    """The masks of the larger and the smaller model, which one loop body fits."""
+    return jnp.stack([jnp.zeros_like(dropped), dropped])
+
+
+def _nested_f(
+    data: Data, dropped: Array, *, precisions: bool, fit_intercept: bool
+) -> HypothesisTest:
+    def fit_without(mask: Array) -> tuple[Array, ...]:
+        part = _without(data, mask)
+        fit = GaussianFit.of(
+            part, fit_ols(part, fit_intercept=fit_intercept), precisions
+        )
+        return fit.residual, fit.coordinate_error, fit.geometry.rank, fit.df, fit.status
+
+    residual, error, rank, df, status = lax.map(fit_without, _none_then(dropped))
+    # The distance between the two fits is RSS₀ − RSS₁, without the cancellation.
+    distance = root_mean_square(residual[1] - residual[0], data.share)
+    squares = ((distance / error[0]) ** 2).reshape(data.y.shape[1:])
+    return _outcome(
+        worst(status), squares, rank[0] - rank[1], df[0], scale_estimated=True
+    )
+
+
+def _contrast_f(
+    data: Data, contrast: Array, value: Array, *, precisions: bool, fit_intercept: bool
+) -> HypothesisTest:
+    model = fit_ols(data, fit_intercept=fit_intercept)
+    fit, p = GaussianFit.of(data, model, precisions), model.n_features
+    contrast = jnp.atleast_2d(contrast)
+    value = jnp.broadcast_to(value, len(contrast))[:, None]
+    slopes, constant = contrast[:, -p:], contrast[:, :-p].sum(axis=1)
+    miss = (
+        constant[:, None] * model.level
+        - value
+        + (slopes - jnp.outer(constant, model.center)) @ model.coef.reshape(p, -1)
+    )
+    M = fit.geometry.coordinates(slopes, constant)
+
+    # Combine the restrictions into `count` that are orthonormal in these coordinates.
+    count = _rank(contrast)
+    size = lax.stop_gradient(jnp.abs(M).max(axis=1, keepdims=True))
+    U, singular, _ = jnp.linalg.svd(
+        lax.stop_gradient(divide(M, size)), full_matrices=False
+    )
+    kept = (jnp.arange(len(singular)) < count) & (singular > 100 * eps(M) * singular[0])
+    combine = divide(U, jnp.where(kept, singular, 0)).T
+    M, miss = combine @ divide(M, size), combine @ divide(miss, size)
+    miss = miss / fit.coordinate_error
+    squares = (miss * (cholesky_inverse(M @ M.T + jnp.diag(~kept)) @ miss)).sum(axis=0)
+
+    testable = (
+        fit.geometry.estimable(fit.geometry.deviations(slopes, constant)).all()
+        & (_rank(jnp.hstack([contrast, value])) == count)
+        & (kept.sum() == count)
+    )
+    squares = squares.reshape(data.y.shape[1:])
+    return _outcome(fit.status, squares, count * testable, fit.df, scale_estimated=True)
+
+
+def _rank(matrix: Float[Array, "k q"]) -> Int[Array, ""]:
+    """The rank, whatever the units of the rows and the columns."""
+    matrix = lax.stop_gradient(matrix)
+    for axis in (1, 0):
+        matrix = divide(matrix, jnp.abs(matrix).max(axis=axis, keepdims=True))
+    singular = jnp.linalg.svd(matrix, compute_uv=False)
+    return jnp.sum(singular > 30 * eps(matrix) * singular[0], dtype=jnp.int32)
+
+
+def _likelihood_ratio(
+    data: Data,
+    dropped: Array,
+    control: Controls,
+    *,
+    precisions: bool,
+    fit_intercept: bool,
+) -> HypothesisTest:
+    def fit_without(mask: Array) -> tuple[Array, ...]:
+        # A penalty on the zeroed columns changes no fit, and keeps them from being singular.
+        part, factor = _without(data, mask), mask.astype(data.weight.dtype)
+        model = fit_logistic(
+            part,
+            jnp.ones_like(data.n),
+            control._replace(factor=factor),
+            fit_intercept=fit_intercept,
+            standardize=False,
+        )
+        log_proba = log_probabilities(part, model)
+        doubt = 1 - lax.stop_gradient(jnp.exp(log_proba.max(axis=1)))
+        rank = Geometry.of(part.reweighted(data.weight * doubt), fit_intercept).rank
+        return own_class(part, log_proba), rank, model.status
+
+    log_likelihood, rank, status = lax.map(fit_without, _none_then(dropped))
+    rise = 2 * data.weight @ (log_likelihood[0] - log_likelihood[1])
+    odds = jnp.sum(data.share @ data.indicators > 0, dtype=jnp.int32) - 1
+    df, too_few = Counts.of(data, precisions).spare(rank[0])
+    count = odds * (rank[0] - rank[1])
+    return _outcome(
+        worst(status, too_few), jnp.maximum(rise, 0), count, df, scale_estimated=False
+    )
+
+
+def _outcome(
+    status: Array,
+    squares: Array,
+    count: Array,
+    df_residual: Array,
+    *,
+    scale_estimated: bool,
+) -> HypothesisTest:
+    """Refer a sum of `count` squares to F if its scale was estimated, and else to χ²."""
+    df = jnp.maximum(count, 1).astype(squares.dtype)
+    if scale_estimated:
+        statistic, log_p = squares / df, tails.f_log_tail(squares / df, df, df_residual)
+    else:
+        statistic, log_p = squares, tails.chi_squared_log_tail(squares, df)
+    undefined = (count < 1) | (status >= Status.SEPARATED)
+    status = worst(
+        status,
+        flag(Status.SINGULAR, count < 1),
+        flag(Status.NOT_FINITE, ~undefined & jnp.isnan(statistic)),
+    )
+    numbers = (
+        jnp.where(undefined, jnp.nan, a) for a in (statistic, jnp.exp(log_p), log_p)
+    )
+    statistic, p_value, log_p = numbers
+    return HypothesisTest(
+        status, statistic, p_value, log_p, jnp.where(count < 1, 0, df), df_residual
+    )
