@@ -155,8 +155,8 @@ def _least_squares(
     shape = model.level.shape
     return Summary(
         worst(fit.status, flag(Status.NOT_FINITE, undefined)),
-        **{name: value.reshape(-1, *shape) for name, value in columns.items()},
-        **{name: value if shape else value[0] for name, value in measures.items()},
+        **jax.tree.map(lambda column: column.reshape(-1, *shape), columns),
+        **jax.tree.map(lambda value: value if shape else value[0], measures),
         n=n,
         df_residual=df,
         level=level,
@@ -187,7 +187,7 @@ def _logistic(
     if model.fit_intercept:
         null = data.n * xlogy(shares, jnp.where(shares > 0, shares, 1)).sum()
     extra = fit.n_parameters - model.fit_intercept * fit.compared.sum(dtype=jnp.int32)
-    at_optimum = {
+    at_optimum: dict[str, Any] = {
         **{name: value[:, 0] if J == 1 else value for name, value in columns.items()},
         "covariance": covariance,
         "r_squared": 1 - divide(fit.log_likelihood, null),

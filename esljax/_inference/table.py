@@ -2,7 +2,8 @@
 
 import decimal
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def summary_table(summary: "Summary") -> str:
 def _coefficients(summary: "Summary", k: int) -> list[str]:
     terms, tail = summary.terms, 50 * (1 - float(summary.level))
     letter = "t" if summary.schema.labels is None else "z"
-    columns = [
+    columns: list[tuple[str, Any, Callable[[float], str]]] = [
         ("estimate", summary.estimate, _number),
         ("std error", summary.std_error, _number),
         (letter, summary.statistic, _number),
