@@ -246,15 +246,15 @@ def test_float32_batch_with_offsets_extreme_units_and_failures():
     assert_allclose(tables.log_p_value[1, 1], limit, 1e-4)
 
 
-def test_gradient_matches_finite_differences():
+def test_derivative_matches_finite_differences():
     (X, y), w = made_up(), repeats() + 0.5
+    model = esl.ols(X, y, sample_weight=w)
     direction = np.random.default_rng(3).normal(size=X.shape)
 
     def moved(step):
-        table = infer(
-            esl.summary, X + step * direction, y, w=w + step * direction[:, 0]
-        )
-        return table.std_error.sum() + table.log_p_value.sum()
+        weight = w + step * direction[:, 0]
+        table = esl.summary(model, X + step * direction, y, sample_weight=weight)
+        return table.conf_low.sum() + table.log_p_value.sum()
 
     close(jax.jit(jax.grad(moved))(0.0), (moved(1e-6) - moved(-1e-6)) / 2e-6, 1e-6)
 

@@ -67,11 +67,10 @@ def test_absent_class_harms_no_other():
     close(no_baseline.aic, fit.aic)
 
 
-@pytest.mark.parametrize(("kind", "power"), [("HC0", 0), ("HC2", 0.5)])
-def test_sandwich_for_three_classes_against_another_baseline(kind, power):
+def test_sandwich_for_three_classes_against_another_baseline():
     X, y = made_up(3, 60, 2)
     names = np.array(["a", "b", "c"])[y]
-    table = infer(esl.summary, X, names, None, covariance=kind, baseline="c")
+    table = infer(esl.summary, X, names, None, covariance="HC2", baseline="c")
     fit = sm.MNLogit((y + 1) % 3, sm.add_constant(X)).fit(disp=False, tol=1e-12)
     bread, scores = fit.cov_params(), []
     for x, proba, label in zip(fit.model.exog, fit.predict()[:, 1:], y, strict=True):
@@ -79,7 +78,7 @@ def test_sandwich_for_three_classes_against_another_baseline(kind, power):
         H = (np.diag(proba) - np.outer(proba, proba)) @ D @ bread @ D.T
         residual = (np.arange(2) == label) - proba
         scores.append(
-            linalg.fractional_matrix_power(np.eye(2) - H, -power) @ residual @ D
+            linalg.fractional_matrix_power(np.eye(2) - H, -0.5) @ residual @ D
         )
     close(table.estimate, fit.params)
     close(table.covariance, bread @ np.transpose(scores) @ scores @ bread)

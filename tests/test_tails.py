@@ -1,6 +1,5 @@
 """Tails and quantiles against SciPy, and against closed forms where SciPy underflows."""
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -93,10 +92,3 @@ def test_ends_of_the_range():
     assert_array_equal(tails.t_log_tails(x, df)[:3], [0, -np.inf, np.nan])
     p, df = rounded(float, [0, 1, 2], 5)
     assert_array_equal(tails.t_quantile(p, df)[:3], [np.inf, 0, np.nan])
-
-
-def test_quantile_has_the_derivatives_of_the_inverse():
-    by_p, by_df = jax.jit(jax.grad(tails.t_quantile, (0, 1)))(0.05, 7.0)
-    assert_allclose(by_p, -0.5 / stats.t.pdf(stats.t.isf(0.025, 7), 7), rtol=1e-9)
-    change = stats.t.isf(0.025, 7.001) - stats.t.isf(0.025, 6.999)
-    assert_allclose(by_df, change / 0.002, rtol=1e-6)

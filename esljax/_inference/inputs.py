@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._classification.logistic_problem import LogisticModel
 from .._core.data import Data, Sample, Schema, classification_sample, regression_sample
 from .._core.linalg import eps
-from .._core.model import Model, with_schema
+from .._core.model import with_schema
 from .._core.settings import Setting, bounded, choice
 from .._core.status import Result, Status, flag, is_traced
 from .._regression.least_squares import LeastSquaresModel
@@ -45,12 +45,11 @@ def fitted_sample(
     name = type(model).__name__
     if not isinstance(model, Result):
         raise ValueError(f"model must be a fit from ols or logistic, not {name}.")
-    if type(model) not in (LeastSquaresModel, LogisticModel):
+    if not isinstance(model, LeastSquaresModel | LogisticModel):
         raise ValueError(
             f"A {name} is penalised, selected, or not a single ols or logistic fit. "
             + _USE_BOOTSTRAP
         )
-    assert isinstance(model, LeastSquaresModel | LogisticModel)
     if model.status.ndim:
         raise ValueError(
             f"model is a batch, of shape {model.status.shape}. Map over it with jax.vmap."
@@ -68,9 +67,9 @@ def fitted_sample(
                 f"y must have shape {(len(sample.X), *model.level.shape)}, as when the "
                 f"model was fitted, not {(len(sample.X), *sample.response_shape)}."
             )
-    bare: Model = with_schema(model, Schema())
-    assert isinstance(bare, LeastSquaresModel | LogisticModel)
-    return bare, dataclasses.replace(sample, schema=model.schema)
+    return with_schema(model, Schema()), dataclasses.replace(
+        sample, schema=model.schema
+    )
 
 
 def confidence_level(level: Any) -> Setting:
