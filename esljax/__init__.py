@@ -29,9 +29,15 @@ from ._inference.hypotheses import f_test as f_test
 from ._inference.hypotheses import likelihood_ratio_test as likelihood_ratio_test
 from ._inference.intervals import predict_interval as predict_interval
 from ._inference.summary import summary as summary
+from ._local.density import kernel_density as kernel_density
+from ._local.density import kernel_density_classifier as kernel_density_classifier
 from ._local.knn import knn_classifier as knn_classifier
 from ._local.knn import knn_regression as knn_regression
+from ._local.local_logistic import local_logistic as local_logistic
 from ._local.neighbors import nearest_neighbors as nearest_neighbors
+from ._local.select_bandwidth import select_bandwidth as select_bandwidth
+from ._local.smoother import local_regression as local_regression
+from ._local.smoother import nadaraya_watson as nadaraya_watson
 from ._regression.derived_directions import pcr as pcr
 from ._regression.derived_directions import pls as pls
 from ._regression.gram_schmidt import gram_schmidt as gram_schmidt
