@@ -38,9 +38,12 @@ from ._local.neighbors import nearest_neighbors as nearest_neighbors
 from ._local.select_bandwidth import select_bandwidth as select_bandwidth
 from ._local.smoother import local_regression as local_regression
 from ._local.smoother import nadaraya_watson as nadaraya_watson
+from ._regression.bridge import bridge as bridge
 from ._regression.derived_directions import pcr as pcr
 from ._regression.derived_directions import pls as pls
 from ._regression.gram_schmidt import gram_schmidt as gram_schmidt
+from ._regression.lars import forward_stagewise as forward_stagewise
+from ._regression.lars import lars_path as lars_path
 from ._regression.lasso import elastic_net as elastic_net
 from ._regression.lasso import lasso as lasso
 from ._regression.lasso import lasso_path as lasso_path

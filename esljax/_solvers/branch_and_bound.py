@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import divide, eps
 from .._core.tiling import on_cpu, only_if
+from .orthogonalize import leading_inverse
 from .stepwise import forward
 from .unit_problem import ROUNDINGS
 
@@ -118,7 +118,7 @@ def _expand(
     order = jnp.argsort(role)
     R, z = _factor(root, order)
     rss = z[-1] ** 2 + jnp.where(present, 0, z[:-1] ** 2).sum()
-    cost, overlap = _drop_costs(_inverse(R, present), z[:-1], free)
+    cost, overlap = _drop_costs(leading_inverse(R, present, by_rows=True), z[:-1], free)
     by_cost = jnp.argsort(jnp.where(free, -cost, jnp.where(present, -jnp.inf, jnp.inf)))
     order, cost = order[by_cost], jnp.where(free, cost[by_cost], 0)
 
@@ -142,12 +142,6 @@ def _factor(root: Array, order: Int[Array, "p"]) -> tuple[Array, Array]:
     """R of the columns in this order, and Qᵀy with the residual's length last."""
     R = jnp.linalg.qr(root[jnp.append(order, len(order))].T, mode="r")
     return R[:-1, :-1], R[:, -1]
-
-
-def _inverse(R: Float[Array, "p p"], leading: Bool[Array, "p"]) -> Float[Array, "p p"]:
-    """The inverse of a leading block, solved by rows so that each is backward stable."""
-    identity = jnp.eye(len(R), dtype=R.dtype)
-    return solve_triangular(R, identity, trans=1).T * leading
 
 
 def _drop_costs(
@@ -182,7 +176,7 @@ def _extensions(
 
     def independent() -> Array:
         # What a dependent column seems to explain is rounding error.
-        W = _inverse(R, jnp.ones_like(z, bool))
+        W = leading_inverse(R, jnp.ones_like(z, bool))
         error = jnp.minimum(noise**2 @ W**2, 1)
         sound = (1 - after) @ (error == 1) == 0
         inherited = ((1 - after) * error) @ R**2

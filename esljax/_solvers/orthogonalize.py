@@ -10,6 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import cholesky, divide
 
+# An update that shrinks an inverse factor this much has lost as many digits.
+MAX_SHRINKAGE = 30
+
 # Scores the columns that are left, from their residuals, their lengths and y's residual.
 Priority = Callable[[Array, Array, Array], Float[Array, "p"]]
 
@@ -38,7 +41,7 @@ def orthogonalize(
     A, y, noise = lax.stop_gradient((A, y, noise))
     State = tuple[Array, Array, Array, Array, Array]
 
-    def advance(state: State, k: Array) -> tuple[State, Factors]:
+    def advance(state: State, k: Array) -> tuple[State, tuple[Array, ...]]:
         # `coefs` regresses each column on those taken, whose noise it so inherits.
         left, residual, coefs, taken_noise, taken = state
         lengths = jnp.linalg.norm(left, axis=0)
@@ -57,12 +60,22 @@ def orthogonalize(
             taken_noise.at[k].set(noise[j]),
             taken.at[j].set(True),
         )
-        return state, Factors(j, free[j], w, row, z)
+        return state, (j, free[j], row, z)
 
     coefs = jnp.zeros_like(A, shape=(steps, A.shape[1]))
     start = A, y, coefs, coefs[:, 0], jnp.zeros_like(A[0], bool)
-    found = lax.scan(advance, start, jnp.arange(steps))[1]
-    return found._replace(W=found.W.T)
+    order, used, R, z = lax.scan(advance, start, jnp.arange(steps))[1]
+    return Factors(order, used, leading_inverse(R[:, order], used), R, z)
+
+
+def leading_inverse(
+    R: Float[Array, "k k"], leading: Bool[Array, "k"], *, by_rows: bool = False
+) -> Float[Array, "k k"]:
+    """The inverse of a triangle's leading block. Its columns, or rows, are backward stable."""
+    identity = jnp.eye(len(R), dtype=R.dtype)
+    padded = jnp.where(leading, R, identity)
+    inverse = solve_triangular(padded, identity, trans=int(by_rows))
+    return (inverse.T if by_rows else inverse) * leading
 
 
 def orthonormal_basis(

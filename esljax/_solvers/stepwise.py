@@ -2,15 +2,11 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import divide
 from .._core.tiling import only_if
-from .orthogonalize import Factors, orthogonalize
-
-# An update that shrinks a row of the inverse factor this much has lost as many digits.
-_MAX_SHRINKAGE = 30
+from .orthogonalize import MAX_SHRINKAGE, Factors, leading_inverse, orthogonalize
 
 
 def forward(
@@ -41,7 +37,7 @@ def backward(
         W, z, fresh_lengths, present = state
         kept = present & full.used
         lengths = jnp.linalg.norm(W, axis=1)
-        worn = (kept & (_MAX_SHRINKAGE * lengths < fresh_lengths)).any()
+        worn = (kept & (MAX_SHRINKAGE * lengths < fresh_lengths)).any()
         W, z, fresh_lengths = only_if(
             worn, lambda: _inverse_factor(A, y, kept), (W, z, fresh_lengths)
         )
@@ -52,7 +48,8 @@ def backward(
         W, z = W - jnp.outer(W @ u, u), z - u * (u @ z)
         return (W, z, fresh_lengths, present.at[j].set(False)), j
 
-    start = full.W, full.z, jnp.linalg.norm(full.W, axis=1), jnp.ones_like(full.used)
+    # An infinite length makes the first step factor afresh.
+    start = full.W, full.z, jnp.full_like(full.z, jnp.inf), jnp.ones_like(full.used)
     return full.order[lax.scan(drop, start, length=p)[1][::-1]]
 
 
@@ -62,7 +59,5 @@ def _inverse_factor(
     """W, z and the lengths of W's rows, afresh."""
     p, order = len(kept), jnp.argsort(~kept)
     R = jnp.linalg.qr(jnp.column_stack([A[:, order], y]), mode="r")[:p]
-    inside, identity = kept[order], jnp.eye(p, dtype=A.dtype)
-    W = solve_triangular(jnp.where(inside, R[:, :p], identity), identity) * inside
-    W = W[jnp.argsort(order)]
-    return W, R[:, p] * inside, jnp.linalg.norm(W, axis=1)
+    W = leading_inverse(R[:, :p], kept[order], by_rows=True)[jnp.argsort(order)]
+    return W, R[:, p] * kept[order], jnp.linalg.norm(W, axis=1)

@@ -1,0 +1,114 @@
+"""Bridge regression: least squares with an Lq penalty (ESL 3.4.3)."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._core.data import Data, regression_sample
+from .._core.linear import LinearRegressor, warm_start
+from .._core.run import run
+from .._core.settings import (
+    bounded,
+    design_options,
+    nonnegative,
+    penalty_factors,
+    stopping,
+)
+from .._core.status import Status, flag, worst
+from .._solvers.bridge import Power, solve_bridge
+from .._solvers.elastic_net import Solutions, SquaredLoss
+from .._solvers.unit_problem import UnitProblem
+from .lasso import SparseModel
+
+_MAX_POWER = 10
+
+
+def bridge(
+    X: Any,
+    y: Any,
+    *,
+    alpha: Any = 1.0,
+    q: Any = 1.0,
+    sample_weight: Any = None,
+    penalty_factor: Any = None,
+    standardize: bool = False,
+    fit_intercept: bool = True,
+    init: LinearRegressor | None = None,
+    tol: Any = None,
+    max_iter: Any = 1000,
+) -> SparseModel:
+    """Minimise `RSS/2n + alpha·Σ penalty_factor·|b|^q`, for 0 < q ≤ 10 (ESL 3.53).
+
+    q = 1 is `lasso(alpha)`, and q = 2 is `ridge(2·n·alpha)`. For q ≤ 1 zeros are exact.
+    For q < 1 the objective is not convex. No change to any one coefficient, however
+    large, then improves the result, but it need not be the global minimum. The search
+    descends from `init`, or else from a lasso fit.
+
+    `X` is (n, p), and `y` is (n,) or (n, t); `alpha` is a scalar or (t,). `residual` is
+    the furthest that one coefficient would move to its own minimum, with the columns
+    and the response scaled to unit size. `tol` bounds it, by default at 1e-6 in float32
+    and 1e-9 in float64. The fit is differentiable in the data, the weights, `alpha`,
+    `q` and `penalty_factor`, with the zeros held fixed.
+
+    >>> print(esl.bridge(X, y, alpha=0.1, q=0.5).coef != 0)
+    [ True False  True]
+    """
+    sample = regression_sample(X, y, sample_weight)
+    return run(
+        _fit,
+        sample,
+        nonnegative("alpha", alpha, {(), sample.response_shape}),
+        bounded("q", q, low=0, high=_MAX_POWER, open_below=True),
+        penalty_factors(penalty_factor, sample.n_columns),
+        warm_start(init, sample, (sample.n_columns, *sample.response_shape)),
+        *stopping(tol, max_iter, sample.dtype, tol32=1e-6, tol64=1e-9),
+        **design_options(fit_intercept, standardize),
+    )
+
+
+def _fit(
+    data: Data,
+    alpha: Array,
+    q: Array,
+    factor: Array,
+    init: tuple[Array, Array, Array] | None,
+    tol: Array,
+    max_iter: Array,
+    *,
+    fit_intercept: bool,
+    standardize: bool,
+) -> SparseModel:
+    problem = UnitProblem.of(data, fit_intercept, standardize)
+    design, shape = problem.design, problem.y_scale.shape
+    loss = SquaredLoss.of(problem.A, jnp.ones_like(data.weight))
+    ceiling = 0.75 * math.log(jnp.finfo(q.dtype).max)
+
+    def solve(y: Array, y_scale: Array, alpha: Array, *coef: Array) -> Solutions:
+        # Each power of a unit may overflow where their product with alpha does not.
+        log_units = q * jnp.log(design.penalty_unit) + (q - 2) * jnp.log(y_scale)
+        strength = alpha * factor
+        size = jnp.where(strength > 0, strength, 1)
+        log_c = log_units + jnp.log(size)
+        c = strength / size * jnp.exp(jnp.minimum(log_c, ceiling))
+        start = None
+        if coef:
+            start = jnp.nan_to_num(coef[0] * design.scale / y_scale, posinf=0, neginf=0)
+        found = solve_bridge(loss, y, Power(c, q), start, tol, max_iter)
+        # Up to q = 2 a penalty at the ceiling leaves nothing of its coefficient anyway.
+        clipped = (q > 2) & ((log_c > ceiling) & (c > 0) & (found.b != 0)).any()
+        status = worst(found.status, flag(Status.NOT_FINITE, clipped))
+        return found._replace(status=status)
+
+    found = problem.each_response(
+        solve, problem.y_scale, jnp.broadcast_to(alpha, shape), *(init or ())[:1]
+    )
+    return SparseModel(
+        worst(found.status),
+        **problem.fields(found.b),
+        fit_intercept=fit_intercept,
+        alpha=alpha,
+        n_iter=found.n_iter.max(),
+        residual=found.residual.max(),
+    )
