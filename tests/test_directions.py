@@ -111,5 +111,14 @@ def test_gram_schmidt_skips_a_dependent_column():
     assert_allclose(model.coef, np.insert(least_squares(np.delete(X, 2, 1), y), 2, 0))
 
 
+def test_gram_schmidt_resolves_many_near_copies():
+    X, y = problem(31, 5)
+    X[:, 1:4:2] = X[:, 0:3:2] + 1e-11 * X[:, 1:4:2]
+    model = esl.gram_schmidt(X, y)
+    assert model.rank == 5
+    assert_allclose(np.dot(model.Q.T, model.Q), np.eye(6), atol=1e-4)
+    assert_allclose(model.coef, least_squares(X, y), rtol=1e-2)
+
+
 def test_gram_schmidt_resolves_raw_polynomials():
     shared.assert_hard_input(esl.gram_schmidt, "ols_raw_polynomial")

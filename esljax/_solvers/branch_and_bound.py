@@ -118,9 +118,9 @@ def _expand(
     order = jnp.argsort(role)
     R, z = _factor(root, order)
     rss = z[-1] ** 2 + jnp.where(present, 0, z[:-1] ** 2).sum()
-    cost, overlap = _drop_costs(leading_inverse(R, present, by_rows=True), z[:-1], free)
+    cost, share = _drop_costs(leading_inverse(R, present, by_rows=True), z[:-1], free)
     by_cost = jnp.argsort(jnp.where(free, -cost, jnp.where(present, -jnp.inf, jnp.inf)))
-    order, cost = order[by_cost], jnp.where(free, cost[by_cost], 0)
+    order, cost, share = order[by_cost], cost[by_cost], share[by_cost]
 
     tried_rss, extra = _extensions(
         *_factor(root, order), noise[order], deficient, max_size
@@ -130,10 +130,11 @@ def _expand(
     children = jnp.where(position < j, _FIXED, jnp.where(position == j, _DROPPED, role))
 
     # To reach a size, child j loses column j and at best the cheapest of the others.
-    size, own = place[:max_size] + 1, cost[:max_size, None]
-    others = jnp.where(place > size[:, None], cost, 0).sum(axis=1)
-    dearest = jnp.where(place > size[:, None], cost, 0).max(axis=1)
-    loss = jnp.maximum(jnp.maximum(own, dearest), (own + others) / overlap)
+    size, cheapness = place[:max_size] + 1, jnp.where(free, share, jnp.inf)
+    tied_before = (cheapness == cheapness[:, None]) & (place < place[:, None])
+    rank = ((cheapness < cheapness[:, None]) | tied_before).sum(axis=1)
+    others = jnp.where(rank < n_present - 1 - size[:, None], share, 0).sum(axis=1)
+    loss = jnp.maximum(cost[:max_size, None], share[:max_size, None] + others)
     untried = (j >= n_fixed) & (size >= j + 2) & (size < n_present)
     return tried, children, jnp.where(untried, rss + loss, jnp.inf)
 
@@ -146,20 +147,20 @@ def _factor(root: Array, order: Int[Array, "p"]) -> tuple[Array, Array]:
 
 def _drop_costs(
     W: Float[Array, "p p"], z: Float[Array, "p"], free: Bool[Array, "p"]
-) -> tuple[Float[Array, "p"], Float[Array, ""]]:
-    """What losing each free column adds to the RSS, and how far those costs can overlap.
+) -> tuple[Float[Array, "p"], Float[Array, "p"]]:
+    """What losing each free column adds to the RSS: alone, and at least in any company.
 
-    Losing several adds at least the sum of their costs over the largest eigenvalue of
-    their coefficients' correlation matrix, which norms of its powers bound from above.
+    Losing a set costs tᵀM⁻¹t, where t² holds the lone costs and M the correlations of
+    the coefficients. That is at least 2xᵀt − xᵀMx for any x. Taking xᵢ = θᵢtᵢ and
+    θᵢθⱼ ≤ (θᵢ² + θⱼ²)/2 separates it into a sum of tᵢ⁴ / Σⱼ max(tᵢMᵢⱼtⱼ, 0).
     """
     lengths = jnp.where(free, jnp.linalg.norm(W, axis=1), 0)
     rows = divide(W, lengths[:, None])
-    power = rows @ rows.T
-    for _ in range(2):
-        power = power @ power
-    norm = jnp.minimum(jnp.abs(power).sum(axis=1).max(), jnp.linalg.norm(power))
+    t = rows @ z
+    overlap = jnp.maximum(t[:, None] * (rows @ rows.T) * t, 0).sum(axis=1)
+    # A row of W is exact for some nearby matrix, but two rows only if W is moderate.
     accurate = eps(W) * jnp.abs(W).max() < 1e-4
-    return (rows @ z) ** 2, jnp.where(accurate, 1.001 * norm**0.25, jnp.inf)
+    return t**2, jnp.where(accurate, 0.999 * t**2 * divide(t**2, overlap), 0)
 
 
 def _extensions(
