@@ -88,7 +88,11 @@ def parse_row(line, header, row, names):
 
 def parse_cell(line, name, text):
     try:
-        value = CODES[name][text.lower()] if name in CODES else float(text)
+        value = (
+            CODES[name][text.lower().removesuffix(".0")]
+            if name in CODES
+            else float(text)
+        )
     except (KeyError, ValueError):
         value = math.nan
     if not math.isfinite(value):

@@ -46,6 +46,7 @@ def test_tables_match_the_book(capsys):
     [
         TEXT,
         "\ufeff" + TEXT.replace("\n", "\r\n\r\n"),
+        TEXT.replace("Present", "1.0").replace("Absent", "0"),
         "Heart study\n" + TEXT.replace(",", ";").upper(),
         '"famhist"\t"age"\n"Present"\t52.5\n"Absent"\t63',
     ],

@@ -148,6 +148,13 @@ def test_coefficients_that_cannot_be_estimated_are_nan():
     assert_array_equal(np.flatnonzero(lost), [2, 3, 5])
 
 
+def test_offset_of_another_column_does_not_hide_a_lost_intercept():
+    X, y = dummy_trap()
+    X[:, 0] += 1e13
+    lost = np.isnan(infer(esl.summary, X, y).p_value)
+    assert_array_equal(np.flatnonzero(lost), [0, 6, 7, 8])
+
+
 def test_predictions_that_cannot_be_estimated_are_nan():
     X, y = dummy_trap()
     X_new = X[:30].copy()
@@ -181,7 +188,7 @@ def test_f_test_matches_r():
     case = shared.reference("lm", "anova")
     test = esl.f_test(case.data.X, case.data.y, [2, 5, 6, 7], sample_weight=ONES)
     close([test.statistic, test.p_value], [case.outputs["f"], case.outputs["p"]])
-    assert (test.df, test.df_residual) == (4, 58)
+    assert str(test) == "F(4, 58) = 1.670, p = 0.169"
 
 
 def test_f_test_counts_the_rank_that_is_lost():

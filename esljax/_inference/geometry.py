@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.data import Data, mask_rows
 from .._core.derivatives import with_derivative_of
-from .._core.linalg import cholesky, divide, eps, gram
+from .._core.linalg import cholesky, divide, eps, gram, safe_sqrt
 from .._core.tiling import only_if
 from .._solvers.ridge_problem import RidgeProblem
 from .._solvers.spectrum import decompose
@@ -110,12 +110,20 @@ class Geometry:
         def in_row_space() -> Array:
             # Short of full rank, `root` holds singular vectors over their values.
             span = divide(this.root, jnp.linalg.norm(this.root, axis=0))
-            moving = jnp.where(this.varies, deviations, 0)
-            outside = jnp.linalg.norm(moving - moving @ span @ span.T, axis=1)
+            tolerance = jnp.minimum(10 * this.accuracy, 0.01)
+
+            def outside(rows: Array) -> Array:
+                return jnp.linalg.norm(rows - rows @ span @ span.T, axis=1)
+
+            involved = this.varies
+            if span.shape[0] == span.shape[1]:
+                # A large offset in an unrelated column must not hide a dependence.
+                involved &= outside(jnp.eye(len(span), dtype=span.dtype)) > tolerance
+            moving = jnp.where(involved, deviations, 0)
             size = jnp.linalg.norm(moving, axis=1)
             # A row at the mean has no size, but its centring was rounded.
             size = size + this.fit_intercept * (size > 0)
-            return outside <= jnp.minimum(10 * this.accuracy, 0.01) * size
+            return outside(moving) <= tolerance * size
 
         fixed = (this.varies | (deviations == 0)).all(axis=1)
         dependent = this.rank - this.fit_intercept < this.varies.sum()
@@ -158,7 +166,7 @@ def _by_gram(data: Data, fit_intercept: bool) -> Geometry:
     shift = X[0] if fit_intercept else jnp.zeros_like(X[0])
     moments = gram(jnp.pad(X - shift, ((0, 0), (0, 1)), constant_values=1), data.share)
     sums, squares = moments[-1, :-1], jnp.diagonal(moments)[:-1]
-    mean = sums / moments[-1, -1] * fit_intercept
+    mean = divide(sums, moments[-1, -1]) * fit_intercept
     varies = (squares != 0) | (sums != 0)
     scale = jnp.where(varies, jnp.sqrt(squares), 1)
     scatter = (moments[:-1, :-1] - jnp.outer(sums, mean)) / scale / scale[:, None]
@@ -175,8 +183,7 @@ def _by_gram(data: Data, fit_intercept: bool) -> Geometry:
         root,
         varies,
         accuracy=10 * eps(X) * inflation,
-        # With no row of any weight there is nothing to decompose.
-        quick=((inflation < _LARGEST_INFLATION) & resolved.all()) | (data.n == 0),
+        quick=(inflation < _LARGEST_INFLATION) & resolved.all(),
         fit_intercept=fit_intercept,
     )
 
@@ -189,7 +196,9 @@ def _by_decomposition(data: Data, fit_intercept: bool) -> Geometry:
     spectrum = decompose(problem._replace(root_penalty=ones), None)
     design, varies = problem.design, (problem.A != 0).any(axis=0)
     inverse = divide(1, spectrum.strength)
-    offset = jnp.linalg.norm(jnp.where(varies, design.center / design.scale, 0))
+    # Rounding of the input, which grows with its offset, blurs the directions left out.
+    left_out = safe_sqrt(1 - spectrum.basis**2 @ (inverse > 0)) * varies
+    offset = jnp.linalg.norm(left_out * design.center / design.scale)
     noise = 10 * eps(ones) * spectrum.strength[0] + jnp.minimum(
         eps(ones) * offset, eps(ones) ** 0.5
     )

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -23,6 +24,7 @@ from .gaussian import GaussianFit
 from .geometry import Geometry
 from .inputs import Counts, are_precisions
 from .multinomial import log_probabilities, own_class
+from .table import hypothesis_lines, is_printable
 
 
 class HypothesisTest(Result):
@@ -36,6 +38,10 @@ class HypothesisTest(Result):
     log_p_value: Float[Array, "*t"]
     df: Float[Array, ""]
     df_residual: Float[Array, ""]
+    law: str = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return hypothesis_lines(self) if is_printable(self) else super().__repr__()
 
     def _advice(self, status: Status) -> str:
         if status == Status.SINGULAR:
@@ -177,9 +183,7 @@ def _nested_f(
     # The distance between the two fits is RSS₀ − RSS₁, without the cancellation.
     distance = root_mean_square(residual[1] - residual[0], data.share)
     squares = ((distance / error[0]) ** 2).reshape(data.y.shape[1:])
-    return _outcome(
-        worst(status), squares, rank[0] - rank[1], df[0], scale_estimated=True
-    )
+    return _outcome(worst(status), squares, rank[0] - rank[1], df[0], law="F")
 
 
 def _contrast_f(
@@ -215,7 +219,7 @@ def _contrast_f(
         & (kept.sum() == count)
     )
     squares = squares.reshape(data.y.shape[1:])
-    return _outcome(fit.status, squares, count * testable, fit.df, scale_estimated=True)
+    return _outcome(fit.status, squares, count * testable, fit.df, law="F")
 
 
 def _rank(matrix: Float[Array, "k q"]) -> Int[Array, ""]:
@@ -256,7 +260,7 @@ def _likelihood_ratio(
     df, too_few = Counts.of(data, precisions).spare(rank[0])
     count = odds * (rank[0] - rank[1])
     return _outcome(
-        worst(status, too_few), jnp.maximum(rise, 0), count, df, scale_estimated=False
+        worst(status, too_few), jnp.maximum(rise, 0), count, df, law="chi-squared"
     )
 
 
@@ -266,11 +270,11 @@ def _outcome(
     count: Array,
     df_residual: Array,
     *,
-    scale_estimated: bool,
+    law: str,
 ) -> HypothesisTest:
     """Refer a sum of `count` squares to F if its scale was estimated, and else to χ²."""
     df = jnp.maximum(count, 1).astype(squares.dtype)
-    if scale_estimated:
+    if law == "F":
         statistic, log_p = squares / df, tails.f_log_tail(squares / df, df, df_residual)
     else:
         statistic, log_p = squares, tails.chi_squared_log_tail(squares, df)
@@ -285,5 +289,5 @@ def _outcome(
     )
     statistic, p_value, log_p = numbers
     return HypothesisTest(
-        status, statistic, p_value, log_p, jnp.where(count < 1, 0, df), df_residual
+        status, statistic, p_value, log_p, jnp.where(count < 1, 0, df), df_residual, law
     )

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Bool, Float
 
@@ -18,12 +19,12 @@ from .._core.model import fill
 from .._core.moments import centered, root_mean_square
 from .._core.run import run
 from .._core.settings import choice
-from .._core.status import Status, flag, is_traced, worst
+from .._core.status import Status, flag, worst
 from .._regression.least_squares import LeastSquaresModel
 from .gaussian import GaussianFit
 from .inputs import Inference, are_precisions, confidence_level, fitted_sample
 from .multinomial import LogisticFit
-from .table import summary_table
+from .table import is_printable, summary_table
 
 # The power of one minus its leverage that divides each residual.
 _LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}
@@ -68,12 +69,7 @@ class Summary(Inference):
         return ("intercept",) * self.fit_intercept + names
 
     def __repr__(self) -> str:
-        concrete = eqx.is_array(self.status) and not is_traced(self)
-        return (
-            summary_table(self)
-            if concrete and not self.status.ndim
-            else super().__repr__()
-        )
+        return summary_table(self) if is_printable(self) else super().__repr__()
 
     def _advice(self, status: Status) -> str:
         if status == Status.NOT_FINITE:
@@ -233,7 +229,8 @@ def _wald(
     estimate: Array, std_error: Array, known: Array, level: Array, df: Array | None
 ) -> dict[str, Array]:
     """Two-sided tests and intervals, by Student's t, or by the normal law without `df`."""
-    statistic = estimate / jnp.where(known, std_error, 1)
+    exact = lax.stop_gradient(estimate) * jnp.inf
+    statistic = jnp.where(std_error == 0, exact, divide(estimate, std_error))
     if df is None:
         log_p, width = (
             tails.normal_log_tails(statistic),

@@ -1,16 +1,40 @@
-"""A summary as text."""
+"""Summaries and tests as text."""
 
 import decimal
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import equinox as eqx
 import numpy as np
 
-from .._core.status import Status
+from .._core.status import Result, Status, is_traced
 
 if TYPE_CHECKING:
+    from .hypotheses import HypothesisTest
     from .summary import Summary
+
+
+def is_printable(result: Result) -> bool:
+    """Whether this is one result, whose values are known."""
+    return eqx.is_array(result.status) and not (is_traced(result) or result.status.ndim)
+
+
+def hypothesis_lines(test: "HypothesisTest") -> str:
+    """A line for each response."""
+    df = f"{test.df:g}" + f", {test.df_residual:.10g}" * (test.law == "F")
+    pairs = zip(
+        np.ravel(test.statistic), np.ravel(test.log_p_value).tolist(), strict=True
+    )
+    lines = [
+        f"{test.law}({df}) = {_number(x)}, p = {_probability(p)}" for x, p in pairs
+    ]
+    return "\n".join(lines + _failure(test))
+
+
+def _failure(result: Result) -> list[str]:
+    status = Status(int(result.status))
+    return [f"{status.name}: {result._advice(status)}"] if status else []
 
 
 def summary_table(summary: "Summary") -> str:
@@ -32,11 +56,9 @@ def summary_table(summary: "Summary") -> str:
             lines += ["", f"Log odds of {label!r} against {baseline!r}"]
             lines += _coefficients(summary, k)
         lines += ["", _measures(summary, 0)]
-    if status := Status(int(summary.status)):
-        lines.append(f"{status.name}: {summary._advice(status)}")
-    elif np.isnan(summary.estimate).any():
+    if summary.ok and np.isnan(summary.estimate).any():
         lines.append("NaN marks a coefficient that these data do not determine.")
-    return "\n".join(lines)
+    return "\n".join(lines + _failure(summary))
 
 
 def _coefficients(summary: "Summary", k: int) -> list[str]:
