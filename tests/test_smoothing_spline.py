@@ -74,6 +74,15 @@ def test_the_limits_are_the_interpolant_and_the_line():
             assert model.df == pytest.approx(df)
 
 
+def test_alpha_follows_df_at_the_right_rate():
+    x, y = series(n=40)
+    alpha, rate = jax.jvp(
+        lambda df: esl.smoothing_spline(x, y, df=df).alpha, (6.0,), (1.0,)
+    )
+    S = smoother_matrix(x, float(alpha))
+    assert rate == pytest.approx(float(alpha) / np.trace(S @ S - S))
+
+
 def test_gcv_chooses_for_each_response_and_has_a_derivative():
     x, y = series(n=40)
     Y = np.column_stack([y, np.sin(2 * x) + (y - np.sin(x)) / 3])

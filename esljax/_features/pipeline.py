@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from .._core.arrays import Names, as_numbers
 from .._core.data import unlabelled_sample
 from .._core.path import Path
+from .._core.sharding import partitioned
 from .._core.status import Result, Status, check, is_traced, worst
 
 # Methods of the last model that take rows, and so need the steps applied first.
@@ -182,7 +183,12 @@ def pipeline(
 @jax.jit
 def _live(X: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "n p"]:
     """Rows of no weight could overflow in a basis, so a live one stands in for them."""
-    return jnp.where(weight[:, None] > 0, X, jax.lax.stop_gradient(X[weight.argmax()]))
+
+    def replace(X: Array, weight: Array) -> Array:
+        stand_in = jax.lax.stop_gradient(X[weight.argmax()])
+        return jnp.where(weight[:, None] > 0, X, stand_in)
+
+    return partitioned(replace, X, weight, like_rows_of=X)
 
 
 def _status(part: Any) -> Any:

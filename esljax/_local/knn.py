@@ -14,6 +14,7 @@ from .._core.linalg import divide, eps, full_precision
 from .._core.model import Model, ProbabilisticClassifier, Regressor, fill, with_schema
 from .._core.run import run
 from .._core.settings import choice, size
+from .._core.sharding import partitioned
 from .._core.status import Status, flag, worst
 from .._core.tiling import map_tiles, only_if, tile_size, tiled_vmap
 from .neighbors_metric import METRICS
@@ -116,6 +117,10 @@ def _holds(total: Array, count: Any) -> Array:
 
 @jax.jit
 def _loo_error(model: NeighborModel) -> Float[Array, "k"]:
+    return partitioned(_leave_one_out, model)
+
+
+def _leave_one_out(model: NeighborModel) -> Float[Array, "k"]:
     failed = model.status >= Status.TOO_FEW_ROWS
     model = fill(model, failed, 1)
     counts = jnp.arange(1, model.k + 1, dtype=model.weight.dtype)

@@ -12,6 +12,7 @@ from .._core.arrays import AnyArray, as_array, as_matrix, cast, require
 from .._core.data import Sample, clean, mask_rows, unlabelled_sample
 from .._core.linalg import full_precision
 from .._core.settings import choice, size
+from .._core.sharding import partitioned
 from .._core.status import Status, is_traced
 from .._core.tiling import tile_size, tiled_vmap
 from .neighbors_metric import METRICS, distance
@@ -116,7 +117,11 @@ def _require_enough_rows(sample: Sample, exclude: AnyArray | None, k: int) -> No
 
 
 @functools.partial(jax.jit, static_argnames=("k", "metric"))
-def _neighbors(
+def _neighbors(*arrays: Any, k: int, metric: str) -> tuple[Neighbors, Bool[Array, ""]]:
+    return partitioned(functools.partial(_find, k=k, metric=metric), *arrays)
+
+
+def _find(
     X: Array,
     weight: Array | None,
     queries: Array | None,
