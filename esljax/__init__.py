@@ -1,10 +1,23 @@
 """The methods of The Elements of Statistical Learning as pure JAX functions."""
 
+from ._assessment.bagging import bag as bag
+from ._assessment.bias_variance import bias_variance as bias_variance
+from ._assessment.bias_variance import (
+    median_nearest_distance as median_nearest_distance,
+)
 from ._assessment.bootstrap import bootstrap as bootstrap
+from ._assessment.criteria import information_criteria as information_criteria
 from ._assessment.cross_validation import cross_validate as cross_validate
+from ._assessment.degrees_of_freedom import degrees_of_freedom as degrees_of_freedom
+from ._assessment.grid_search import grid_search as grid_search
+from ._assessment.influence import influence as influence
+from ._assessment.maximum_likelihood import maximum_likelihood as maximum_likelihood
 from ._assessment.penalty_cv import lasso_cv as lasso_cv
 from ._assessment.penalty_cv import logistic_cv as logistic_cv
 from ._assessment.penalty_cv import ridge_cv as ridge_cv
+from ._assessment.permutation import permutation_test as permutation_test
+from ._assessment.stacking import stack as stack
+from ._assessment.tune import tune as tune
 from ._classification.gaussian_classes import naive_bayes as naive_bayes
 from ._classification.gaussian_classes import qda as qda
 from ._classification.gaussian_classes import rda as rda

@@ -33,6 +33,36 @@ def own_ridge(X, y, *, alpha=1.0, sample_weight=None):
     return Line(coef, level - center @ coef, status.astype(jnp.int32))
 
 
+class Shares(eqx.Module):
+    shares: jax.Array
+    status: jax.Array
+    classes: tuple = eqx.field(static=True)
+
+    def predict_proba(self, X):
+        return jnp.tile(self.shares, (len(X), 1))
+
+    def predict_index(self, X):
+        return self.predict_proba(X).argmax(axis=1)
+
+
+def class_shares(X, y, *, classes, sample_weight):
+    """A classifier that ignores `X`."""
+    shares = sample_weight @ (y[:, None] == np.array(classes)) / sample_weight.sum()
+    return Shares(shares, jnp.int32(0), tuple(classes))
+
+
+class Given(eqx.Module):
+    """A model that is nothing but what it was fitted on."""
+
+    y: jax.Array
+    weight: jax.Array
+    status: jax.Array
+
+
+def record(X, y=None, *, sample_weight):
+    return Given(y, jnp.asarray(sample_weight), jnp.int32(0))
+
+
 def regression(seed=0, n=40):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n, 3))

@@ -1,33 +1,30 @@
 from functools import partial
+from types import SimpleNamespace
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
-from own_fits import classification, own_ridge, positive_only_in, regression, slope
+from own_fits import (
+    class_shares,
+    classification,
+    own_ridge,
+    positive_only_in,
+    record,
+    regression,
+    slope,
+)
 from programs import compilations
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 
 import esljax as esl
 
 X, y = regression()
 _, labels = classification()
 KEY, B = jax.random.key(0), 1000
-
-
-class Given(eqx.Module):
-    """A model that is nothing but what it was fitted on."""
-
-    y: jax.Array
-    weight: jax.Array
-    status: jax.Array
-
-
-def record(X, y=None, *, sample_weight):
-    return Given(y, jnp.asarray(sample_weight), jnp.int32(0))
 
 
 def weights(count=B, **options):
@@ -71,15 +68,6 @@ def test_zero_weight_hides_nan():
     assert_allclose(holed.samples, full.samples, equal_nan=False)
 
 
-def test_text_and_traced_labels():
-    fit = partial(esl.logistic, alpha=0.05)
-    boot = esl.bootstrap(fit, X, labels, KEY, B)
-    peer = LogisticRegression(C=1 / (40 * 0.05), tol=1e-12)
-    assert_allclose(boot.samples[0], peer.fit(X, labels, weights()[0]).coef_[0], 1e-5)
-    traced = jax.jit(lambda y: esl.bootstrap(fit, X, y, KEY, B))(labels == "low")
-    assert_allclose(traced.samples, boot.samples, atol=1e-9)
-
-
 def test_failed_resamples_are_left_out():
     failed = weights()[:, [3, 4]].sum(axis=1) == 0
     with pytest.warns(esl.FitWarning, match=f"{failed.sum()} of {B} .* SINGULAR"):
@@ -100,6 +88,105 @@ def test_statistic_may_be_a_pytree():
     assert_allclose(
         boot.interval(0.5)[1]["sum"], np.quantile(boot.samples["sum"], 0.75)
     )
+
+
+def test_bayesian_weights_are_dirichlet():
+    for weight in (None, np.arange(40.0) % 4):
+        drawn = weights(method="bayesian", sample_weight=weight)
+        weight = np.ones(40) if weight is None else weight
+        total = weight.sum()
+        assert_allclose(drawn.sum(axis=1), total)
+        assert_array_equal(drawn > 0, np.tile(weight > 0, (B, 1)))
+        marginal = scipy.stats.beta(weight[3], total - weight[3])
+        assert scipy.stats.kstest(drawn[:, 3] / total, marginal.cdf).pvalue > 0.01
+
+
+@pytest.mark.parametrize("method", ["pairs", "bayesian"])
+def test_groups_are_drawn_whole(method):
+    groups, weight = np.array(list("abcdefghij")).repeat(4), np.arange(40.0) // 4
+    drawn = weights(method=method, groups=groups, sample_weight=weight)
+    assert_array_equal(drawn[:, :4], 0)
+    counts = (drawn[:, 4:] / weight[4:]).reshape(B, 9, 4)
+    assert_allclose(np.ptp(counts, axis=2), 0, atol=1e-12)
+    assert_allclose(counts[..., 0].sum(axis=1), 9)
+    assert_allclose(counts.var(), 8 / 9 if method == "pairs" else 8 / 10, rtol=0.1)
+
+
+@pytest.mark.parametrize("method", ["residual", "parametric"])
+def test_model_based_resamples_give_the_least_squares_errors(method):
+    weight, fit = np.arange(40.0) % 4, partial(own_ridge, alpha=0.0)
+    boot = esl.bootstrap(fit, X, y, KEY, B, method=method, sample_weight=weight)
+    rows = np.arange(40).repeat(weight.astype(int))
+    peer = sm.OLS(y[rows], sm.add_constant(X[rows])).fit()
+    # The book divides the residual sum of squares by n.
+    assert_allclose(boot.std_error, peer.bse[1:] * (56 / 60) ** 0.5, rtol=0.07)
+    assert_allclose(boot.samples.mean(axis=0), peer.params[1:], atol=0.02)
+
+
+def test_parametric_bootstrap_draws_labels():
+    fit, weight = partial(class_shares, classes=["high", "low"]), np.arange(40.0) % 4
+    boot = esl.bootstrap(
+        fit,
+        X,
+        labels,
+        KEY,
+        B,
+        lambda m: m.shares[1],
+        method="parametric",
+        sample_weight=weight,
+    )
+    share = np.average(labels == "low", weights=weight)
+    assert_allclose(boot.samples.mean(), share, atol=0.01)
+    assert_allclose(boot.std_error, (share * (1 - share) / 60) ** 0.5, rtol=0.07)
+
+
+def test_intervals_match_scipy_on_the_same_samples():
+    skewed = np.exp(y / 2)
+
+    def mean(model):
+        return model.weight @ model.y / model.weight.sum()
+
+    boot = esl.bootstrap(record, X, skewed, KEY, B, mean, bca=True)
+    earlier = SimpleNamespace(bootstrap_distribution=np.asarray(boot.samples))
+    for method in ("percentile", "basic", "bca"):
+        peer = scipy.stats.bootstrap(
+            (skewed,), np.mean, n_resamples=0, bootstrap_result=earlier, method=method
+        )
+        assert_allclose(boot.interval(0.95, method), peer.confidence_interval)
+    weight = np.arange(40.0) % 4
+    boot = esl.bootstrap(
+        record, X, skewed, KEY, B, mean, bca=True, sample_weight=weight
+    )
+    skewness = scipy.stats.skew(skewed.repeat(weight.astype(int)))
+    assert_allclose(boot.acceleration, skewness / (6 * 60**0.5))
+
+
+@pytest.mark.parametrize(("loss", "power"), [(None, 2), ("absolute_error", 1)])
+def test_out_of_bag_errors_match_their_definitions(loss, power, monkeypatch):
+    # Three blocks and a remainder, as for a large n.
+    monkeypatch.setattr("esljax._assessment.out_of_bag._BLOCK_ENTRIES", 40 * 400)
+    boot = esl.bootstrap(
+        own_ridge, X, y, KEY, B, lambda m: m.predict(X), out_of_bag=True, loss=loss
+    )
+    fitted = Ridge().fit(X, y).predict(X)
+    training = np.mean(np.abs(y - fitted) ** power)
+    out = np.mean(
+        np.abs(y - np.asarray(boot.samples)) ** power, axis=0, where=weights() == 0
+    ).mean()
+    chance = np.mean(np.abs(y[:, None] - fitted) ** power)
+    w = 0.632 / (1 - 0.368 * (out - training) / (chance - training))
+    blends = [(1 - share) * training + share * out for share in (0.632, w)]
+    assert_allclose(boot.error, [training, out, chance, *blends])
+
+
+def test_632_plus_is_not_fooled_by_one_neighbour():
+    noise = np.array(["a", "b"])[np.random.default_rng(4).permutation(40) % 2]
+    fit = partial(esl.knn_classifier, k=1)
+    error = esl.bootstrap(fit, X, noise, KEY, 50, out_of_bag=True).error
+    assert_allclose([error.training, error.no_information], [0, 0.5])
+    assert_allclose(error.point632, 0.632 * error.out_of_bag)
+    assert_allclose(error.point632_plus, 0.5, atol=0.12)
+    assert error.point632_plus > error.point632 + 0.05
 
 
 def test_same_key_gives_the_same_result_at_any_batch_size():
@@ -136,6 +223,10 @@ def test_new_lambda_data_and_key_compile_nothing():
         ({"key": 0}, "key must be one JAX key"),
         ({"n_resamples": 1}, "n_resamples"),
         ({"statistic": "coef"}, "statistic must be a function"),
+        ({"method": "wild"}, "method must be one of"),
+        ({"method": "residual", "bca": True}, "need method"),
+        ({"method": "residual", "groups": np.arange(40)}, "groups needs"),
+        ({"loss": "squared_error"}, "only with out_of_bag"),
         ({"fit": record}, "no coef"),
         ({"y": np.r_[y[1:], np.nan]}, r"y\[39\]"),
     ],

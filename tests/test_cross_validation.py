@@ -9,7 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from own_fits import classification, own_ridge, positive_only_in, regression, slope
 from programs import compilations
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import KFold, cross_val_predict, cross_val_score
+from sklearn.model_selection import (
+    KFold,
+    StratifiedKFold,
+    TimeSeriesSplit,
+    cross_val_predict,
+    cross_val_score,
+)
 
 import esljax as esl
 
@@ -26,7 +32,7 @@ def looped(X, y, ids, weight=None):
     """Each row's held-out prediction, from scikit-learn's ridge."""
     weight = np.ones(len(y)) if weight is None else weight
     predicted = np.full(len(y), np.nan)
-    for fold in np.unique(ids):
+    for fold in np.unique(ids[weight > 0]):
         train, test = (ids != fold) & (weight > 0), (ids == fold) & (weight > 0)
         peer = Ridge(alpha=2.0).fit(X[train], y[train], weight[train])
         predicted[test] = peer.predict(X[test])
@@ -59,6 +65,69 @@ def test_text_labels():
     losses = -cross_val_score(PEER, X, labels, cv=KFold(4), scoring="neg_log_loss")
     cv = esl.cross_validate(LOGISTIC, X, labels, 4, "log_loss")
     assert_allclose(cv.fold_loss, losses, rtol=1e-6)
+
+
+def test_losses_of_probabilities():
+    proba = cross_val_predict(PEER, X, labels, cv=KFold(4), method="predict_proba")
+    brier = 2 * np.mean((proba[:, 1] - (labels == "low")) ** 2)
+    for loss in ("brier_score", lambda codes, p: 2 * (p[:, 1] - codes) ** 2):
+        cv = esl.cross_validate(LOGISTIC, X, labels, 4, loss, method="predict_proba")
+        assert_allclose(cv.predictions, proba, atol=1e-6)
+        assert_allclose(cv.mean_loss, brier, rtol=1e-6)
+
+
+def test_stratified_folds_match_scikit_learn():
+    cv = esl.cross_validate(LOGISTIC, X, labels, 4, stratify=True)
+    for fold, (_, test) in enumerate(StratifiedKFold(4).split(X, labels)):
+        assert_array_equal(np.flatnonzero(cv.fold_ids == fold), test)
+
+
+def test_shuffled_strata_spread_their_live_rows_evenly():
+    strata, weight = np.arange(40) // 15, np.arange(40.0) % 3
+    cv = esl.cross_validate(
+        partial(own_ridge, alpha=2.0),
+        X,
+        y,
+        4,
+        key=KEY,
+        stratify=strata,
+        sample_weight=weight,
+    )
+    ids = np.asarray(cv.fold_ids)
+    assert_array_equal(ids == -1, weight == 0)
+    for stratum in range(3):
+        held = ids[(strata == stratum) & (weight > 0)]
+        assert np.ptp(np.bincount(held, minlength=4)) <= 1
+    assert np.any(np.diff(ids[:15][weight[:15] > 0]) < 0)
+    assert_allclose(cv.predictions, looped(X, y, ids, weight))
+
+
+def test_groups_stay_together_in_balanced_folds():
+    groups = np.array(list("abcdefg")).repeat([2, 14, 3, 8, 6, 4, 3])
+    fit = partial(own_ridge, alpha=2.0)
+    cv = esl.cross_validate(fit, X, y, 3, groups=groups)
+    assert_array_equal(np.bincount(cv.fold_ids), [14, 13, 13])
+    codes = 10 * np.unique(groups, return_inverse=True)[1]
+    traced = jax.jit(lambda g: esl.cross_validate(fit, X, y, 3, groups=g, key=KEY))(
+        codes
+    )
+    for result in (cv, traced):
+        ids = np.asarray(result.fold_ids)
+        assert len(set(zip(groups, ids, strict=True))) == 7
+        assert_allclose(result.predictions, looped(X, y, ids))
+
+
+def test_forward_folds_train_only_on_the_past():
+    fit = partial(own_ridge, alpha=2.0)
+    peer = TimeSeriesSplit(5, gap=2)
+    losses = -cross_val_score(
+        Ridge(2.0), X, y, cv=peer, scoring="neg_mean_squared_error"
+    )
+    years = 2000 + np.maximum(np.arange(40) - 4, 0) // 6
+    for folds in (5, years):
+        cv = esl.cross_validate(fit, X, y, folds, forward=True, gap=2)
+        assert_allclose(cv.fold_loss, losses)
+        assert_array_equal(np.isnan(cv.predictions), np.arange(40) < 10)
 
 
 def test_traced_labels():
@@ -161,6 +230,13 @@ def test_batch_size_changes_nothing():
         ({"loss": lambda y, predicted: y.sum()}, "a value for each row"),
         ({"X": np.where(np.arange(40)[:, None] == 7, np.nan, X)}, r"X\[7, 0\]"),
         ({"sample_weight": np.r_[np.ones(39), -1]}, r"sample_weight\[39\]"),
+        ({"y": np.r_[y[1:], np.nan], "forward": True}, r"y\[39\]"),
+        ({"stratify": True}, "needs class labels"),
+        ({"groups": np.arange(40) % 3}, "4 folds need as many groups"),
+        ({"groups": np.r_[np.arange(39), np.nan]}, r"groups\[39\]"),
+        ({"groups": np.arange(40), "forward": True}, "only one of"),
+        ({"forward": True, "key": KEY}, "keep their order"),
+        ({"gap": 1}, "only with forward"),
         ({"fit": "ridge"}, "fit must be a function"),
     ],
 )

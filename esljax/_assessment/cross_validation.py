@@ -1,6 +1,7 @@
 """K-fold cross-validation of any fit, with folds as weights (ESL 7.10)."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,26 +10,28 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core.batching import batched
-from .._core.data import mask_rows
 from .._core.labels import NO_CLASS, Labels
-from .._core.linalg import divide, full_precision
+from .._core.linalg import full_precision
 from .._core.path import Path
-from .._core.status import Result, Status, is_traced, report, worst
-from .folds import FOLD_ADVICE, Folds, checked_folds, pool_folds
-from .losses import Loss, is_classifier, score, targets
-from .refits import Fit, Refits
+from .._core.settings import size
+from .._core.status import Result, Status, is_traced, worst
+from .folds import FOLD_ADVICE, Folds, arranged, checked_folds, pool_folds
+from .losses import Loss, Scored, cleaned, labels_of, score, targets, weighted_mean
+from .refits import Fit, Refits, keep, supervised
 
 
 class CrossValidation(Result):
     """Held-out losses. A failed fold has a NaN loss, and makes `mean_loss` NaN.
 
     For a path, the losses have a last axis, and the predictions a first axis, of steps.
+    `fold_ids` gives the fold that held out each row, or -1 if none did.
     """
 
     mean_loss: Float[Array, "*steps"]
     std_error: Float[Array, "*steps"]
     fold_loss: Float[Array, "K *steps"]
     fold_status: Int[Array, "K *steps"]
+    fold_ids: Int[Array, "n"]
     held_out: Array
     labels: Labels | None = eqx.field(static=True, repr=False)
 
@@ -36,7 +39,7 @@ class CrossValidation(Result):
     def predictions(self) -> Any:
         """Each row's prediction from the fit that left it out.
 
-        Rows of no weight, and rows of a failed fold, get NaN, or None among labels.
+        Rows never held out, and rows of a failed fold, get NaN, or None among labels.
         `held_out` has the same as class codes, with -1 for those rows.
         """
         if self.labels is None:
@@ -64,6 +67,11 @@ def cross_validate(
     *,
     key: Any = None,
     n_folds: int | None = None,
+    stratify: Any = False,
+    groups: Any = None,
+    forward: bool = False,
+    gap: int = 0,
+    method: str = "predict",
     sample_weight: Any = None,
     batch_size: int | None = None,
     progress: bool = False,
@@ -71,10 +79,17 @@ def cross_validate(
     """Estimate the prediction error of `fit(X, y, sample_weight=...)` (ESL 7.10).
 
     `folds` is a count, which cuts the rows into consecutive blocks, shuffled first if
-    `key` is given; or an id for each row, with `n_folds` if the ids are traced. `loss`
-    is "squared_error" (the default) or "absolute_error" for a regression, "error_rate"
-    (the default) or "log_loss" for a classifier, or a function `loss(y, predicted)` with
-    a value per row. Such a function gets class codes in place of text labels.
+    `key` is given; or an id for each row, with `n_folds` if the ids are traced.
+    `stratify` spreads each class (True), or each of the given strata, evenly over the
+    folds. `groups` keeps rows with the same id in one fold. `forward` takes the rows to
+    be in order of time, or the ids to be periods, and trains only on what came before
+    each fold, less the last `gap` rows.
+
+    `loss` is "squared_error" (the default) or "absolute_error" for a regression;
+    "error_rate" (the default), "log_loss" or "brier_score" for a classifier; or a
+    function `loss(y, predicted)` with a value per row. `method` names the classifier's
+    output that such a function gets and that `predictions` holds. The function gets
+    class codes as `y` if the labels are text, or if `method` is not "predict".
 
     `mean_loss` weights each fold by its rows, and is differentiable in the data and in
     whatever `fit` closes over. `batch_size` and `progress` are as in `batched`.
@@ -84,37 +99,84 @@ def cross_validate(
     >>> cv.fold_loss.shape, cv.predictions.shape
     ((5,), (100,))
     """
-    if y is None:
-        raise ValueError("cross_validate needs y, to score the predictions against.")
-    refits = Refits.of(fit, X, y, sample_weight)
-    split = checked_folds(refits.sample, folds, key, n_folds)
-    ids, rows, split_status = _held_out_rows(split, refits.weight)
+    refits = supervised("cross_validate", fit, X, y, sample_weight)
+    split = Split.of(refits, folds, key, n_folds, stratify, groups, forward, gap)
+    return refits.reported(split.validate(refits, loss, method, batch_size, progress))
 
-    def assess(fold: Array, rows: Array) -> _Fold:
-        model = refits(jnp.where(ids == fold, 0, refits.weight))
-        target = targets(model, refits.y, refits.X.dtype)
-        test_X, test_y, weight = _gather(refits.X, target, refits.weight, rows)
 
-        def mean_loss(single: Any) -> tuple[Array, Array, Array]:
-            values, predicted = score(single, test_X, test_y, loss)
-            return _weighted_mean(values, weight), predicted, single.status
+class _Layout(NamedTuple):
+    """Each row's fold, and each fold's rows, padded with the index n.
 
-        scores = (
-            jax.vmap(mean_loss)(model.models)
-            if isinstance(model, Path)
-            else mean_loss(model)
-        )
-        labels = Labels.of(np.asarray(model.classes)) if is_classifier(model) else None
-        return _Fold(*scores, weight.sum(), labels)
+    A fold that runs forward trains on the rows whose `place` is before its `start`.
+    """
 
-    with full_precision():
-        assessed = batched(assess, 0, batch_size, progress=progress)(
-            np.arange(split.count), rows
-        )
-    result = _collect(assessed, ids, rows, split_status)
-    if not is_traced(result.status) and int(result.status) >= Status.TOO_FEW_ROWS:
-        refits.on_all_rows()
-    return report(result)
+    ids: Int[Array, "n"]
+    rows: Int[Array, "K m"]
+    place: Int[Array, "n"]
+    start: Int[Array, "K"]
+    status: Int[Array, ""]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The folds of one data set, on which any number of fits can be compared."""
+
+    layout: _Layout
+    forward: bool
+
+    @classmethod
+    def of(
+        cls,
+        refits: Refits,
+        folds: Any,
+        key: Any = None,
+        n_folds: int | None = None,
+        stratify: Any = False,
+        groups: Any = None,
+        forward: bool = False,
+        gap: int = 0,
+    ) -> "Split":
+        plain = checked_folds(refits.sample, folds, key, n_folds)
+        split = arranged(plain, refits.sample, refits.y, stratify, groups, forward)
+        if size("gap", gap, least=0) and not forward:
+            raise ValueError("gap applies only with forward=True.")
+        return cls(_lay_out(split, refits.weight, gap), split.forward)
+
+    def validate(
+        self,
+        refits: Refits,
+        loss: Loss,
+        method: str = "predict",
+        batch_size: int | None = None,
+        progress: bool = False,
+    ) -> CrossValidation:
+        """The cross-validation, with no warning or error for what failed."""
+        ids, rows, place, start, _ = self.layout
+
+        def assess(fold: Array, rows: Array, start: Array) -> _Fold:
+            trains = place < start if self.forward else ids != fold
+            model = refits(jnp.where(trains, refits.weight, 0))
+            target = targets(model, refits.y, refits.X.dtype)
+            test = _gather(refits.X, target, refits.weight, rows)
+
+            def mean_loss(single: Any) -> tuple[Array, Array, Array]:
+                values, predicted = score(single, test.X, test.target, loss, method)
+                status = jnp.maximum(single.status, test.status)
+                return weighted_mean(values, test.weight), predicted, status
+
+            scores = (
+                jax.vmap(mean_loss)(model.models)
+                if isinstance(model, Path)
+                else mean_loss(model)
+            )
+            labels = labels_of(model) if method == "predict" else None
+            return _Fold(*scores, test.weight.sum(), test.status, labels)
+
+        with full_precision():
+            assessed = batched(assess, 0, batch_size, progress=progress)(
+                np.arange(len(rows)), rows, start
+            )
+        return _collect(assessed, self.layout)
 
 
 class _Fold(eqx.Module):
@@ -122,65 +184,50 @@ class _Fold(eqx.Module):
     predicted: Array
     status: Int[Array, "*steps"]
     weight: Float[Array, ""]
+    rows_status: Int[Array, ""]
     labels: Labels | None = eqx.field(static=True)
 
 
 @jax.jit
-def _held_out_rows(
-    folds: Folds, weight: Float[Array, "n"]
-) -> tuple[Array, Int[Array, "K m"], Array]:
-    """Each row's fold; each fold's rows, padded with the index n; and the status."""
+def _lay_out(folds: Folds, weight: Float[Array, "n"], gap: int) -> _Layout:
     ids, status = folds.assign(weight != 0)
-    order = jnp.argsort(ids)
+    order = jnp.lexsort((weight != 0, ids))
     edges = jnp.searchsorted(ids[order], jnp.arange(folds.count + 1))
     places = edges[:-1, None] + jnp.arange(folds.capacity)
     rows = jnp.where(
         places < edges[1:, None], order.at[places].get(mode="clip"), len(ids)
     )
-    return ids, rows, status
+    place = jnp.zeros_like(order).at[order].set(jnp.arange(len(ids), dtype=order.dtype))
+    return _Layout(ids, rows, place, edges[:-1] - gap, status)
 
 
 @jax.jit
-def _gather(
-    X: Array, target: Array, weight: Array, rows: Int[Array, "m"]
-) -> tuple[Array, Array, Array]:
-    """The held-out rows. Padding repeats the first of them, with no weight."""
-    used = rows < len(X)
+def _gather(X: Array, target: Array, weight: Array, rows: Int[Array, "m"]) -> Scored:
+    """The held-out rows. Padding has no weight."""
     X, target, weight = (
-        a.at[jnp.where(used, rows, rows[0])].get(mode="clip")
-        for a in (X, target, weight)
+        a.at[rows].get(mode="fill", fill_value=0) for a in (X, target, weight)
     )
-    valid = used & jnp.isfinite(weight)
-    return X, jnp.where(jnp.isfinite(target), target, 0), mask_rows(valid, weight)
+    return cleaned(X, target, weight)
 
 
 @jax.jit
-def _weighted_mean(
-    values: Float[Array, "m"], weight: Float[Array, "m"]
-) -> Float[Array, ""]:
-    finite = jnp.isfinite(values)
-    mean = divide((weight * jnp.where(finite, values, 0)).sum(), weight.sum())
-    return jnp.where((finite | (weight == 0)).all(), mean, jnp.nan)
-
-
-@jax.jit
-def _collect(
-    folds: _Fold, ids: Int[Array, "n"], rows: Int[Array, "K m"], status: Array
-) -> CrossValidation:
+def _collect(folds: _Fold, layout: _Layout) -> CrossValidation:
+    # A fold of nothing but bad rows has no weight left, yet is not an empty fold.
+    bad_rows = keep(folds.rows_status == Status.BAD_INPUT.value, folds.rows_status)
+    status = worst(layout.status, bad_rows)
     with full_precision():
-        fold_status = jnp.maximum(folds.status, status)
         pooled, fold_loss, fold_status = pool_folds(
-            folds.loss, fold_status, folds.weight
+            folds.loss, jnp.maximum(folds.status, status), folds.weight
         )
     missing = jnp.nan if folds.labels is None else NO_CLASS
 
-    def scatter(predicted: Array, failed: Array) -> Array:
-        predicted = jnp.where(failed, missing, predicted.T).T
-        blank = jnp.full((len(ids), *predicted.shape[2:]), missing, predicted.dtype)
-        return blank.at[rows].set(predicted, mode="drop")
+    def scatter(predicted: Array, ok: Array) -> Array:
+        shape = (len(layout.ids), *predicted.shape[2:])
+        blank = jnp.full(shape, missing, predicted.dtype)
+        return blank.at[layout.rows].set(keep(ok, predicted, missing), mode="drop")
 
     each_step = jax.vmap(scatter, 1) if fold_status.ndim > 1 else scatter
-    held_out = each_step(folds.predicted, folds.status != Status.OK.value)
+    held_out = each_step(folds.predicted, folds.status == Status.OK.value)
     mean_loss, std_error = (jnp.where(status == 0, value, jnp.nan) for value in pooled)
     return CrossValidation(
         worst(status, fold_status),
@@ -188,6 +235,7 @@ def _collect(
         std_error,
         fold_loss,
         fold_status,
+        layout.ids,
         held_out,
         folds.labels,
     )

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.arrays import as_array, require
 from .._core.data import Sample, require_rows
-from .._core.labels import NO_CLASS, distinct_codes
+from .._core.labels import NO_CLASS, as_labels, distinct_codes, encode
 from .._core.linalg import divide, safe_sqrt
-from .._core.settings import random_key, size
+from .._core.settings import random_key, size, switch
 from .._core.status import Status, flag, is_traced, worst
 
 NO_FOLD = -1
@@ -22,22 +23,71 @@ NO_FOLD = -1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Folds:
-    """`count` folds of at most `capacity` rows: the user's `ids`, or equal blocks."""
+    """`count` folds of at most `capacity` rows: the user's `ids`, or a split made here.
+
+    Folds that run `forward` follow a first period, which is never held out.
+    """
 
     ids: Any
     key: Array | None
     count: int = dataclasses.field(metadata={"static": True})
     capacity: int = dataclasses.field(metadata={"static": True})
+    strata: Any = None
+    groups: Any = None
+    forward: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def assign(self, live: Bool[Array, "n"]) -> tuple[Int[Array, "n"], Int[Array, ""]]:
-        """Each row's fold, `NO_FOLD` for rows of no weight, and the split's status."""
-        ids = self._blocks(live) if self.ids is None else self.ids
-        invalid = (live & ((ids < 0) | (ids >= self.count))).any()
-        ids = jnp.where(live, ids, NO_FOLD)
+        """Each row's fold, `NO_FOLD` for rows never held out, and the split's status."""
+        if self.ids is not None:
+            ids = self.ids.astype(int)
+        elif self.strata is not None:
+            ids = self._stratified(live)
+        elif self.groups is not None:
+            ids = self._grouped(live)
+        else:
+            ids = self._periods(live) if self.forward else self._blocks(live)
+        invalid = (live & ((ids < 0) | (ids >= self.count + self.forward))).any()
+        ids = jnp.where(live, ids - self.forward, NO_FOLD)
         one_fold = jnp.all(~live | (ids == ids.max()))
         return ids, worst(
             flag(Status.BAD_INPUT, invalid), flag(Status.TOO_FEW_ROWS, one_fold)
         )
+
+    def _order(self, n: int) -> Int[Array, "n"]:
+        """The rows' places in the order of dealing."""
+        return (
+            jnp.arange(n) if self.key is None else jax.random.permutation(self.key, n)
+        )
+
+    def _stratified(self, live: Bool[Array, "n"]) -> Int[Array, "n"]:
+        """Deal the rows stratum by stratum, then make each stratum's share consecutive."""
+        n, place = len(live), self._order(len(live))
+        first = jnp.full(n, n).at[self.strata].min(jnp.where(live, jnp.arange(n), n))
+        stratum = jnp.where(live, first[self.strata], n)
+        order, dealt = jnp.lexsort((place, stratum)), jnp.arange(n) % self.count
+        dealt = dealt[jnp.lexsort((dealt, stratum[order]))]
+        ids = jnp.zeros_like(dealt).at[order].set(dealt)
+        return jnp.where(self.strata == NO_CLASS, NO_FOLD, ids)
+
+    def _grouped(self, live: Bool[Array, "n"]) -> Int[Array, "n"]:
+        """Give each group to the emptiest fold: the largest first, or in random order."""
+        sizes = jnp.zeros(len(live), int).at[self.groups].add(live.astype(int))
+        turn = -sizes if self.key is None else self._order(len(live))
+        order = jnp.lexsort((turn, sizes == 0))
+
+        def place(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            fold_of, load = state
+            group, fold = order[i], load.argmin()
+            return fold_of.at[group].set(fold), load.at[fold].add(sizes[group])
+
+        start = jnp.zeros_like(sizes), jnp.zeros_like(sizes, shape=self.count)
+        fold_of, _ = lax.fori_loop(0, jnp.count_nonzero(sizes), place, start)
+        return jnp.where(self.groups == NO_CLASS, NO_FOLD, fold_of[self.groups])
+
+    def _periods(self, live: Bool[Array, "n"]) -> Int[Array, "n"]:
+        """`count + 1` consecutive blocks, of which the first takes the rows left over."""
+        rows, extra = jnp.divmod(live.sum(), self.count + 1)
+        return jnp.maximum(jnp.cumsum(live) - 1 - extra, 0) // jnp.maximum(rows, 1)
 
     def _blocks(self, live: Bool[Array, "n"]) -> Int[Array, "n"]:
         """Consecutive blocks of the live rows; the first few take the rows left over."""
@@ -77,9 +127,79 @@ def checked_folds(sample: Sample, folds: Any, key: Any, n_folds: int | None) -> 
         raise ValueError("folds must hold at least two different ids.")
     if n_folds is not None and len(names) > n_folds:
         raise ValueError(f"n_folds is {n_folds}, but folds holds {len(names)} ids.")
+    return Folds(codes, None, len(names), min(_room_for_largest(codes), n))
+
+
+def _room_for_largest(codes: np.ndarray) -> int:
     # Rounded up, so that new ids for the same rows seldom recompile.
-    capacity = min(1 << int(np.bincount(codes).max() - 1).bit_length(), n)
-    return Folds(codes, None, len(names), capacity)
+    return 1 << int(np.bincount(codes[codes >= 0], minlength=1).max() - 1).bit_length()
+
+
+def row_codes(name: str, values: Any, sample: Sample) -> Any:
+    """Codes below n for an id in each row, with `NO_CLASS` where the id is missing."""
+    ids = as_array(name, values)
+    if ids.ndim != 1:
+        raise ValueError(f"{name} must hold an id for each row, not shape {ids.shape}.")
+    require_rows(name, ids, sample)
+    if is_traced(ids):
+        _, codes = jnp.unique(ids, return_inverse=True, size=len(ids))
+        return jnp.where(jnp.isfinite(ids), codes, NO_CLASS)
+    _, codes = distinct_codes(name, np.asarray(ids))
+    if not is_traced(sample.weight):
+        dead = False if sample.weight is None else np.asarray(sample.weight) == 0
+        require(
+            name, ids, (codes != NO_CLASS) | dead, "given in rows of nonzero weight"
+        )
+    return codes
+
+
+def arranged(
+    split: Folds, sample: Sample, y: Any, stratify: Any, groups: Any, forward: Any
+) -> Folds:
+    """`split`, stratified, grouped or running forward in time."""
+    forward = switch("forward", forward)
+    by_class = isinstance(stratify, bool | np.bool_)
+    stratified = bool(stratify) if by_class else stratify is not None
+    if stratified + (groups is not None) + forward > 1:
+        raise ValueError(
+            "Pass only one of stratify, groups and forward. For any other split, pass "
+            "fold ids; with forward=True they are periods."
+        )
+    if forward:
+        if split.key is not None:
+            raise ValueError(
+                "key shuffles the rows, but forward folds keep their order."
+            )
+        count = split.count - (split.ids is not None)
+        if count < 2:
+            raise ValueError("Forward folds need at least three periods.")
+        return dataclasses.replace(split, count=count, forward=True)
+    if not stratified and groups is None:
+        return split
+    if split.ids is not None:
+        raise ValueError("stratify and groups need folds to be a count, not fold ids.")
+    if stratified:
+        strata = _class_codes(y) if by_class else stratify
+        return dataclasses.replace(split, strata=row_codes("stratify", strata, sample))
+    codes, capacity = row_codes("groups", groups, sample), len(sample.X)
+    if not is_traced(codes):
+        if (found := codes.max() + 1) < split.count:
+            raise ValueError(f"{split.count} folds need as many groups, not {found}.")
+        capacity = min(split.capacity + _room_for_largest(codes), capacity)
+    return dataclasses.replace(split, groups=codes, capacity=capacity)
+
+
+def _class_codes(y: Any) -> Any:
+    labels = as_labels(y)
+    if is_traced(labels):
+        return labels
+    try:
+        return encode(labels)[0]
+    except ValueError as error:
+        raise ValueError(
+            "stratify=True needs class labels in y. For a numeric response, bin it and "
+            "pass the bins as stratify."
+        ) from error
 
 
 class Pooled(NamedTuple):
@@ -122,5 +242,5 @@ def pool_folds(
 
 FOLD_ADVICE = (
     "a held-out loss is not finite. A fold may hold all of a class, or lie outside "
-    "every window: shuffle the folds with key=, or pass fold ids."
+    "every window: shuffle the folds with key=, stratify them, or pass fold ids."
 )

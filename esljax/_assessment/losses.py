@@ -1,15 +1,20 @@
-"""Per-row losses of any model, for `cross_validate`."""
+"""Per-row losses of any model."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._core.arrays import as_numbers, cast
+from .._core.data import Sample, classification_sample, regression_sample
 from .._core.labels import NO_CLASS, Labels, as_labels, encode
+from .._core.linalg import divide
 from .._core.settings import choice
+from .._core.status import Status, flag, worst
+from .refits import keep
 
 Loss = str | Callable[[Array, Array], Array] | None
 
@@ -17,10 +22,58 @@ _REGRESSION = {
     "squared_error": lambda y, predicted: (y - predicted) ** 2,
     "absolute_error": lambda y, predicted: jnp.abs(y - predicted),
 }
+_CLASSIFICATION = ("error_rate", "log_loss", "brier_score")
+_METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
 
 
 def is_classifier(model: Any) -> bool:
     return hasattr(model, "classes")
+
+
+def has_probabilities(model: Any) -> bool:
+    return hasattr(model, "predict_log_proba") or hasattr(model, "predict_proba")
+
+
+def labels_of(model: Any) -> Labels | None:
+    return Labels.of(np.asarray(model.classes)) if is_classifier(model) else None
+
+
+def log_probabilities(model: Any, X: Array) -> Float[Array, "m K"]:
+    if hasattr(model, "predict_log_proba"):
+        return model.predict_log_proba(X)
+    if not has_probabilities(model):
+        raise ValueError("This loss needs a classifier with probabilities.")
+    return safe_log(model.predict_proba(X))
+
+
+def safe_log(probability: Array) -> Array:
+    """The logarithm, with a zero gradient at zero."""
+    zero = probability == 0
+    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, probability)))
+
+
+class Scored(NamedTuple):
+    """Rows to score a model on. Those of no weight are copies of one that has some."""
+
+    X: Float[Array, "m p"]
+    target: Array
+    weight: Float[Array, "m"]
+    status: Int[Array, ""]
+
+    @classmethod
+    def of(cls, model: Any, X: Array, y: Any, weight: Array) -> "Scored":
+        return cleaned(X, targets(model, y, X.dtype), weight)
+
+
+def checked_sample(model: Any, X: Any, y: Any, sample_weight: Any) -> Sample:
+    """Rows that no fit will check. Bad concrete values raise."""
+    sample = (
+        classification_sample(X, y, sample_weight, model.classes)
+        if is_classifier(model)
+        else regression_sample(X, y, sample_weight)
+    )
+    sample.raise_if_bad()
+    return sample
 
 
 def targets(model: Any, y: Any, dtype: np.dtype) -> Array:
@@ -30,61 +83,116 @@ def targets(model: Any, y: Any, dtype: np.dtype) -> Array:
     return jnp.asarray(cast(as_numbers("y", y), dtype))
 
 
+@jax.jit
+def cleaned(X: Array, target: Array, weight: Array) -> Scored:
+    is_code = jnp.issubdtype(target.dtype, jnp.integer)
+    known = target != NO_CLASS if is_code else jnp.isfinite(target)
+    good = (
+        jnp.isfinite(X).all(axis=1)
+        & known.reshape(len(X), -1).all(axis=1)
+        & jnp.isfinite(weight)
+        & (weight > 0)
+    )
+    rows = jnp.where(good, jnp.arange(len(X)), good.argmax())
+    status = worst(
+        flag(Status.BAD_INPUT, ~good & (weight != 0)),
+        flag(Status.TOO_FEW_ROWS, ~good.any()),
+    )
+    X, target = (keep(good.any(), values[rows]) for values in (X, target))
+    return Scored(X, target, keep(good, weight), status)
+
+
 def score(
-    model: Any, X: Float[Array, "m p"], target: Array, loss: Loss
+    model: Any,
+    X: Float[Array, "m p"],
+    target: Array,
+    loss: Loss,
+    method: str = "predict",
 ) -> tuple[Float[Array, "m"], Array]:
-    """Each row's loss, averaged over responses, and its prediction or class code."""
-    if is_classifier(model):
-        predicted = model.predict_index(X)
-        values = jnp.where(
-            predicted == NO_CLASS,
-            jnp.nan,
-            _class_loss(model, X, target, predicted, loss),
-        )
-    else:
+    """Each row's loss, averaged over responses, and the output of `method`.
+
+    For a classifier, "predict" gives class codes.
+    """
+    if choice("method", method, _METHODS) != "predict" and not hasattr(model, method):
+        raise ValueError(f"This model has no {method}.")
+    if not is_classifier(model):
         predicted = model.predict(X)
-        if predicted.shape != target.shape:
-            raise ValueError(
-                f"predict gave shape {predicted.shape}, for y of shape {target.shape}."
-            )
-        measure = (
-            loss
-            if callable(loss)
-            else _REGRESSION[choice("loss", loss or "squared_error", _REGRESSION)]
+        return regression_loss(loss, target, predicted).astype(X.dtype), predicted
+    codes = model.predict_index(X)
+    output = codes if method == "predict" else getattr(model, method)(X)
+    if callable(loss) and method != "predict":
+        values = _per_row(loss(target, jnp.where(jnp.isnan(output), 1, output)), len(X))
+        values = jnp.where(codes == NO_CLASS, jnp.nan, values)
+    else:
+        values = class_loss(
+            loss, model, target, codes, lambda: log_probabilities(model, X)
         )
-        # A NaN prediction must not reach the gradient of the rows that have one.
-        defined = ~jnp.isnan(predicted)
-        values = _per_row(
-            measure(target, jnp.where(defined, predicted, target)), len(X)
-        )
-        values = jnp.where(defined.reshape(len(X), -1).all(axis=1), values, jnp.nan)
-    return values.astype(X.dtype), predicted
+    return values.astype(X.dtype), output
 
 
-def _class_loss(
-    model: Any, X: Array, codes: Array, predicted: Array, loss: Loss
-) -> Array:
+def regression_loss(loss: Loss, target: Array, predicted: Array) -> Float[Array, "m"]:
+    if predicted.shape != target.shape:
+        raise ValueError(
+            f"predict gave shape {predicted.shape}, for y of shape {target.shape}."
+        )
+    if not callable(loss):
+        loss = _REGRESSION[choice("loss", loss or "squared_error", _REGRESSION)]
+    # A NaN prediction must not reach the gradient of the rows that have one.
+    defined, m = ~jnp.isnan(predicted), len(target)
+    values = _per_row(loss(target, jnp.where(defined, predicted, target)), m)
+    return jnp.where(defined.reshape(m, -1).all(axis=1), values, jnp.nan)
+
+
+def class_loss(
+    loss: Loss,
+    model: Any,
+    target: Int[Array, "m"],
+    predicted: Int[Array, "m"],
+    log_proba: Callable[[], Float[Array, "m K"]],
+) -> Float[Array, "m"]:
     if callable(loss):
-        labels = Labels.of(np.asarray(model.classes))
-        pair = (
-            map(labels.decode, (codes, predicted))
-            if labels.fit_on_device
-            else (codes, predicted)
-        )
-        return _per_row(loss(*pair), len(X))
-    if choice("loss", loss or "error_rate", ("error_rate", "log_loss")) == "error_rate":
-        return codes != predicted
-    if not hasattr(model, "predict_log_proba"):
-        raise ValueError('loss="log_loss" needs a classifier with probabilities.')
-    return -jnp.take_along_axis(model.predict_log_proba(X), codes[:, None], axis=1)[
-        :, 0
-    ]
+        labels, pair = Labels.of(np.asarray(model.classes)), (target, predicted)
+        if labels.fit_on_device:
+            pair = (
+                jnp.asarray(labels.array)[target],
+                jnp.asarray(labels.array)[predicted],
+            )
+        values = _per_row(loss(*pair), len(target))
+    elif choice("loss", loss or "error_rate", _CLASSIFICATION) == "error_rate":
+        values = target != predicted
+    else:
+        values = _probability_loss(log_proba(), target, loss == "log_loss")
+    return jnp.where(predicted == NO_CLASS, jnp.nan, values)
+
+
+@jax.jit
+def _probability_loss(log_proba: Array, target: Array, logarithmic: bool) -> Array:
+    log_proba = jnp.where(jnp.isnan(log_proba), 0, log_proba)
+    own = target[:, None] == jnp.arange(log_proba.shape[1])
+    log_loss = -jnp.where(own, log_proba, 0).sum(axis=1)
+    return jnp.where(
+        logarithmic, log_loss, ((jnp.exp(log_proba) - own) ** 2).sum(axis=1)
+    )
 
 
 def _per_row(values: Array, n_rows: int) -> Float[Array, "m"]:
     if jnp.shape(values)[:1] != (n_rows,):
         raise ValueError(
             f"loss(y, predicted) must give a value for each row, but gave shape "
-            f"{jnp.shape(values)} for {n_rows} rows. Leave the mean to cross_validate."
+            f"{jnp.shape(values)} for {n_rows} rows. Do not take the mean."
         )
     return values.reshape(n_rows, -1).mean(axis=1)
+
+
+@jax.jit
+def weighted_mean(
+    values: Float[Array, "m"], weight: Float[Array, "m"]
+) -> Float[Array, ""]:
+    """NaN if a row that has weight is not finite, yet with a finite gradient."""
+    finite = jnp.isfinite(values)
+    mean = divide((weight * jnp.where(finite, values, 0)).sum(), weight.sum())
+    return jnp.where((finite | (weight == 0)).all(), mean, jnp.nan)
+
+
+def mean_loss(model: Any, rows: Scored, loss: Loss) -> Float[Array, ""]:
+    return weighted_mean(score(model, rows.X, rows.target, loss)[0], rows.weight)

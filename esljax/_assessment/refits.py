@@ -1,18 +1,25 @@
 """Any fit, held with its data so that it can be refitted under new weights."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.arrays import as_array
 from .._core.data import Sample, require_rows, unlabelled_sample
-from .._core.status import is_traced
+from .._core.linalg import divide, full_precision
+from .._core.moments import centered, root_mean_square
+from .._core.path import Path
+from .._core.status import Result, ResultT, Status, is_traced, report, warn
 
 Fit = Callable[..., Any]
+Statistic = Callable[[Any], PyTree] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +55,105 @@ class Refits:
         )
         return cls(fit, sample, jnp.asarray(sample.X), y, jnp.asarray(weight), given)
 
-    def __call__(self, weight: Float[Array, "n"]) -> Any:
-        """The model under these weights."""
-        data = (self.X,) if self.y is None else (self.X, self.y)
-        return self.fit(*data, sample_weight=weight)
+    def __call__(self, weight: Float[Array, "n"], y: Any = None) -> Any:
+        """The model under these weights, on another response if one is given."""
+        y = self.y if y is None else y
+        return self.fit(self.X, *(() if y is None else (y,)), sample_weight=weight)
 
     def on_all_rows(self) -> Any:
         """The fit as the user would call it, which names any bad concrete value."""
         weight = self.weight if self.sample.weight is None else self.sample.weight
         return self.fit(*self.given, sample_weight=weight)
+
+    def at(self, params: Mapping[str, Any]) -> "Refits":
+        """The same data, with these keyword arguments fixed in the fit."""
+        return dataclasses.replace(self, fit=functools.partial(self.fit, **params))
+
+    def named(self) -> "Refits":
+        """Refits that see a frame as given, so that a statistic can use its names."""
+        if self.sample.schema.feature_names is None:
+            return self
+        return dataclasses.replace(
+            self, fit=lambda _, *y, **options: self.fit(self.given[0], *y, **options)
+        )
+
+    def reported(self, result: ResultT) -> ResultT:
+        """Raise if concrete data were bad, and warn of any other failure."""
+        if not is_traced(result.status) and int(result.status) >= Status.TOO_FEW_ROWS:
+            self.on_all_rows()
+        return report(result)
+
+
+def supervised(name: str, fit: Fit, X: Any, y: Any, sample_weight: Any) -> Refits:
+    if y is None:
+        raise ValueError(f"{name} needs y, to set the predictions against.")
+    return Refits.of(fit, X, y, sample_weight)
+
+
+def require_one_model(name: str, model: Any) -> None:
+    if isinstance(model, Path):
+        raise ValueError(
+            f"{name} needs a fit that gives one model, not a path. Pick a step, as in "
+            "lambda X, y, sample_weight: fit(X, y, sample_weight=sample_weight)[i]."
+        )
+
+
+def measure(
+    model: Any, statistic: Statistic, dtype: np.dtype, optional: bool = False
+) -> PyTree:
+    """The statistic in floating arrays. The default is `coef`, or None if `optional`."""
+    if statistic is None:
+        if not (optional or hasattr(model, "coef")):
+            raise ValueError(
+                "This model has no coef: pass statistic=, a function of the model."
+            )
+        return getattr(model, "coef", None)
+    if not callable(statistic):
+        raise ValueError(
+            f"statistic must be a function of the model, not {statistic!r}."
+        )
+
+    def floating(value: Any) -> Array:
+        value = jnp.asarray(value)
+        return value if eqx.is_inexact_array(value) else value.astype(dtype)
+
+    return jax.tree.map(floating, statistic(model))
+
+
+def warn_of_failures(result: Result, statuses: Array, members: str) -> None:
+    """Say how many members a usable, concrete result had to leave out, and why."""
+    if is_traced(result.status, statuses) or result.status != Status.OK:
+        return
+    codes = np.asarray(statuses).ravel()
+    if failed := np.count_nonzero(codes):
+        commonest = Status(int(np.bincount(codes)[1:].argmax()) + 1)
+        warn(
+            f"{failed} of {len(codes)} {members} failed and are left out. "
+            f"Most are {commonest.name}: {result._advice(commonest)}"
+        )
+
+
+def unless_too_few(statuses: Int[Array, "B"], least: int) -> Int[Array, ""]:
+    """OK if at least `least` members are, and otherwise the worst of them."""
+    enough = (statuses == Status.OK.value).sum() >= least
+    return jnp.where(enough, 0, statuses.max()).astype(jnp.int32)
+
+
+def keep(ok: Array, values: Array, otherwise: float = 0) -> Array:
+    """`values` where `ok`, which has their leading axes."""
+    return jnp.where(
+        ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, otherwise
+    )
+
+
+def mean_and_deviation(
+    values: Float[Array, "B ..."], ok: Bool[Array, "B"]
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """The mean and the standard deviation of the members that are ok."""
+    count = ok.sum().astype(values.dtype)
+    share, flat = divide(ok, count), keep(ok, values).reshape(len(values), -1)
+    with full_precision():
+        deviations, mean, _ = centered(flat, share)
+        spread = root_mean_square(deviations, share)
+    spread = spread * jnp.sqrt(count / jnp.maximum(count - 1, 1))
+    return mean.reshape(values.shape[1:]), spread.reshape(values.shape[1:])

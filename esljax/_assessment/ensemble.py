@@ -1,0 +1,82 @@
+"""Models that average other models."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._core.data import Schema
+from .._core.labels import NO_CLASS
+from .._core.model import Model, ProbabilisticClassifier, Regressor
+from .losses import (
+    has_probabilities,
+    is_classifier,
+    labels_of,
+    log_probabilities,
+    safe_log,
+)
+from .refits import Refits, keep
+
+
+class Ensemble(Model):
+    """Members whose status is not OK have no part in the average."""
+
+    models: Any
+    member_status: Int[Array, "members"]
+    n_columns: int = eqx.field(static=True)
+    n_classes: int | None = eqx.field(static=True)
+
+    @property
+    def n_features(self) -> int:
+        return self.n_columns
+
+    @property
+    def n_failed(self) -> Int[Array, ""]:
+        return jnp.count_nonzero(self.member_status, axis=-1)
+
+    @property
+    def _parameters(self) -> tuple[str, ...]:
+        return ("models",)
+
+    @abc.abstractmethod
+    def _average(self, X: Float[Array, "m p"]) -> Float[Array, "m ..."]:
+        """The mean of the members' values or class probabilities."""
+
+
+class EnsembleRegressor(Ensemble, Regressor):
+    def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
+        return self._average(X)
+
+
+class EnsembleClassifier(Ensemble, ProbabilisticClassifier):
+    """A member without probabilities gives all of its share to the class it predicts."""
+
+    def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
+        return safe_log(self._average(X))
+
+
+def description(refits: Refits, member: Any) -> dict[str, Any]:
+    """The static fields of an ensemble of models like `member`."""
+    return {
+        "n_columns": refits.sample.n_columns,
+        "n_classes": len(member.classes) if is_classifier(member) else None,
+        "schema": Schema(refits.sample.schema.feature_names, labels_of(member)),
+    }
+
+
+def contribution(member: Any, X: Array, n_classes: int | None) -> Array:
+    """What is averaged: values, class probabilities or a vote."""
+    if n_classes is None:
+        return member.predict(X)
+    if has_probabilities(member):
+        return jnp.exp(log_probabilities(member, X))
+    return votes(member.predict_index(X), n_classes, X.dtype)
+
+
+def votes(codes: Int[Array, "m"], n_classes: int, dtype: Any) -> Float[Array, "m K"]:
+    return keep(
+        codes != NO_CLASS, jax.nn.one_hot(codes, n_classes, dtype=dtype), jnp.nan
+    )

@@ -1,0 +1,244 @@
+"""Hyperparameters tuned by the gradient of a held-out loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from .._core.arrays import as_matrix, as_numbers, cast, require
+from .._core.linalg import full_precision
+from .._core.settings import size
+from .._core.status import Status, flag, is_traced, report, worst
+from .._core.tiling import select
+from .cross_validation import Split
+from .losses import (
+    Loss,
+    Scored,
+    checked_sample,
+    cleaned,
+    is_classifier,
+    score,
+    weighted_mean,
+)
+from .refits import Fit, Refits, require_one_model, supervised, unless_too_few
+from .selected import Selected
+
+# Gradients in a logarithm fade fast, so Adam must soon forget the early ones.
+_ADAM = optax.adam(0.1, b2=0.9)
+
+Objective = Callable[[PyTree], tuple[Float[Array, ""], Int[Array, ""]]]
+
+
+class History(NamedTuple):
+    """Each point tried, from the start on. The loss is NaN where a fit failed."""
+
+    loss: Float[Array, "steps"]
+    params: PyTree
+    status: Int[Array, "steps"]
+
+
+class Tuning(Selected):
+    """The point of least held-out `loss` in `history`, and `model`, refitted at it."""
+
+    params: PyTree
+    loss: Float[Array, ""]
+    history: History
+
+    @property
+    def n_failed(self) -> Int[Array, ""]:
+        return jnp.count_nonzero(self.history.status, axis=-1)
+
+
+def tune(
+    fit: Fit,
+    X: Any,
+    y: Any,
+    init: Mapping[str, PyTree],
+    folds: Any = None,
+    loss: Loss = None,
+    *,
+    validation: tuple[Any, ...] | None = None,
+    positive: Any = True,
+    optimizer: optax.GradientTransformation | None = None,
+    n_steps: int = 100,
+    key: Any = None,
+    n_folds: int | None = None,
+    stratify: Any = False,
+    groups: Any = None,
+    forward: bool = False,
+    gap: int = 0,
+    method: str = "predict",
+    sample_weight: Any = None,
+    batch_size: int | None = None,
+) -> Tuning:
+    """Minimise the held-out loss of `fit(X, y, **params)` by gradient, from `init`.
+
+    `init` maps keyword arguments of `fit` to numbers, arrays or pytrees of them. The
+    loss is that on `validation`, `(X, y)` or `(X, y, sample_weight)`, or else that of
+    `cross_validate` with `folds` (10). For a classifier it defaults to "log_loss".
+
+    `positive` is a bool, or a dict of them like `init`. Positive values are tuned as
+    logarithms. `optimizer` (Adam at 0.1) takes `n_steps` steps on the loss divided by
+    its starting size. After a step at which a fit fails, it returns to the best point
+    and takes steps of half the length. Each call compiles its own loop.
+
+    >>> tuned = esl.tune(esl.ridge, X, y, {"alpha": 100.0}, folds=5, n_steps=30)
+    >>> print(tuned.params["alpha"] < 100, tuned.loss < tuned.history.loss[0])
+    True True
+    """
+    refits = supervised("tune", fit, X, y, sample_weight)
+    start, logged = _checked_start(init, positive, refits.X.dtype)
+    optimizer = _ADAM if optimizer is None else optimizer
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(f"optimizer must be an optax optimiser, not {optimizer!r}.")
+    n_steps, first = size("n_steps", n_steps), refits.at(start).on_all_rows()
+    require_one_model("tune", first)
+    loss = _smooth_loss(first, loss, method)
+    if validation is None:
+        count = 10 if folds is None else folds
+        split = Split.of(refits, count, key, n_folds, stratify, groups, forward, gap)
+
+        def objective(params: PyTree) -> tuple[Array, Array]:
+            cv = split.validate(refits.at(params), loss, method, batch_size)
+            return cv.mean_loss, cv.status
+
+    else:
+        unset = all(option is None for option in (folds, key, n_folds, groups))
+        if not unset or stratify is not False or forward or gap:
+            raise ValueError(
+                "validation takes the place of folds: pass one or the other."
+            )
+        rows = _validation_rows(validation, first, refits)
+
+        def objective(params: PyTree) -> tuple[Array, Array]:
+            model = refits.at(params)(refits.weight)
+            values, _ = score(model, rows.X, rows.target, loss, method)
+            return weighted_mean(values, rows.weight), worst(model.status, rows.status)
+
+    @jax.jit
+    def search(start: PyTree) -> tuple[Array, PyTree, Array, History]:
+        with full_precision():
+            history = _descend(objective, start, logged, optimizer, n_steps)
+        best = jnp.nan_to_num(history.loss, nan=jnp.inf).argmin()
+        params = jax.tree.map(lambda leaf: leaf[best], history.params)
+        return unless_too_few(history.status, 1), params, history.loss[best], history
+
+    status, params, least, history = search(start)
+    report(Tuning(status, None, params, least, history))
+    model = refits.at(params).on_all_rows()
+    return Tuning(worst(status, model.status), model, params, least, history)
+
+
+def _checked_start(init: Any, positive: Any, dtype: np.dtype) -> tuple[PyTree, PyTree]:
+    """`init` in floating arrays, and for each of them whether it must stay positive."""
+    if not isinstance(init, Mapping) or not jax.tree.leaves(dict(init)):
+        raise ValueError(
+            'init must map argument names to values, as in {"alpha": 1.0}.'
+        )
+
+    def number_list(node: Any) -> bool:
+        return isinstance(node, list) and all(map(np.isscalar, node))
+
+    start = jax.tree.map(
+        lambda leaf: cast(as_numbers("init", leaf), dtype),
+        dict(init),
+        is_leaf=number_list,
+    )
+    try:
+        logged = jax.tree.map(
+            lambda mark, part: jax.tree.map(lambda _: bool(mark), part), positive, start
+        )
+    except ValueError:
+        raise ValueError(
+            f"positive must be a bool, or a dict of them with the keys {list(init)}."
+        ) from None
+    leaves = jax.tree.leaves_with_path(start)
+    for (path, leaf), mark in zip(leaves, jax.tree.leaves(logged), strict=True):
+        if not is_traced(leaf):
+            valid = np.isfinite(leaf) & ((np.asarray(leaf) > 0) | (not mark))
+            rule = "positive, unless positive=False" if mark else "finite"
+            require(f"init{jax.tree_util.keystr(path)}", leaf, valid, rule)
+    return jax.tree.map(jnp.asarray, start), logged
+
+
+def _smooth_loss(model: Any, loss: Loss, method: str) -> Loss:
+    if not is_classifier(model):
+        return loss
+    if loss == "error_rate" or (callable(loss) and method == "predict"):
+        raise ValueError(
+            'A loss of predicted classes has no gradient. Use "log_loss", '
+            '"brier_score", or a function with method="decision_function".'
+        )
+    return loss or "log_loss"
+
+
+def _validation_rows(validation: Any, model: Any, refits: Refits) -> Scored:
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+        raise ValueError("validation must be (X, y) or (X, y, sample_weight).")
+    X, y, weight = (*validation, None)[:3]
+    try:
+        X = cast(as_matrix("X", X, refits.sample.schema.feature_names), refits.X.dtype)
+        sample = checked_sample(model, X, y, weight)
+    except ValueError as error:
+        raise ValueError(f"In validation: {error}") from None
+    weight = np.ones(len(X), X.dtype) if sample.weight is None else sample.weight
+    return cleaned(sample.X, sample.y, weight)
+
+
+class _State(NamedTuple):
+    point: PyTree
+    memory: optax.OptState
+    best: tuple[PyTree, optax.OptState]
+    least: Float[Array, ""]
+    unit: Float[Array, ""]
+    length: Float[Array, ""]
+
+
+def _descend(
+    objective: Objective,
+    start: PyTree,
+    logged: PyTree,
+    optimizer: optax.GradientTransformation,
+    n_steps: int,
+) -> History:
+    update = optax.with_extra_args_support(optimizer).update
+
+    def where_logged(function: Callable[[Array], Array], tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, mark: function(x) if mark else x, tree, logged)
+
+    def evaluate(point: PyTree) -> tuple[Array, Array]:
+        return objective(where_logged(jnp.exp, point))
+
+    def advance(state: _State, _: None) -> tuple[_State, History]:
+        (value, status), slope = jax.value_and_grad(evaluate, has_aux=True)(state.point)
+        finite = jnp.isfinite(value + optax.tree.sum(slope))
+        status = jnp.where(status == 0, flag(Status.NOT_FINITE, ~finite), status)
+        ok, here = status == 0, (state.point, state.memory)
+        best = select(ok & (value < state.least), here, state.best)
+        unit = jnp.where(jnp.isinf(state.least) & (value != 0), abs(value), state.unit)
+        slope = jax.tree.map(lambda leaf: leaf / unit, slope)
+        change, memory = update(
+            slope,
+            state.memory,
+            state.point,
+            value=value / unit,
+            grad=slope,
+            value_fn=lambda point: evaluate(point)[0] / unit,
+        )
+        moved = optax.tree.add_scale(state.point, state.length, change)
+        point, memory = select(ok, optax.tree.cast_like((moved, memory), here), best)
+        least = jnp.where(ok, jnp.minimum(value, state.least), state.least)
+        length = jnp.where(ok, state.length, state.length / 2)
+        tried = where_logged(jnp.exp, state.point)
+        record = History(jnp.where(ok, value, jnp.nan), tried, status)
+        return _State(point, memory, best, least, unit, length), record
+
+    point = where_logged(jnp.log, start)
+    memory, one = optimizer.init(point), jnp.ones((), jax.tree.leaves(start)[0].dtype)
+    first = _State(point, memory, (point, memory), one * jnp.inf, one, one)
+    return lax.scan(advance, first, length=n_steps + 1)[1]
