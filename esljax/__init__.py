@@ -25,6 +25,10 @@ from ._classification.indicator import indicator_regression as indicator_regress
 from ._classification.lda import lda as lda
 from ._classification.logistic import logistic as logistic
 from ._classification.logistic import logistic_path as logistic_path
+from ._classification.mixture import gaussian_mixture as gaussian_mixture
+from ._classification.mixture import mixture_discriminant as mixture_discriminant
+from ._classification.perceptron import perceptron as perceptron
+from ._classification.svm import svm as svm
 from ._core.batching import batched as batched
 from ._core.model import trainable as trainable
 from ._core.status import FitWarning as FitWarning

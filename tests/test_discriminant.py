@@ -11,6 +11,7 @@ from scipy import special, stats
 from sklearn import covariance, discriminant_analysis
 
 import esljax as esl
+from examples import classification
 
 GAUSSIAN_FITS = [esl.lda, esl.qda, esl.naive_bayes]
 
@@ -236,3 +237,26 @@ def test_bad_arguments_are_named():
         esl.qda(np.zeros((4, 10_000)), [0, 0, 1, 1])
     with pytest.warns(esl.FitWarning, match="TOO_FEW_ROWS"):
         esl.lda(X, y, sample_weight=np.full(60, 1 / 60))
+
+
+@pytest.mark.parametrize("fit", [esl.lda, esl.qda])
+def test_many_columns_give_the_formula_and_its_gradient(fit):
+    X, y = blobs(240, 33)
+    direction, pooling = np.random.default_rng(1).normal(size=X.shape), fit is esl.lda
+
+    def ours(step):
+        moved = X + step * direction
+        return fit(moved, y).predict_log_proba(moved)[0, 1]
+
+    behind, here, ahead = (
+        posterior(X + step * direction, y, pooling)[0, 1] for step in (-1e-6, 0, 1e-6)
+    )
+    actual = jax.jit(jax.value_and_grad(ours))(0.0)
+    assert_allclose(actual, [here, (ahead - behind) / 2e-6], rtol=1e-6)
+
+
+def test_example_shows_masking_and_its_cures(tmp_path):
+    errors = classification.main(tmp_path, n=150, resolution=20)
+    masked, *cured = errors["masking"].values()
+    assert masked > 0.2 > 0.05 > max(cured)
+    assert len(list(tmp_path.glob("*.png"))) == 3

@@ -16,6 +16,7 @@ from .._core.linalg import divide
 from .._core.model import ProbabilisticClassifier
 from .._core.settings import Setting, nonnegative
 from .._core.status import Status, flag, is_traced, worst
+from .._solvers.gaussians import log_weights
 
 _CLASSES_NAMED = 10
 
@@ -32,12 +33,6 @@ class BayesClassifier(ProbabilisticClassifier):
     def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
         scores = log_weights(self.priors) + self._log_densities(X)
         return jnp.where(self.priors > 0, scores, -jnp.inf)
-
-
-def log_weights(weights: Array) -> Array:
-    """The logarithm, with a zero gradient where it is −inf."""
-    positive = weights > 0
-    return jnp.where(positive, jnp.log(jnp.where(positive, weights, 1)), -jnp.inf)
 
 
 def prior_setting(priors: Any, sample: Sample) -> Setting | None:

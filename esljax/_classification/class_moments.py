@@ -15,6 +15,7 @@ from .._core.tiling import map_tiles, n_bytes, sum_tiles, tile_size
 
 # Each class pads its last block, so more blocks waste less.
 _BLOCKS_PER_CLASS = 8
+_SPLIT_COLUMNS = 32
 
 
 class ClassMoments(NamedTuple):
@@ -35,15 +36,17 @@ class ClassMoments(NamedTuple):
         X, K = data.unmasked_X, data.indicators.shape[1]
         weights = data.indicators * data.weight[:, None]
         counts = weights.sum(axis=0)
-        heaviest = jnp.where(counts > 0, weights.argmax(axis=0), data.weight.argmax())
+        heaviest = weights.argmax(axis=0)
+        heaviest = jnp.where(counts > 0, heaviest, heaviest[counts.argmax()])
         anchors = lax.stop_gradient(X[heaviest])
         zero = jnp.zeros_like(anchors)
         rough = cls(data, counts, anchors, zero, jnp.ones_like(X[0]))
 
         def sums(rows: Array, codes: Array, weight: Array) -> Array:
-            shares = divide(jax.nn.one_hot(codes, K, dtype=X.dtype), counts)
-            shares = shares.T * weight
-            return jnp.stack([shares @ rows, shares @ jnp.abs(rows)])
+            rows = rows * divide(weight, counts[codes])[:, None]
+            return jnp.stack(
+                [jax.ops.segment_sum(part, codes, K) for part in (rows, jnp.abs(rows))]
+            )
 
         offsets, sizes = rough._sum(sums)
         within = lax.stop_gradient(sizes.max(axis=0))
@@ -98,8 +101,8 @@ class ClassMoments(NamedTuple):
     def sums_of_squares(self) -> Float[Array, "K p"]:
         K = len(self.counts)
         return self._sum(
-            lambda rows, codes, weight: (
-                (jax.nn.one_hot(codes, K, dtype=rows.dtype).T * weight) @ rows**2
+            lambda rows, codes, weight: jax.ops.segment_sum(
+                weight[:, None] * rows**2, codes, K
             )
         )
 
@@ -135,8 +138,14 @@ class ClassMoments(NamedTuple):
 
 
 def _scatter(rows: Float[Array, "m p"], weight: Float[Array, "m"]) -> Array:
-    weighted = rows * safe_sqrt(weight)[:, None]
-    return weighted.T @ weighted
+    columns = (rows * safe_sqrt(weight)[:, None]).T
+    if len(columns) < _SPLIT_COLUMNS:
+        return columns @ columns.T
+    # A CPU multiplies faster with the transpose written out, and symmetry saves a block.
+    half = len(columns) // 2
+    columns = lax.optimization_barrier(columns)
+    top, bottom = columns[:half] @ columns.T, columns[half:] @ columns[half:].T
+    return jnp.vstack([top, jnp.hstack([top[:, half:].T, bottom])])
 
 
 def _blocks(

@@ -12,8 +12,8 @@ from .._core.linalg import divide, rounding_level, safe_sqrt
 from .._core.run import run
 from .._core.settings import choice, fraction, size
 from .._core.status import Status, flag, worst
-from .._solvers.gaussians import rounded_sum
-from .bayes import BayesClassifier, class_priors, log_weights, prior_setting
+from .._solvers.gaussians import log_weights, rounded_sum
+from .bayes import BayesClassifier, class_priors, prior_setting
 from .class_moments import ClassMoments
 from .pooled_covariance import PooledCovariance
 

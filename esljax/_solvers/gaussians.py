@@ -13,6 +13,12 @@ from jaxtyping import Array, Float
 from .._core.tiling import map_tiles, n_bytes, tile_size
 
 
+def log_weights(weights: Array) -> Array:
+    """The logarithm, with a zero gradient where it is −inf."""
+    positive = weights > 0
+    return jnp.where(positive, jnp.log(jnp.where(positive, weights, 1)), -jnp.inf)
+
+
 def diagonals(matrices: Float[Array, "K p *p"]) -> Float[Array, "K p"]:
     return matrices if matrices.ndim == 2 else jnp.diagonal(matrices, axis1=1, axis2=2)
 

@@ -1,0 +1,196 @@
+"""The optimal separating hyperplane, with a hard or a soft margin (ESL 4.5.2, 12.2)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._core.data import Data, classification_sample, mask_rows
+from .._core.labels import NO_CLASS, as_labels, encode
+from .._core.linalg import divide, eps, safe_sqrt
+from .._core.linear import Linear
+from .._core.moments import Design, centered, root_mean_square, scaled_design
+from .._core.run import run
+from .._core.settings import bounded, stopping
+from .._core.status import Status, flag, is_traced, worst
+from .._core.tiling import n_bytes, tile_size, tiled_vmap
+from .._solvers.hinge import Hinge, Solution
+from .hyperplanes import Hyperplanes, plane_fields, scaled_planes, starting_planes
+
+
+class SVMModel(Hyperplanes):
+    """A support vector classifier. With K > 2, plane k parts class k from the rest.
+
+    `objective` has one value for each plane. `residual` is the largest relative
+    violation of the conditions for a minimum.
+    """
+
+    objective: Float[Array, "*K"]
+
+    @property
+    def margin(self) -> Float[Array, "*K"]:
+        """1/‖coef‖: the distance from each plane to either edge of its margin."""
+        axis = self.center.ndim - 1
+        largest = lax.stop_gradient(jnp.abs(self.coef).max(axis=axis, keepdims=True))
+        length = jnp.linalg.norm(divide(self.coef, largest), axis=axis)
+        return 1 / (largest.squeeze(axis) * length)
+
+    @property
+    def intercept(self) -> Float[Array, "*K"]:
+        """The constant in `X @ coef + intercept`. For K > 2 classes these sum to zero."""
+        return super().intercept - self._common_intercept()
+
+    def support(self, X: Any, y: Any) -> Bool[Array, "m *K"]:
+        """Whether each row is on the margin or violates it, as the support vectors do."""
+        labels = as_labels(y)
+        codes, _ = encode(labels, self.classes)
+        scores, rounding = self._evaluate(SVMModel._planes, X)
+        if codes.shape != scores.shape[:1]:
+            raise ValueError(
+                f"X has {len(scores)} rows, but y has shape {codes.shape}."
+            )
+        if not is_traced(codes) and (codes == NO_CLASS).any():
+            raise ValueError(f"y holds labels that are not among {self.classes}.")
+        own = jnp.asarray(codes)[:, None] == jnp.arange(len(self.present))
+        own = own[:, 1] if scores.ndim == 1 else own
+        support = jnp.where(own, scores, -scores) <= 1 + rounding
+        return (support.T & (codes != NO_CLASS)).T
+
+    def _planes(self, X: Float[Array, "m p"]) -> tuple[Array, Array]:
+        """Each plane's own score, and how far the solver or rounding may have moved it."""
+        size = 1 + jnp.abs(self.level) + jnp.abs(X - self.center) @ jnp.abs(self.coef)
+        return Linear._output(self, X), size * (10 * self.residual + 30 * eps(X))
+
+    def _common_intercept(self) -> Float[Array, "*K"]:
+        if self.coef.ndim == self.center.ndim:
+            return jnp.zeros_like(self.level)
+        mean = super().intercept.mean(axis=-1, keepdims=True, where=self.present)
+        return self.present * mean
+
+    def _contrasts(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
+        return super()._output(X)
+
+    def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
+        return self._contrasts(X) - self._common_intercept()
+
+
+def svm(
+    X: Any,
+    y: Any,
+    *,
+    C: Any = 1.0,
+    sample_weight: Any = None,
+    classes: Any = None,
+    n_classes: int | None = None,
+    init: Any = None,
+    tol: Any = None,
+    max_iter: Any = 200,
+) -> SVMModel:
+    """Minimise `‖coef‖²/2 + C·Σ max(0, 1 − y·(x @ coef + intercept))`, y = ±1 (ESL 12.2).
+
+    `X` is (n, p), and the intercept is not penalised. `C=inf` is the hard margin of ESL
+    4.5.2, and gives `Status.NOT_SEPARABLE` if the classes overlap. Two classes give `coef`
+    (p,), positive toward `classes[1]`; more give (p, K), each class against the rest.
+    `model.support(X, y)` marks the support vectors.
+
+    The solver is an interior point method. `tol` bounds `residual`; it defaults to 1e-4
+    in float32 and 1e-9 in float64. The fit is differentiable in `X`, the weights and `C`,
+    with the support vectors held fixed.
+
+    >>> model = esl.svm(jnp.array([0.0, 1, 4, 6]), [0, 0, 1, 1], C=jnp.inf)
+    >>> print(f"{model.margin:.2f} {-model.intercept / model.coef[0]:.2f}")
+    1.50 2.50
+    """
+    sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    return run(
+        _fit,
+        sample,
+        bounded("C", C, low=0, open_below=True, allow_inf=True),
+        *stopping(tol, max_iter, sample.dtype, tol32=1e-4, tol64=1e-9),
+        starting_planes(init, sample),
+    )
+
+
+def _fit(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMModel:
+    hard, live = jnp.isinf(C), data.live
+    C = jnp.where(hard, 1, C)
+    design = _design(data)
+    rows = mask_rows(live, jnp.pad(design.Z, ((0, 0), (0, 1)), constant_values=1))
+    # A hard margin asks only whether a row exists.
+    equal = divide(live, live.sum(dtype=rows.dtype))
+    cost = jnp.where(hard, equal, data.share)
+    penalty = _penalty(design.scale, jnp.where(hard, 0, divide(1 / C, data.n)), live)
+
+    present = data.weight @ data.indicators > 0
+    signs, fitted = 2 * data.indicators.T - 1, present & (present.sum() >= 2)
+    if len(present) == 2:
+        signs, fitted = signs[1:], fitted[1:]
+
+    def fit_plane(plane: tuple[Array, Array, Array]) -> Solution:
+        sign, used, start = plane
+        problem = Hinge(sign[:, None] * rows, cost, penalty)
+        found = problem.minimum(start, tol, max_iter * used)
+        theta = found.theta.at[-1].set(_intercept(found, design.Z, sign, live))
+        return found._replace(
+            theta=jnp.where(used, theta, 0), residual=jnp.where(used, found.residual, 0)
+        )
+
+    starts = scaled_planes(init, design, len(signs))
+    found = tiled_vmap(fit_plane, (signs, fitted, starts), tile_size(n_bytes(rows)))
+    shortfall = 1 - signs * (found.theta @ rows.T)
+    converged = (found.residual <= tol)[:, None]
+    # On the margin a shortfall is rounding error, which a large C would magnify.
+    violating = fitted[:, None] & live & (found.inside | ~converged)
+    shortfall = jnp.where(violating, shortfall, 0)
+    objective = ((found.theta[:, :-1] / design.scale) ** 2).sum(axis=1) / 2
+    objective += jnp.where(hard, 0, C * (jnp.maximum(shortfall, 0) @ data.weight))
+    return SVMModel(
+        worst(
+            flag(Status.NOT_CONVERGED, ~converged),
+            flag(Status.NOT_SEPARABLE, hard & converged & (shortfall > 1e-2)),
+            flag(Status.ONE_CLASS, ~fitted.any()),
+        ),
+        **plane_fields(found.theta, design),
+        present=present,
+        n_iter=found.n_iter.max(),
+        residual=found.residual.max(),
+        objective=objective[0] if len(present) == 2 else objective,
+    )
+
+
+def _design(data: Data) -> Design:
+    """Scaled columns. Those of a wide design share one unit, so that they can be rotated."""
+    columns = centered(data.X, data.share)
+    design = scaled_design(columns, data.share, standardize=False)
+    spread = root_mean_square(*lax.stop_gradient((columns.values, data.share)))
+    largest = jnp.where(spread.any(), spread.max(), 1)
+    n, p = design.Z.shape
+    scale = jnp.where((spread > 0) & (p <= n), spread, largest)
+    return design._replace(Z=columns.values / scale, scale=scale)
+
+
+def _penalty(scale: Array, strength: Array, live: Array) -> Float[Array, "q"]:
+    """strength/scale² for each column, and zero for the intercept.
+
+    It is kept above the level at which a margin as thin as √eps of a column is still
+    worth more than any slack. Below that the solution is the hard-margin one.
+    """
+    root = safe_sqrt(strength)
+    least = scale.min() * jnp.sqrt(
+        divide(eps(scale) / 100, live.sum(dtype=scale.dtype))
+    )
+    root = jnp.maximum(root, least) / scale
+    limit = float(jnp.finfo(scale.dtype).max) ** 0.3
+    return jnp.append(jnp.clip(root, 1 / limit, limit) ** 2, 0)
+
+
+def _intercept(found: Solution, Z: Array, sign: Array, live: Array) -> Array:
+    """With no row on the margin a range of intercepts is optimal; take its middle."""
+    touching = sign - Z @ found.theta[:-1]
+    below = (sign > 0) != found.inside
+    lower, upper = live & below, live & ~below
+    loose = ~found.on.any() & lower.any() & upper.any()
+    low = touching[jnp.where(lower, touching, -jnp.inf).argmax()]
+    high = touching[jnp.where(upper, touching, jnp.inf).argmin()]
+    return jnp.where(loose, (low + high) / 2, found.theta[-1])
