@@ -1,5 +1,7 @@
 """From what users hold (lists, frames, arrays of any type) to floating arrays."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,27 +16,91 @@ Names = tuple[str, ...] | None
 
 # Rounding a column by more than this share of its range visibly changes a fit.
 _VISIBLE_ROUNDING = 3e-4
+_EXACT_IN_FLOAT32 = (nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16)
 
 
-def _tabular(values: Any) -> nw.DataFrame | nw.Series | None:
+def _tabular(name: str, values: Any) -> nw.DataFrame | nw.Series | None:
     if isinstance(values, AnyArray | list | tuple | int | float):
         return None
-    table = nw.from_native(values, pass_through=True, allow_series=True)
-    return table if isinstance(table, nw.DataFrame | nw.Series) else None
+    try:
+        table = nw.from_native(values, pass_through=True, allow_series=True)
+    except nw.exceptions.DuplicateError:
+        _require_distinct(name, getattr(values, "column_names", values.columns))
+        raise
+    if isinstance(table, nw.LazyFrame):
+        raise ValueError(f"{name} is a lazy frame. Collect it first.")
+    if isinstance(table, nw.DataFrame | nw.Series):
+        return table
+    # NumPy would take an Arrow record batch too, but without its names.
+    is_batch = hasattr(values, "column_names") and hasattr(values, "__arrow_c_stream__")
+    return nw.from_arrow(values, backend="pyarrow") if is_batch else None
+
+
+def _require_distinct(name: str, labels: Iterable[Any]) -> None:
+    if twice := [label for label, n in Counter(map(str, labels)).items() if n > 1]:
+        raise ValueError(
+            f"{name} has duplicate names: {_some(twice)}. Rename them, or drop the copies."
+        ) from None
+
+
+def _require_present(name: str, wanted: Iterable[Any], found: Mapping) -> None:
+    if missing := [label for label in wanted if label not in found]:
+        raise ValueError(
+            f"{name} is matched by name, and lacks {_some(missing)}. It has "
+            f"{_some(list(found))}. To go by position, pass an array."
+        )
+
+
+def _some(labels: list[Any], most: int = 10) -> str:
+    rest = len(labels) - most
+    return f"{labels[:most]}" + f" and {rest} more" * (rest > 0)
+
+
+def _own_name(series: nw.Series) -> Names:
+    return None if series.name in (None, "") else (str(series.name),)
 
 
 def column_names(values: Any) -> Names:
-    """The names of a data frame's columns, and None for anything else."""
-    table = _tabular(values)
-    return tuple(map(str, table.columns)) if isinstance(table, nw.DataFrame) else None
+    """The names of a data frame's columns, or of a Series; None for anything else."""
+    table = _tabular("X", values)
+    if isinstance(table, nw.Series):
+        return _own_name(table)
+    return None if table is None else tuple(map(str, table.columns))
+
+
+def index_labels(name: str, values: Any) -> list[Any] | None:
+    """The index of a pandas Series, and None for anything else."""
+    table = _tabular(name, values)
+    index = nw.maybe_get_index(table) if isinstance(table, nw.Series) else None
+    return None if index is None else index.tolist()
+
+
+def by_label(name: str, values: Any, labels: Sequence[Any] | None) -> Any:
+    """A dict's or a pandas Series' entries in the order of `labels`; else `values`."""
+    is_dict = isinstance(values, Mapping)
+    keys = list(values) if is_dict else index_labels(name, values)
+    if keys is None or labels is None:
+        return values
+    _require_distinct(name, keys)
+    found = dict(zip(keys, values.values() if is_dict else values, strict=True))
+    if all(isinstance(label, str) for label in labels):
+        # Column names are kept as text, whatever they were.
+        found = {str(key): entry for key, entry in found.items()}
+    has_default_index = not is_dict and keys == list(range(len(keys)))
+    if has_default_index and not found.keys() & set(labels):
+        return values
+    _require_present(name, labels, found)
+    return [found[label] for label in labels]
 
 
 def as_array(name: str, values: Any) -> AnyArray:
     """An array of any type. Nulls become NaN, or None among text."""
-    table = _tabular(values)
-    if isinstance(table, nw.Series) and table.null_count():
-        return _with_none(np.array(table.to_list(), object), table.is_null().to_numpy())
+    table = _tabular(name, values)
+    if isinstance(table, nw.Series):
+        return _objects(table) if table.null_count() else table.to_numpy()
     if table is not None:
+        if table.shape[1] == 1:
+            return as_array(name, table[:, 0])[:, None]
         return table.to_numpy()
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return _with_none(values.data.astype(object), values.mask)
@@ -48,6 +114,11 @@ def as_array(name: str, values: Any) -> AnyArray:
         raise ValueError(f"{name} is not rectangular: {error}") from None
 
 
+def _objects(series: nw.Series) -> np.ndarray:
+    objects = np.fromiter(series.to_list(), object, len(series))
+    return _with_none(objects, series.is_null().to_numpy())
+
+
 def _with_none(objects: np.ndarray, missing: Any) -> np.ndarray:
     objects[missing] = None
     return objects
@@ -55,18 +126,16 @@ def _with_none(objects: np.ndarray, missing: Any) -> np.ndarray:
 
 def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
     """A real array. A frame gives the columns named in `select`, or all of them."""
-    table = _tabular(values)
+    table = _tabular(name, values)
     if isinstance(table, nw.DataFrame):
         return _frame_numbers(name, table, select)
+    if table is not None:
+        if select and (own := _own_name(table)):
+            _require_present(name, select, dict.fromkeys(own))
+        return _column_numbers(name, table)
     array = as_array(name, values)
     if array.dtype == object:
-        try:
-            return array.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"{name} must be a dense array of numbers, but it is a "
-                f"{type(values).__name__} that holds something else: {error}"
-            ) from None
+        return _object_numbers(name, np.asarray(array))
     kinds = jnp.floating, jnp.integer, jnp.bool_
     if array.dtype.kind == "m" or not any(
         jnp.issubdtype(array.dtype, k) for k in kinds
@@ -75,26 +144,57 @@ def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
     return array
 
 
-def _frame_numbers(name: str, frame: nw.DataFrame, select: Names) -> np.ndarray:
-    columns = {str(column.name): column for column in frame.iter_columns()}
-    if missing := [label for label in select or () if label not in columns]:
+def _object_numbers(name: str, objects: np.ndarray) -> np.ndarray:
+    # NumPy would read the text "1" as a number.
+    if any(issubclass(kind, str | bytes) for kind in set(map(type, objects.flat))):
+        text = next(entry for entry in objects.flat if isinstance(entry, str | bytes))
+        raise ValueError(f"{name} must hold real numbers, not text such as {text!r}.")
+    try:
+        return objects.astype(np.float64)
+    except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name} lacks columns that the model was fitted on: {missing}."
-        )
+            f"{name} must be a dense array of numbers, but it holds something else: "
+            f"{error}"
+        ) from None
+
+
+def _column_numbers(name: str, column: nw.Series) -> np.ndarray:
+    """A column in its own type, or in floats if it has nulls or NumPy lacks the type."""
+    dtype = column.dtype
+    where = f"Column {own[0]!r} of {name}" if (own := _own_name(column)) else name
+    if dtype in (nw.Object, nw.Unknown):
+        return _object_numbers(where, _objects(column))
+    if not (dtype.is_numeric() or dtype == nw.Boolean):
+        raise ValueError(f"{where} holds {dtype}, not numbers. Encode it, or drop it.")
+    in_numpy = dtype not in (nw.Decimal, nw.Int128, nw.UInt128)
+    if in_numpy and (array := column.to_numpy()).dtype != object:
+        return array
+    return column.cast(nw.Float64).to_numpy()
+
+
+def _frame_numbers(name: str, frame: nw.DataFrame, select: Names) -> np.ndarray:
+    _require_distinct(name, frame.columns)
+    names = map(str, frame.columns)
+    columns: dict[str, Any] = dict(zip(names, frame.iter_columns(), strict=True))
+    _require_present(name, select or (), columns)
     chosen = [columns[label] for label in select or columns]
-    for column in chosen:
-        if not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
-            raise ValueError(
-                f"Column {column.name!r} of {name} holds {column.dtype}, not numbers. "
-                "Encode it, or drop it."
-            )
-    floats = {column.dtype for column in chosen if column.dtype.is_float()}
-    numbers = np.empty(
-        (len(frame), len(chosen)), np.float32 if floats == {nw.Float32()} else float
-    )
+    dtypes = {column.dtype for column in chosen}
+    single = nw.Float32() in dtypes and all(d in _EXACT_IN_FLOAT32 for d in dtypes)
+    numbers = np.empty((len(chosen), len(frame)), np.float32 if single else float)
     for j, column in enumerate(chosen):
-        numbers[:, j] = column.cast(nw.Float64).to_numpy()
-    return numbers
+        numbers[j] = _column_numbers(name, column)
+    return numbers.T
+
+
+def as_row(x: Any, names: Names) -> AnyArray:
+    """One row, (1, p). A dict, or a row of a pandas frame, is matched by name."""
+    row = as_numbers("x", by_label("x", x, names))
+    if row.ndim > 1:
+        raise ValueError(
+            f"model(x) takes one row, but x has shape {row.shape}. For many rows "
+            "use model.predict, or jax.vmap(model)."
+        )
+    return row.reshape(1, -1)
 
 
 def as_matrix(name: str, values: Any, select: Names = None) -> AnyArray:

@@ -1,6 +1,7 @@
 """Class labels: static on the host, integer codes on the device."""
 
 import dataclasses
+import numbers
 from typing import Any
 
 import jax
@@ -27,7 +28,8 @@ class Labels:
 
     @property
     def array(self) -> np.ndarray:
-        return np.array(self.values, self.dtype)
+        # np.array would unpack labels that are tuples.
+        return np.fromiter(self.values, self.dtype, len(self.values))
 
     @property
     def fit_on_device(self) -> bool:
@@ -135,25 +137,42 @@ def _declared(classes: Any, n_classes: int | None) -> np.ndarray | None:
     return known
 
 
+def _is_missing(label: Any) -> bool:
+    # pandas' NA is neither equal nor unequal to itself.
+    same = label == label
+    return label is None or not (isinstance(same, bool | np.bool_) and same)
+
+
 def _missing(y: np.ndarray) -> np.ndarray:
     if y.dtype == object:
-        return np.array([v is None or v != v for v in y.flat], bool).reshape(y.shape)
+        return np.fromiter(map(_is_missing, y.flat), bool, y.size).reshape(y.shape)
     return ~np.isfinite(y) if jnp.issubdtype(y.dtype, jnp.floating) else y != y
 
 
 def distinct_codes(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted labels, and each row's index in them, or `NO_CLASS` if it has none."""
+    if labels.dtype == object:
+        return _distinct_objects(name, labels.tolist())
     present, codes = ~_missing(labels), np.full(len(labels), NO_CLASS, np.int32)
+    distinct, codes[present] = np.unique(labels[present], return_inverse=True)
+    return distinct, codes
+
+
+def _distinct_objects(name: str, labels: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """By hashing: text columns come as objects, which are slow to sort row by row."""
     try:
-        distinct, codes[present] = np.unique(labels[present], return_inverse=True)
+        code_of = dict.fromkeys(labels, NO_CLASS)
+        distinct = sorted(label for label in code_of if not _is_missing(label))
     except TypeError as error:
         raise ValueError(
             f"{name} mixes labels that cannot be sorted: {error}"
         ) from None
-    if distinct.dtype == object and not any(isinstance(v, str) for v in distinct):
+    code_of.update((label, code) for code, label in enumerate(distinct))
+    codes = np.fromiter(map(code_of.get, labels), np.int32, len(labels))
+    if all(isinstance(label, numbers.Real | np.bool_) for label in distinct):
         # Numbers come as objects only because nulls stood among them.
-        distinct = np.array(distinct.tolist())
-    return distinct, codes
+        return np.array(distinct), codes
+    return np.fromiter(distinct, object, len(distinct)), codes
 
 
 def _refuse_response(classes: np.ndarray, n_rows: int) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .arrays import AnyArray, Names, as_matrix, as_numbers, cast
+from .arrays import AnyArray, Names, as_matrix, as_row, cast
 from .data import Schema, mask_rows
 from .labels import NO_CLASS, Labels
 from .linalg import full_precision
@@ -49,13 +49,7 @@ class Model(Result):
     def __call__(self, x: Any) -> Array:
         """The differentiable output for one row: a value, or a score per class."""
         self._require_single()
-        row = as_numbers("x", x)
-        if row.ndim > 1:
-            raise ValueError(
-                f"model(x) takes one row, but x has shape {row.shape}. For many rows "
-                "use model.predict, or jax.vmap(model)."
-            )
-        return self._evaluate(type(self)._output, row.reshape(1, -1))[0]
+        return self._evaluate(type(self)._output, as_row(x, self.feature_names))[0]
 
     def _rows(self, X: Any) -> AnyArray:
         """Query rows in the model's dtype, with a frame's columns matched by name."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .arrays import AnyArray, as_numbers, cast, require
+from .arrays import AnyArray, as_numbers, cast, index_labels, require
 from .status import is_traced
 
 Shapes = Collection[tuple[int | None, ...]]
@@ -55,6 +55,7 @@ def bounded(
     """Check a hyperparameter. In `shapes`, None stands for any length above zero."""
     if value is None:
         raise ValueError(f"{name} must be a number, not None.")
+    _refuse_unmatched(name, value)
     array = as_numbers(name, value)
     if not any(_fits(array.shape, shape) for shape in shapes):
         wanted = " or ".join(
@@ -67,6 +68,17 @@ def bounded(
     if not traced:
         require(name, array, setting.within_range(array), _describe(setting))
     return setting
+
+
+def _refuse_unmatched(name: str, value: Any) -> None:
+    """Taken by position, `y.value_counts()` would give its numbers to the wrong classes."""
+    labels = index_labels(name, value) or []
+    numeric = all(isinstance(label, numbers.Real) for label in labels)
+    if not numeric or labels != sorted(labels):
+        raise ValueError(
+            f"{name} goes by position, but this Series has its own order, starting at "
+            f"{labels[0]!r}. Put it in the order needed, and pass its .to_numpy()."
+        )
 
 
 def _fits(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
