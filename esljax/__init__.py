@@ -34,6 +34,8 @@ from ._core.model import trainable as trainable
 from ._core.status import FitWarning as FitWarning
 from ._core.status import Status as Status
 from ._core.status import check as check
+from ._edges.saving import load as load
+from ._edges.saving import save as save
 from ._features.pipeline import pipeline as pipeline
 from ._features.polynomial import polynomial_features as polynomial_features
 from ._features.radial import radial_basis as radial_basis

@@ -1,0 +1,1 @@
+"""Where models leave the library and come back."""

@@ -1,0 +1,169 @@
+"""Save each case that has no file yet, and record what it gives.
+
+    PYTHONPATH=tests python -m saved.make [--replace [CASE ...]]
+
+A file that has been released is never replaced: it stands for the files that users hold.
+"""
+
+import argparse
+import datetime
+import decimal
+import json
+from functools import partial
+
+import conftest  # noqa: F401  Enables x64.
+import jax
+import numpy as np
+import pandas as pd
+
+import esljax as esl
+from esljax._edges.kinds import KINDS
+
+from . import EXPECTED, FIELDS, FOLDER, layout, observe
+
+rng = np.random.default_rng(0)
+rows = rng.normal(size=(18, 2)).round(2)
+X = pd.DataFrame(rows, columns=["âge", "dose"])
+x = X[["dose"]]
+y = (1 + rows @ [2.0, -1.0] + rng.normal(size=18) / 2).round(2)
+Y = np.column_stack([y, y[::-1]])
+codes = np.arange(18) % 3
+three = np.array(["high", "low", "mid"])[codes]
+two = codes == 0
+key = jax.random.key(0)
+ALPHAS = np.array([1.0, 0.1, 0.01])
+
+
+def labelled(*labels, dtype=object):
+    return lambda: esl.naive_bayes(X, np.array(labels, dtype)[codes % len(labels)])
+
+
+def log_density(params, y):
+    return jax.scipy.stats.norm.logpdf(
+        y, params["mean"], jax.numpy.exp(params["log_sd"])
+    )
+
+
+def simulate(key, X):
+    return X[:, 0] + jax.random.normal(key, (len(X),))
+
+
+def statistic(model):
+    return {"slopes": model.coef, "rest": (model.intercept, [model.coef.sum()])}
+
+
+CASES = {
+    "ols": lambda: esl.ols(X, Y),
+    "ols_float32": lambda: esl.ols(X.astype("float32"), y, fit_intercept=False),
+    "ols_batch_with_failure": lambda: jax.vmap(lambda y: esl.ols(X, y))(
+        np.stack([y, y * np.nan, -y])
+    ),
+    "ridge_path": lambda: esl.ridge_path(X, y, alphas=ALPHAS),
+    "ridge_responses": lambda: esl.ridge(X, Y),
+    "ridge_cv": lambda: esl.ridge_cv(X, y, alphas=ALPHAS),
+    "lasso_path": lambda: esl.lasso_path(X, y, alphas=ALPHAS),
+    "lars_path": lambda: esl.lars_path(X, Y, max_steps=3),
+    "best_subset": lambda: esl.best_subset(X, y),
+    "forward_stepwise": lambda: esl.forward_stepwise(X, y),
+    "pls": lambda: esl.pls(X, y, n_components=1),
+    "gram_schmidt": lambda: esl.gram_schmidt(X, y),
+    "logistic_path": lambda: esl.logistic_path(X, three, alphas=ALPHAS, l1_ratio=0),
+    "logistic_cv": lambda: esl.logistic_cv(X, two, alphas=ALPHAS, l1_ratio=0, folds=2),
+    "indicator_regression": lambda: esl.indicator_regression(X, codes - 1),
+    "lda": lambda: esl.lda(X, three),
+    "qda": lambda: esl.qda(X, three.astype(object)),
+    "perceptron": lambda: esl.perceptron(X, rows[:, 0] > 0),
+    "svm": lambda: esl.svm(X, three),
+    "mixture_discriminant": lambda: esl.mixture_discriminant(
+        X, two, key=key, covariance="tied", n_starts=1
+    ),
+    "labels_datetime64": labelled("2020-01-01", "2021-01-01", dtype="M8[ns]"),
+    "labels_bytes": labelled(b"a", b"\xff", dtype="S1"),
+    "labels_date": labelled(datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)),
+    "labels_decimal": labelled(decimal.Decimal("0.10"), decimal.Decimal("0.2")),
+    "knn_regression": lambda: esl.knn_regression(X, y, k=3),
+    "knn_classifier": lambda: esl.knn_classifier(X, three, k=3, metric="manhattan"),
+    "nearest_neighbors": lambda: esl.nearest_neighbors(X, X[:2], k=2),
+    "select_bandwidth": lambda: esl.select_bandwidth(x, y, bandwidths=[2.0, 4.0]),
+    "local_logistic": lambda: esl.local_logistic(x, two, span=0.9, alpha=0.1),
+    "kernel_density": lambda: esl.kernel_density(X),
+    "kernel_density_classifier": lambda: esl.kernel_density_classifier(
+        X, three, naive=True
+    ),
+    "smoothing_spline": lambda: esl.smoothing_spline(x, y, alpha=0.5),
+    "pipeline": lambda: esl.pipeline(
+        partial(esl.natural_spline, df=2),
+        esl.polynomial_features,
+        partial(esl.radial_basis, n_centers=2),
+        esl.ridge,
+    )(x, y),
+    "pipeline_path": lambda: esl.pipeline(esl.standardize, esl.ridge_path)(
+        X, y, alphas=ALPHAS
+    ),
+    "bag": lambda: esl.bag(esl.ols, X, y, key, n_resamples=3),
+    "bag_classifier": lambda: esl.bag(esl.naive_bayes, X, two, key, n_resamples=3),
+    "stack": lambda: esl.stack([esl.ols, esl.ridge], X, y, folds=3),
+    "stack_classifier": lambda: esl.stack(
+        [esl.naive_bayes, esl.lda], X, three, folds=3
+    ),
+    "grid_search": lambda: esl.grid_search(
+        esl.ridge, X, y, {"alpha": ALPHAS, "fit_intercept": [True]}, 3, refit=False
+    ),
+    "tune": lambda: esl.tune(esl.ridge, X, y, {"alpha": 1.0}, folds=3, n_steps=2),
+    "cross_validate": lambda: esl.cross_validate(esl.naive_bayes, X, three, folds=3),
+    "bootstrap": lambda: esl.bootstrap(
+        esl.ols, X, y, key, 4, statistic, bca=True, out_of_bag=True
+    ),
+    "permutation_test": lambda: esl.permutation_test(esl.ols, X, y, key, 4),
+    "bias_variance": lambda: esl.bias_variance(esl.ols, simulate, X, X[:2], key, 4),
+    "degrees_of_freedom": lambda: esl.degrees_of_freedom(
+        esl.ols, X, y, full_output=True
+    ),
+    "information_criteria": lambda: esl.information_criteria(esl.ols, X, y),
+    "influence": lambda: esl.influence(esl.ols, X, y, prediction_error=True),
+    "maximum_likelihood": lambda: esl.maximum_likelihood(
+        log_density, {"mean": 0.0, "log_sd": 0.0}, y
+    ),
+    "summary": lambda: esl.summary(esl.ols(X, y), X, y),
+    "summary_logistic": lambda: esl.summary(esl.logistic(X, three), X, three),
+    "diagnostics": lambda: esl.diagnostics(esl.ols(X, y), X, y),
+    "predict_interval": lambda: esl.predict_interval(esl.ols(X, y), X, y, X[:2]),
+    "f_test": lambda: esl.f_test(X, y, drop=[0]),
+}
+
+
+def read(path):
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def write(path, entries):
+    """One entry a line, so that a diff shows which changed."""
+    lines = [f'"{name}": {json.dumps(entries[name])}' for name in sorted(entries)]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--replace",
+        nargs="*",
+        metavar="CASE",
+        help="before a release: record the fields anew, and remake these cases, or all",
+    )
+    replace = parser.parse_args().replace
+    if unknown := set(replace or ()) - set(CASES):
+        parser.error(f"unknown cases {sorted(unknown)}; choose from {list(CASES)}")
+    fields = {kind: layout(cls) for kind, cls in KINDS.items()}
+    write(FIELDS, fields | (read(FIELDS) if replace is None else {}))
+    for name, make in CASES.items():
+        path = FOLDER / f"{name}.npz"
+        if not path.exists() or replace is not None and name in (replace or CASES):
+            result = make()
+            write(EXPECTED, read(EXPECTED) | {name: observe(result)})
+            esl.save(path, result)
+            jax.clear_caches()
+            print("Saved", name, flush=True)
+
+
+if __name__ == "__main__":
+    main()
