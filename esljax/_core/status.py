@@ -13,6 +13,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
+from .printing import describe
+
 _PACKAGE = str(Path(__file__).parent.parent)
 _MEMBERS_NAMED = 10
 
@@ -88,6 +90,16 @@ class Result(eqx.Module):
         """Whether `status` is `Status.OK`."""
         return self.status == Status.OK.value
 
+    def __repr__(self) -> str:
+        if not is_readable(self):
+            return super().__repr__()
+        codes, counts = np.unique(self.status, return_counts=True)
+        outcome = ", ".join(
+            f"{count} " * bool(self.status.ndim) + Status(code).name
+            for code, count in zip(codes, counts, strict=True)
+        )
+        return "\n".join(describe(self, outcome or "empty") + advice_lines(self))
+
     def _advice(self, status: Status) -> str:
         """Cause and remedy. `self` is concrete here, and may be a batch."""
         return _ADVICE[status]
@@ -117,6 +129,28 @@ def worst(*statuses: ArrayLike) -> Int[Array, ""]:
 def is_traced(*values: Any) -> bool:
     """Whether any leaf is under a JAX transform, so that its value is unknown."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def is_readable(result: Result) -> bool:
+    """Whether this holds values, and not tracers, shapes, a filter or a gradient."""
+    status, leaves = getattr(result, "status", None), jax.tree.leaves(result)
+    return (
+        all(map(eqx.is_array, leaves))
+        and not is_traced(leaves)
+        and all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+        and status is not None
+        and jnp.issubdtype(status.dtype, jnp.integer)
+        and bool(np.isin(status, list(Status)).all())
+    )
+
+
+def advice_lines(result: Result) -> list[str]:
+    """Each kind of failure in a concrete result, with the members that have it."""
+    codes = np.asarray(result.status)
+    return [
+        f"{status.name}{_members(codes == status)}: {result._advice(status)}"
+        for status in map(Status, np.unique(codes[codes != Status.OK]))
+    ]
 
 
 def warn(message: str) -> None:
@@ -150,12 +184,8 @@ def check(result: ResultT) -> ResultT:
             "check needs concrete values: call it outside jit, vmap and grad, and use "
             "result.ok inside them."
         )
-    codes = np.asarray(result.status)
-    failures = [
-        f"{status.name}{_members(codes == status)}: {result._advice(status)}"
-        for status in map(Status, np.unique(codes[codes != Status.OK]))
-    ]
-    if failures:
+    if failures := advice_lines(result):
+        codes = np.asarray(result.status)
         count = f"{np.count_nonzero(codes)} of {codes.size} fits"
         head = count if codes.ndim else "The fit"
         raise ValueError(f"{head} failed. " + " ".join(failures))
