@@ -21,6 +21,7 @@ from .arrays import (
     working_dtype,
 )
 from .labels import NO_CLASS, Labels, as_labels, encode
+from .sharding import in_this_process, spans_processes
 from .status import Status, flag, is_traced, worst
 
 
@@ -61,7 +62,7 @@ class Sample:
 
     def raise_if_bad(self) -> None:
         """Name the first bad value among those that are concrete."""
-        if is_traced(self.weight):
+        if is_traced(self.weight) or spans_processes(self.X, self.y, self.weight):
             return
         dead = np.zeros(len(self.X), bool)
         if self.weight is not None:
@@ -97,7 +98,7 @@ def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
                 f"sample_weight must have shape {rows.shape[:1]}, one weight per row "
                 f"of X, not {weight.shape}."
             )
-    if rows.dtype != dtype:
+    if rows.dtype != dtype and not spans_processes(rows, weight):
         warn_if_collapsed("X", rows, dtype, _live(weight), names)
     return Sample(cast(rows, dtype), None, weight, Schema(names))
 
@@ -108,7 +109,7 @@ def regression_sample(X: Any, y: Any, sample_weight: Any) -> Sample:
     if response.ndim not in (1, 2) or 0 in response.shape[1:]:
         raise ValueError(f"y must have shape (n,) or (n, t), not {response.shape}.")
     require_rows("y", response, sample)
-    if response.dtype != sample.dtype:
+    if response.dtype != sample.dtype and not spans_processes(response, sample.weight):
         warn_if_collapsed("y", response, sample.dtype, _live(sample.weight))
     return dataclasses.replace(sample, y=cast(response, sample.dtype))
 
@@ -121,7 +122,7 @@ def classification_sample(
     n_classes: int | None = None,
 ) -> Sample:
     """Rows with a label each, held as codes."""
-    sample, given = unlabelled_sample(X, sample_weight), as_labels(y)
+    sample, given = unlabelled_sample(X, sample_weight), as_labels(in_this_process(y))
     require_rows("y", given, sample)
     codes, labels = encode(given, classes, n_classes)
     if len(labels.values) < 2:

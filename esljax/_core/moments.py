@@ -30,7 +30,8 @@ def centered(
     if not subtract:
         zero = jnp.zeros_like(values[0])
         return Centered(mask_rows(live, values), zero, zero)
-    shift = lax.stop_gradient(values[jnp.argmax(share)])
+    # `take` fetches one row from sharded ones, where indexing would fetch them all.
+    shift = lax.stop_gradient(jnp.take(values, jnp.argmax(share), axis=0, mode="clip"))
     center = shift + share @ mask_rows(live, values - shift)
     deviations = mask_rows(live, values - center)
     # The second pass finds what rounding, and the drift of a long sum, left behind.

@@ -1,12 +1,15 @@
 """Arrays spread over devices. Solvers are written as if for one."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 T = TypeVar("T")
 
@@ -30,6 +33,38 @@ def partitioned(function: Callable[..., T], *args: Any, like_rows_of: Any = None
         return jax.sharding.auto_axes(function, out_sharding=PartitionSpec(*rows))(
             *args
         )
+
+
+def row_shards(n_rows: int) -> int:
+    """How many equal blocks of rows to keep apart, in case each is on its own device."""
+    return math.gcd(n_rows, jax.device_count())
+
+
+def sharded_qr(A: Float[Array, "n p"]) -> tuple[Array, Array]:
+    """The thin QR, from that of each device's rows. One QR would gather them all."""
+    (n, p), shards = A.shape, row_shards(len(A))
+    if shards == 1 or n < shards * p:
+        return jnp.linalg.qr(A)
+    local, triangles = jnp.linalg.qr(A.reshape(shards, -1, p))
+    joint, R = jnp.linalg.qr(triangles.reshape(-1, p))
+    return (local @ joint.reshape(shards, p, p)).reshape(n, p), R
+
+
+def spans_processes(*values: Any) -> bool:
+    """Whether part of a concrete array is held by another process."""
+    return jax.process_count() > 1 and any(
+        isinstance(leaf, jax.Array)
+        and not isinstance(leaf, jax.core.Tracer)
+        and not leaf.is_fully_addressable
+        for leaf in jax.tree.leaves(values)
+    )
+
+
+def in_this_process(values: Any) -> Any:
+    """`values`, with any parts that other processes hold. All of them must call it."""
+    if not spans_processes(values):
+        return values
+    return multihost_utils.process_allgather(values, tiled=True)
 
 
 def over_devices(many: Callable[[PyTree], T], members: PyTree, mesh: Mesh) -> T:

@@ -10,6 +10,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, PyTree
 
+from .sharding import row_shards
+
 T = TypeVar("T")
 
 
@@ -78,6 +80,17 @@ def _split(items: PyTree, size: int, mode: str) -> PyTree:
     return jax.tree.map(split, items)
 
 
+def _split_shards(rows: PyTree, size: int) -> PyTree:
+    """Tiles that draw equally on each device's block of rows, so that no row moves."""
+    shards = row_shards(len(jax.tree.leaves(rows)[0]))
+    blocks = jax.tree.map(
+        lambda leaf: leaf.reshape(shards, len(leaf) // shards, *leaf.shape[1:]), rows
+    )
+    size = max(size // shards, 1)
+    tiles = jax.vmap(lambda block: _split(block, size, "zero"), out_axes=1)(blocks)
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 1, 3), tiles)
+
+
 def map_tiles(function: Callable[[Any], T], items: PyTree, size: int) -> T:
     """Apply a function of many items to at most `size` at once, backward pass included."""
     length = len(jax.tree.leaves(items)[0])
@@ -98,7 +111,7 @@ def sum_tiles(function: Callable[[Any], Array], rows: PyTree, size: int) -> Arra
     """Add up a function over tiles of rows. Rows of zeros must add nothing."""
     if len(jax.tree.leaves(rows)[0]) <= size:
         return function(rows)
-    tiles = _split(rows, size, "zero")
+    tiles = _split_shards(rows, size)
     shape = jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], tiles))
     # zeros_like keeps the carry's type in step with the data inside shard_map.
     start = jnp.zeros_like(jax.tree.leaves(rows)[0], shape.dtype, shape.shape)

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import divide, eps
+from .._core.sharding import sharded_qr
 from .ridge_problem import Inverse, RidgeProblem, Unknowns
 
 # Singular values below this many roundings of the largest are noise. It must not grow
@@ -112,7 +113,7 @@ def decompose(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectr
         A, frame = A @ (frame * root), frame * root
 
     # Rank is decided here, on columns of unit size, before the penalty plays a part.
-    Q, R = jnp.linalg.qr(A)
+    Q, R = sharded_qr(A)
     left, singular, right = jnp.linalg.svd(R)
     kept = singular > _noise_level(problem, singular[0], frame @ right.T)
     kept = jnp.cumsum(~kept) == 0
