@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import math
+import re
 
 import jax
 from jax.extend.core import Jaxpr
@@ -43,3 +45,17 @@ def compilations():
             yield seen
     finally:
         logger.removeHandler(handler)
+
+
+_COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-\w+|reduce-scatter)\S*\("
+)
+
+
+def collectives(compiled):
+    """Each exchange between devices: its largest array's size, and its line of HLO."""
+    for line in compiled.as_text().splitlines():
+        if found := _COLLECTIVE.search(line):
+            shapes = re.findall(r"\[([\d,]*)\]", found[1])
+            sizes = (math.prod(map(int, re.findall(r"\d+", s))) for s in shapes)
+            yield max(sizes), line.strip()
