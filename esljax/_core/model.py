@@ -59,9 +59,7 @@ class Model(Result):
                 f"X has {given} column{'s' * (given != 1)}, but the model was fitted on "
                 f"{self.n_features}. (A 1-D X is one column; model(x) takes one row.)"
             )
-        floats = (
-            leaf for leaf in jax.tree.leaves(self) if eqx.is_inexact_array_like(leaf)
-        )
+        floats = (leaf for leaf in jax.tree.leaves(self) if eqx.is_inexact_array(leaf))
         return cast(rows, jnp.result_type(next(floats)))
 
     def _evaluate(self, method: Callable[[Any, Array], T], X: Any) -> T:
