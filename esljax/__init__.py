@@ -1,5 +1,7 @@
 """The methods of The Elements of Statistical Learning as pure JAX functions."""
 
+import typing as _typing
+
 from ._assessment.bagging import bag as bag
 from ._assessment.bias_variance import bias_variance as bias_variance
 from ._assessment.bias_variance import (
@@ -72,3 +74,9 @@ from ._regression.ridge import ridge_path as ridge_path
 from ._regression.subsets import backward_stepwise as backward_stepwise
 from ._regression.subsets import best_subset as best_subset
 from ._regression.subsets import forward_stepwise as forward_stepwise
+
+if _typing.TYPE_CHECKING:
+    from . import plot as plot
+    from . import sklearn as sklearn
+else:
+    from ._extras import import_extra as __getattr__  # noqa: F401

@@ -27,13 +27,11 @@ def design(key, n_columns=N_COLUMNS):
 
 
 def decompose(fit, n_columns, n_simulations):
-    """The terms averaged over test points, and their Monte Carlo errors."""
     draw = functools.partial(design, n_columns=n_columns)
     points, key = draw(jax.random.key(0)), jax.random.key(1)
-    found = esl.bias_variance(
+    return esl.bias_variance(
         fit, simulate, draw, points, key, n_simulations, truth=truth
     )
-    return np.array([found.average, found.average_std_error])
 
 
 def simulated_nearest(n_rows, dimensions, n_simulations):
@@ -43,39 +41,35 @@ def simulated_nearest(n_rows, dimensions, n_simulations):
     return jnp.median(volumes[:, None] ** (1 / dimensions), axis=0)
 
 
-def draw_terms(axis, values, curves, title, label):
-    names = ("squared bias", "variance", "noise", "expected error")
-    for name, mean, error in zip(names, *curves, strict=True):
-        axis.plot(values, mean, label=name)
-        axis.fill_between(values, mean - 2 * error, mean + 2 * error, alpha=0.25)
-    axis.set(title=title, xlabel=label, xscale="log", ylim=(0, None))
-
-
 def main(
     ks=(1, 2, 3, 5, 8, 13, 21, 34, 55),
     n_simulations=400,
     file=Path("out/bias_variance.png"),
 ):
     fits = [functools.partial(esl.knn_regression, k=k) for k in ks]
-    knn = np.stack([decompose(fit, 2, n_simulations) for fit in fits], axis=-1)
-    ridge = decompose(
-        functools.partial(esl.ridge_path, alphas=ALPHAS), N_COLUMNS, n_simulations
+    by_k = [decompose(fit, 2, n_simulations) for fit in fits]
+    path = functools.partial(esl.ridge_path, alphas=ALPHAS)
+    by_alpha = decompose(path, N_COLUMNS, n_simulations)
+    knn, ridge = (
+        np.array([found.average for found in by_k]).T,
+        np.array(by_alpha.average),
     )
     dimensions = np.arange(1, 51)
     formula = esl.median_nearest_distance(500, dimensions)
     simulated = simulated_nearest(500, dimensions, n_simulations)
-    print(f"kNN: least error {knn[0, 3].min():.2f}, at k = {ks[knn[0, 3].argmin()]}")
+    print(f"kNN: least error {knn[3].min():.2f}, at k = {ks[knn[3].argmin()]}")
     print(
-        f"Ridge: least error {ridge[0, 3].min():.2f}, at alpha = {ALPHAS[ridge[0, 3].argmin()]:.1f}"
+        f"Ridge: least error {ridge[3].min():.2f}, at alpha = {ALPHAS[ridge[3].argmin()]:.1f}"
     )
     print(
         f"In 10 dimensions, the nearest of 500 points is {formula[9]:.2f} of the way out"
     )
 
     figure, axes = plt.subplots(1, 3, figsize=(13, 4), layout="constrained")
-    draw_terms(axes[0], ks, knn, "Nearest neighbours, 2 columns", "k")
-    draw_terms(axes[1], ALPHAS, ridge, f"Ridge, {N_COLUMNS} columns", "alpha")
-    axes[0].legend()
+    esl.plot.bias_variance(by_k, ks, label="k", ax=axes[0])
+    axes[0].set_title("Nearest neighbours, 2 columns")
+    esl.plot.bias_variance(by_alpha, ALPHAS, label="alpha", ax=axes[1])
+    axes[1].set_title(f"Ridge, {N_COLUMNS} columns")
     axes[2].plot(dimensions, formula, label="formula")
     axes[2].plot(dimensions[::3], simulated[::3], "o", label="simulation")
     axes[2].set(
@@ -87,7 +81,7 @@ def main(
     file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file, dpi=110)
     plt.close(figure)
-    return knn[0], ridge[0], formula, simulated
+    return knn, ridge, formula, simulated
 
 
 if __name__ == "__main__":

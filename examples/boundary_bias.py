@@ -39,19 +39,18 @@ def main(file=Path("out/boundary_bias.png")):
     )
     biases = {}
     for (name, fit), (top, middle, bottom) in zip(FITS.items(), axes.T, strict=True):
+        model = fit(x, y)
         if name == "kNN average":
             weights = equivalent_kernel(fit, x)
         else:
-            weights = np.asarray(fit(x, y).equivalent_kernel(GRID))
+            weights = np.asarray(model.equivalent_kernel(GRID))
         bias = weights @ truth(x) - truth(GRID)
         deviation = np.linalg.norm(weights, axis=1) / 3
         biases[name] = bias[0]
         print(f"{name:16} at x = 0: bias {bias[0]:+.3f}, deviation {deviation[0]:.3f}")
 
-        top.set_title(name)
-        top.plot(x, y, ".", color="0.7")
+        esl.plot.smooth(model, x, y, ax=top).set(title=name, xlabel="", ylabel="")
         top.plot(GRID, truth(GRID), "k--", label="truth")
-        top.plot(GRID, weights @ y, label="fit")
         middle.axhline(0, color="0.7")
         middle.plot(GRID, bias, color="tab:orange", label="bias")
         middle.plot(GRID, deviation, color="tab:green", label="standard deviation")

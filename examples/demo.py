@@ -121,29 +121,12 @@ def classify_digits():
 
 
 def draw(tuned, boot, names, history, classifier, file):
-    figure, ((curve, boxes), (descent, digits)) = plt.subplots(
+    figure, ((curve, spread), (descent, digits)) = plt.subplots(
         2, 2, figsize=(11, 7.5), layout="constrained"
     )
-    curve.plot(tuned.alphas, tuned.mean_loss)
-    curve.fill_between(
-        tuned.alphas,
-        tuned.mean_loss - tuned.std_error,
-        tuned.mean_loss + tuned.std_error,
-        alpha=0.2,
-    )
-    curve.axvline(tuned.alpha, color="black", linestyle="--", label="least error")
-    curve.axvline(
-        tuned.alpha_1se, color="black", linestyle=":", label="one standard error"
-    )
-    curve.set(
-        xscale="log",
-        xlabel="alpha",
-        ylabel="mean squared error",
-        title="Cross-validated lasso",
-    )
-    curve.legend()
-    boxes.boxplot(np.asarray(boot.samples), tick_labels=names, showfliers=False)
-    boxes.set(ylabel="coefficient", title=f"{len(boot.samples):,} bootstrap refits")
+    esl.plot.cv_curve(tuned, ax=curve).set_title("Cross-validated lasso")
+    esl.plot.bootstrap(boot, names=names, ax=spread)
+    spread.set(xlabel="coefficient", title=f"{len(boot.samples):,} bootstrap refits")
     descent.plot(history, label=["validation", "test"])
     descent.set(
         xlabel="step",

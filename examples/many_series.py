@@ -1,5 +1,6 @@
 """Smooth 10,000 series of unequal length in one call, each at its own GCV bandwidth."""
 
+import operator
 import time
 from pathlib import Path
 
@@ -35,19 +36,15 @@ def smooth(x, y, present):
     return tuned, tuned.predict(GRID), tuned.model.std_error(GRID)
 
 
-def draw(x, y, speed, tuned, fitted, error, file):
+def draw(x, y, present, speed, tuned, file):
     figure, axes = plt.subplots(2, 4, figsize=(14, 6.5), layout="constrained")
     shown = np.argsort(speed[:, 0])[np.linspace(0, len(x) - 1, 4).astype(int)]
     for i, (top, bottom) in zip(shown, axes.T, strict=True):
-        top.set(title=f"Series {i}: {np.isfinite(x[i]).sum()} points", xlabel="x")
-        top.plot(x[i], y[i], ".", color="0.6")
+        member = jax.tree.map(operator.itemgetter(i), tuned)
+        esl.plot.smooth(member, x[i], y[i], sample_weight=present[i], ax=top)
         top.plot(GRID, np.sin(speed[i] * GRID), "k--", label="truth")
-        top.plot(GRID, fitted[i], label="fit")
-        band = fitted[i] - 2 * error[i], fitted[i] + 2 * error[i]
-        top.fill_between(GRID, *band, alpha=0.25, label="±2 standard errors")
-        bottom.semilogx(tuned.bandwidths[i], tuned.mean_loss[i], ".-")
-        bottom.axvline(tuned.bandwidth[i], color="tab:red")
-        bottom.set(xlabel="bandwidth", ylabel="GCV")
+        top.set_title(f"Series {i}: {present[i].sum()} points")
+        esl.plot.cv_curve(member, ax=bottom).set_ylabel("GCV")
     axes[0, 0].legend()
     file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file, dpi=100)
@@ -65,7 +62,7 @@ def main(n_series=10_000, file=Path("out/many_series.png")):
     print(
         f"The bands, which leave out the bias, cover the truth at {coverage:.0%} of points"
     )
-    draw(x, y, speed, tuned, fitted, error, file)
+    draw(x, y, present, speed, tuned, file)
     return speed[:, 0], tuned.bandwidth, coverage
 
 

@@ -1,0 +1,160 @@
+"""What every estimator shares: scikit-learn's checks, padding, and NumPy at both ends."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from jaxtyping import Float, Shaped
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_array
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .._core.data import Schema, unlabelled_sample
+from .._core.labels import Labels
+from .._core.model import with_schema
+from .._core.status import Status, check
+
+LINEAR = ("coef", "intercept")
+ITERATIVE = (*LINEAR, "n_iter")
+
+_DTYPES = (np.float64, np.float32)
+# Padding adds an eighth of the rows, or as many as stay within both of these limits.
+_FREE_ROWS, _FREE_ENTRIES = 256, 8192
+
+
+def padded_length(n: int, p: int) -> int:
+    """One of a few lengths, so that folds of nearly equal size share a compiled program."""
+    slack = max(n // 8, min(_FREE_ROWS, _FREE_ENTRIES // p), 1)
+    step = 1 << (slack.bit_length() - 1)
+    return -(-n // step) * step
+
+
+def pad(rows: np.ndarray, length: int, value: float | None = None) -> np.ndarray:
+    """`rows` followed by `value`, or by repeats of the last row."""
+    last = rows[-1:] if value is None else np.full_like(rows[-1:], value)
+    return np.concatenate([rows, last.repeat(length - len(rows), axis=0)])
+
+
+class Estimator(BaseEstimator):
+    """A dataclass whose fields are keyword arguments of the fit `_function`."""
+
+    _function: ClassVar[Callable[..., Any]]
+    # The model's attributes that get a twin with a trailing underscore.
+    _reported: ClassVar[tuple[str, ...]] = ()
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit, and keep the esljax model as `model_`. Weights count repeats."""
+        self.__dict__.pop("model_", None)
+        X, y = validate_data(
+            self,
+            X,
+            y,
+            dtype=_DTYPES,
+            ensure_min_samples=2,
+            multi_output=self.__sklearn_tags__().target_tags.multi_output,
+        )
+        # Nothing here is traced, so float64 can be on for just this thread and call.
+        with jax.enable_x64(True):
+            weight = _weights(X, sample_weight)
+            labels, length = self._labels(y), padded_length(*X.shape)
+            options = self._options(X, y, length)
+            model = self._solve(
+                pad(X, length), pad(y, length), pad(weight, length, 0), options
+            )
+            if int(model.status) >= Status.ONE_CLASS:
+                check(model)
+            names = tuple(getattr(self, "feature_names_in_", ())) or None
+            model = with_schema(model, Schema(names, labels))
+            self._report(model)
+            # NumPy leaves keep their precision when they are unpickled without x64.
+            self.model_ = jax.tree.map(np.array, model)
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _labels(self, y: np.ndarray) -> Labels | None:
+        return None
+
+    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
+        """The keywords of the fit, for these rows padded to `length`."""
+        return self.get_params(deep=False)
+
+    def _solve(
+        self, X: np.ndarray, y: np.ndarray, weight: np.ndarray, options: dict[str, Any]
+    ) -> Any:
+        return type(self)._function(X, y, sample_weight=weight, **options)
+
+    def _report(self, model: Any) -> None:
+        for name in self._reported:
+            setattr(self, f"{name}_", self._laid_out(name, getattr(model, name)))
+
+    def _laid_out(self, name: str, value: Any) -> Any:
+        """scikit-learn has a row of coefficients for each response or class."""
+        return np.array(value).T if name == "coef" else np.array(value)[()]
+
+    def _query(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=_DTYPES, reset=False)
+        with jax.enable_x64(True):
+            output = getattr(self.model_, method)(pad(X, padded_length(*X.shape)))
+        return np.asarray(output)[: len(X)].copy()
+
+    def predict(self, X: Any) -> Shaped[np.ndarray, "m *t"]:
+        """The fitted value, or the label of the best class, at each row."""
+        return self._query("predict", X)
+
+
+def _weights(X: np.ndarray, sample_weight: Any) -> Float[np.ndarray, "n"]:
+    if sample_weight is None:
+        return np.ones(len(X), X.dtype)
+    given = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
+    return np.asarray(unlabelled_sample(X, given).weight)
+
+
+class Regressor(RegressorMixin, Estimator):
+    """A regression of one response or, unless a subclass says otherwise, of several."""
+
+    _multi_output: ClassVar[bool] = True
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self._multi_output
+        return tags
+
+
+class Classifier(ClassifierMixin, Estimator):
+    """A classifier with a score for each class."""
+
+    def _labels(self, y: np.ndarray) -> Labels:
+        check_classification_targets(y)
+        self.classes_ = np.unique(y)
+        return Labels.of(self.classes_)
+
+    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
+        return super()._options(X, y, length) | {"classes": self.classes_}
+
+    def _laid_out(self, name: str, value: Any) -> Any:
+        """Two classes keep a class axis, of length one."""
+        value = super()._laid_out(name, value)
+        if name == "coef":
+            return np.atleast_2d(value)
+        return np.atleast_1d(value) if name == "intercept" else value
+
+    def decision_function(self, X: Any) -> Float[np.ndarray, "m *K"]:
+        """Scores, (m, K). Two classes give one, (m,), positive toward `classes_[1]`."""
+        return self._query("decision_function", X)
+
+
+class ProbabilisticClassifier(Classifier):
+    """A classifier with probabilities."""
+
+    def predict_proba(self, X: Any) -> Float[np.ndarray, "m K"]:
+        """Probabilities, in the order of `classes_`."""
+        return self._query("predict_proba", X)
+
+    def predict_log_proba(self, X: Any) -> Float[np.ndarray, "m K"]:
+        """Log probabilities, in the order of `classes_`."""
+        return self._query("predict_log_proba", X)

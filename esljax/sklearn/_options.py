@@ -1,0 +1,58 @@
+"""Mixins for the parameters that scikit-learn spells differently from the fits."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.model_selection import check_cv
+
+from ._base import Estimator
+
+_LOESS_SPAN = 0.75
+
+
+class CrossValidated(Estimator):
+    """`cv` is whatever scikit-learn takes for it, and becomes a fold id for each row."""
+
+    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
+        options = super()._options(X, y, length)
+        if (cv := options.pop("cv")) is not None:
+            splits = check_cv(cv, y, classifier=is_classifier(self)).split(X, y)
+            ids = _fold_ids(splits, len(X))
+            # The padding is dealt evenly, since the fullest fold sets the work of each.
+            options["folds"] = np.append(
+                ids, np.arange(length - len(X)) % (ids.max() + 1)
+            )
+        return options
+
+    def _report(self, model: Any) -> None:
+        super()._report(model.model)
+        for name in ("alphas", "alpha", "alpha_1se", "mean_loss", "std_error"):
+            setattr(self, f"{name}_", self._laid_out(name, getattr(model, name)))
+
+
+def _fold_ids(splits: Any, n: int) -> np.ndarray:
+    ids, held_out, complete = np.zeros(n, int), np.zeros(n, int), True
+    for fold, (train, test) in enumerate(splits):
+        ids[test] = fold
+        held_out[test] += 1
+        trained = np.zeros(n, bool)
+        trained[train] = True
+        trained[test] = ~trained[test]
+        complete &= bool(trained.all())
+    if not complete or (held_out != 1).any():
+        raise ValueError(
+            "cv must hold out every row once, and train on all the others, as KFold "
+            "does. For any other split, use GridSearchCV."
+        )
+    return ids
+
+
+class Windowed(Estimator):
+    """An estimator must work as constructed, so it has a default window."""
+
+    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
+        options = super()._options(X, y, length)
+        if options["bandwidth"] is None and options["span"] is None:
+            options["span"] = _LOESS_SPAN
+        return options

@@ -1,0 +1,230 @@
+"""The regressions as estimators."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._assessment.penalty_cv import lasso_cv, ridge_cv
+from .._features.smoothing_spline import smoothing_spline
+from .._local.knn import knn_regression
+from .._local.smoother import local_regression, nadaraya_watson
+from .._regression.bridge import bridge
+from .._regression.derived_directions import pcr, pls
+from .._regression.lasso import elastic_net, lasso
+from .._regression.least_squares import ols
+from .._regression.ridge import ridge
+from .._regression.subsets import backward_stepwise, best_subset, forward_stepwise
+from ._base import ITERATIVE, LINEAR, Regressor
+from ._options import CrossValidated, Windowed
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class OLS(Regressor):
+    """Least squares, by `esljax.ols`."""
+
+    fit_intercept: bool = True
+
+    _function = ols
+    _reported = (*LINEAR, "rank")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Ridge(Regressor):
+    """Ridge regression, by `esljax.ridge`."""
+
+    alpha: Any = 1.0
+    penalty_factor: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+
+    _function = ridge
+    _reported = LINEAR
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RidgeCV(CrossValidated, Regressor):
+    """Tuned ridge, by `esljax.ridge_cv`. Without `cv`, `criterion` picks the penalty."""
+
+    alphas: Any = None
+    n_alphas: int = 100
+    cv: Any = None
+    criterion: str = "loo"
+    per_target: bool = False
+    penalty_factor: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+
+    _function = ridge_cv
+    _reported = LINEAR
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Lasso(Regressor):
+    """The lasso, by `esljax.lasso`."""
+
+    alpha: Any = 1.0
+    penalty_factor: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+    tol: float | None = None
+    max_iter: int = 10_000
+
+    _function = lasso
+    _reported = ITERATIVE
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ElasticNet(Regressor):
+    """The elastic net, by `esljax.elastic_net`."""
+
+    alpha: Any = 1.0
+    l1_ratio: float = 0.5
+    penalty_factor: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+    tol: float | None = None
+    max_iter: int = 10_000
+
+    _function = elastic_net
+    _reported = ITERATIVE
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LassoCV(CrossValidated, Regressor):
+    """The lasso or elastic net at its best penalty, by `esljax.lasso_cv`."""
+
+    alphas: Any = None
+    n_alphas: int = 100
+    alpha_min_ratio: float | None = None
+    cv: Any = 10
+    l1_ratio: float = 1.0
+    penalty_factor: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+    tol: float | None = None
+    max_iter: int = 10_000
+
+    _function = lasso_cv
+    _reported = ITERATIVE
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Bridge(Regressor):
+    """Regression under the penalty |b|^q, by `esljax.bridge`."""
+
+    alpha: Any = 1.0
+    q: float = 1.0
+    penalty_factor: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+    tol: float | None = None
+    max_iter: int = 1000
+
+    _function = bridge
+    _reported = ITERATIVE
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class PCR(Regressor):
+    """Principal components regression, by `esljax.pcr`."""
+
+    n_components: int = 1
+    standardize: bool = False
+    fit_intercept: bool = True
+
+    _function = pcr
+    _reported = LINEAR
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class PLS(Regressor):
+    """Partial least squares, by `esljax.pls`."""
+
+    n_components: int = 1
+    standardize: bool = False
+    fit_intercept: bool = True
+
+    _function = pls
+    _reported = LINEAR
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Subset(Regressor):
+    size: int | None = None
+    fit_intercept: bool = True
+
+    _multi_output = False
+    _reported = (*LINEAR, "support")
+
+    def _solve(
+        self, X: np.ndarray, y: np.ndarray, weight: np.ndarray, options: dict[str, Any]
+    ) -> Any:
+        options["max_size"] = options.pop("size")
+        path = super()._solve(X, y, weight, options)
+        return path[np.argmin(path.bic) if self.size is None else self.size]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class BestSubset(_Subset):
+    """The best `size` columns, by `esljax.best_subset`. BIC picks the default size."""
+
+    _function = best_subset
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ForwardStepwise(_Subset):
+    """The first `size` columns, by `esljax.forward_stepwise`. BIC picks the default size."""
+
+    _function = forward_stepwise
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class BackwardStepwise(_Subset):
+    """The last `size` columns, by `esljax.backward_stepwise`. BIC picks the default size."""
+
+    _function = backward_stepwise
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class KNNRegression(Regressor):
+    """The mean of the nearest rows, by `esljax.knn_regression`."""
+
+    k: int = 5
+    metric: str = "euclidean"
+
+    _function = knn_regression
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class NadarayaWatson(Windowed, Regressor):
+    """A kernel average, by `esljax.nadaraya_watson`. The default is `span=0.75`."""
+
+    bandwidth: Any = None
+    span: float | None = None
+    kernel: Any = "tricube"
+
+    _function = nadaraya_watson
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LocalRegression(Windowed, Regressor):
+    """Local polynomials, by `esljax.local_regression`. The default is `span=0.75`."""
+
+    bandwidth: Any = None
+    span: float | None = None
+    degree: int = 1
+    kernel: Any = "tricube"
+
+    _function = local_regression
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SmoothingSpline(Regressor):
+    """A spline in the one column of `X`, by `esljax.smoothing_spline`."""
+
+    df: Any = None
+    alpha: Any = None
+
+    _function = smoothing_spline
+    _reported = ("df", "alpha")
