@@ -1,0 +1,70 @@
+site_name: esljax
+site_description: The methods of The Elements of Statistical Learning as pure JAX functions
+exclude_docs: "*.py*"
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+nav:
+  - Home: index.md
+  - Start here:
+      - quickstart.md
+      - choosing.md
+      - coming-from.md
+      - book.md
+  - Every fit:
+      - fits.md
+      - derivatives.md
+      - precision.md
+      - failures.md
+  - Methods:
+      - linear-models.md
+      - subsets-and-directions.md
+      - inference.md
+      - kernel-methods.md
+      - neighbours-and-bases.md
+      - assessment.md
+  - With other libraries:
+      - plots.md
+      - sklearn.md
+  - API reference:
+      - reference/functions.md
+      - reference/results.md
+      - esljax.plot: reference/plot.md
+      - esljax.sklearn: reference/sklearn.md
+  - contributing.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: null
+            extensions: [docs/fence_examples.py]
+            filters: ["!^_", "^__(call|getitem)__$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false

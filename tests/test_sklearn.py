@@ -1,0 +1,159 @@
+"""The estimators are the fits, and behave as scikit-learn expects."""
+
+import inspect
+import pickle
+import unittest
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import linear_model, model_selection, naive_bayes
+from sklearn.base import is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks
+
+from esljax import sklearn as adapter
+
+# Users of scikit-learn will not have turned x64 on.
+pytestmark = pytest.mark.usefixtures("x32")
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(61, 3)) * [1, 3, 0.3]
+y = X @ [2.0, 0.0, -3.0] + RNG.normal(size=len(X))
+LABELS = np.array(["low", "mid", "top"])[
+    np.digitize(y + 2 * RNG.normal(size=61), [-1, 1])
+]
+WEIGHT = RNG.integers(1, 4, len(X))
+
+WEIGHTS_CHECK = "check_sample_weight_equivalence_on_dense_data"
+# Its 15 rows of 30 columns have no unique fit, unless these parameters are set.
+WELL_POSED = {
+    "Logistic": {"alpha": 1.0},
+    "BestSubset": {"size": 2},
+}
+
+
+def test_grid_search_over_a_pipeline_agrees_with_scikit_learn():
+    ours, theirs = (
+        model_selection.GridSearchCV(
+            make_pipeline(StandardScaler(), ridge),
+            {"ridge__alpha": [0.01, 1.0, 100.0]},
+            cv=4,
+            error_score="raise",
+        ).fit(X, y, ridge__sample_weight=WEIGHT)
+        for ridge in (adapter.Ridge(), linear_model.Ridge())
+    )
+    scores = (search.cv_results_["mean_test_score"] for search in (ours, theirs))
+    assert_allclose(*scores, rtol=1e-10)
+    assert_allclose(ours.predict(X), theirs.predict(X), rtol=1e-10)
+
+
+def test_folds_of_unequal_size_share_one_program(caplog):
+    adapter.Ridge().fit(X, y).predict(X)
+    with jax.log_compiles():
+        model_selection.cross_val_score(adapter.Ridge(alpha=3), X, y, cv=7)
+    assert not caplog.records
+
+
+def test_float64_survives_a_pickle_and_x64_stays_off():
+    shifted = X + 1e9
+    fitted = pickle.loads(pickle.dumps(adapter.Ridge().fit(shifted, y)))
+    peer = linear_model.Ridge().fit(shifted - 1e9, y)
+    assert_allclose(fitted.coef_, peer.coef_, rtol=1e-9)
+    assert_allclose(fitted.predict(shifted), peer.predict(shifted - 1e9), atol=1e-6)
+    assert not jax.config.jax_enable_x64
+
+
+def test_a_classifier_keeps_labels_and_column_names():
+    frame = pd.DataFrame(X, columns=["a", "b", "c"])
+    ours = adapter.NaiveBayes().fit(frame, pd.Series(LABELS, dtype="category"), WEIGHT)
+    theirs = naive_bayes.GaussianNB(var_smoothing=0).fit(frame, LABELS, WEIGHT)
+    assert_allclose(ours.predict_proba(frame), theirs.predict_proba(frame), rtol=1e-6)
+    assert_array_equal(ours.predict(frame), theirs.predict(frame))
+    assert ours.model_.feature_names == ("a", "b", "c")
+
+
+def test_a_failed_fit_raises_and_leaves_no_stale_model():
+    estimator = adapter.Ridge().fit(X, y)
+    with pytest.raises(ValueError, match=r"sample_weight\[0\] is -"):
+        estimator.fit(X, y, -WEIGHT)
+    with pytest.raises(NotFittedError):
+        estimator.predict(X)
+    with pytest.raises(ValueError, match="every row once"):
+        adapter.LassoCV(cv=model_selection.TimeSeriesSplit()).fit(X, y)
+
+
+@pytest.mark.parametrize("name", adapter.__all__)
+def test_defaults_are_those_of_the_function(name):
+    estimator = getattr(adapter, name)()
+    arguments = inspect.signature(type(estimator)._function).parameters
+    for key, value in estimator.get_params().items():
+        if key not in ("cv", "size", "random_state"):
+            assert arguments[key].default in (value, inspect.Parameter.empty), key
+
+
+def test_the_manual_lists_every_estimator_and_exemption():
+    page = (Path(__file__).parents[1] / "docs/sklearn.md").read_text(encoding="utf-8")
+    assert [name for name in adapter.__all__ if f"`{name}`" not in page] == []
+    exemptions = page.split("## Checks")[1]
+    assert all(f"`{name}`" in exemptions for name in [WEIGHTS_CHECK, *WELL_POSED])
+
+
+@pytest.mark.slow
+def test_tuned_lasso_agrees_with_scikit_learn():
+    cv = model_selection.KFold(3, shuffle=True, random_state=0)
+    options = {"alphas": np.geomspace(1, 0.01, 100), "cv": cv}
+    ours = adapter.LassoCV(**options).fit(X[:60], y[:60])
+    theirs = linear_model.LassoCV(**options, tol=1e-12).fit(X[:60], y[:60])
+    assert_allclose(ours.mean_loss_, theirs.mse_path_.mean(axis=1), rtol=1e-6)
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-7)
+
+
+@pytest.fixture
+def release():
+    """One estimator compiles dozens of programs, and a process can hold only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.usefixtures("release")
+@pytest.mark.filterwarnings("ignore::esljax.FitWarning")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("name", adapter.__all__)
+def test_estimator_checks(name):
+    estimator, failures = getattr(adapter, name)(), []
+    for instance, check in estimator_checks.estimator_checks_generator(estimator):
+        title = check.func.__name__
+        if title == WEIGHTS_CHECK:
+            instance = type(instance)(**WELL_POSED.get(name, {}))
+        try:
+            check(instance)
+        except unittest.SkipTest:
+            continue
+        except Exception as error:
+            failures.append(f"{title}: {error!r} from {error.__cause__!r}")
+    if name == "SmoothingSpline":
+        assert all("must have one column" in f or "pandas" in f for f in failures)
+    else:
+        assert not failures, "\n".join(failures)
+
+    # The rows of no weight that pad the data must change nothing.
+    if name.endswith(("CV", "Stepwise", "Subset", "Discriminant")):
+        return
+    rows = X[:, :1] if name == "SmoothingSpline" else X
+    target = LABELS if is_classifier(estimator) else y
+    method = "decision_function" if is_classifier(estimator) else "predict"
+    options = estimator.get_params() | (
+        {"span": 0.75} if hasattr(estimator, "span") else {}
+    )
+    found = getattr(estimator.fit(rows, target), method)(rows)
+    with jax.enable_x64(True):
+        model = type(estimator)._function(rows, target, **options)
+        assert_allclose(found, getattr(model, method)(rows), rtol=1e-6, atol=1e-7)
