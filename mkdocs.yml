@@ -17,9 +17,11 @@ nav:
       - book.md
   - Every fit:
       - fits.md
+      - frames.md
       - derivatives.md
       - precision.md
       - failures.md
+      - saving.md
   - Methods:
       - linear-models.md
       - subsets-and-directions.md
