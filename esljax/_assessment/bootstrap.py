@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Int, PyTree
 
-from .._core.batching import batched
 from .._core.linalg import full_precision
 from .._core.model import fill
 from .._core.settings import choice, fraction, random_key, size, switch
@@ -17,6 +17,7 @@ from .intervals import METHODS, interval, jackknife_acceleration
 from .losses import Loss
 from .out_of_bag import BootstrapError, with_out_of_bag
 from .refits import (
+    Batching,
     Fit,
     Refits,
     Statistic,
@@ -84,6 +85,7 @@ def bootstrap(
     loss: Loss = None,
     sample_weight: Any = None,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = False,
 ) -> Bootstrap:
     """Refit on resampled data, and collect `statistic(model)` (ESL 8.2).
@@ -101,8 +103,9 @@ def bootstrap(
     `bca=True` adds the jackknife that BCa intervals need, one fit per row or group, and
     `out_of_bag=True` adds `error`: estimates of the prediction `loss` (ESL 7.11).
 
-    The same `key` gives the same resamples at any `batch_size`. Results are
-    differentiable in `X`, `y` and whatever `fit` closes over, with the draws held fixed.
+    The same `key` gives the same resamples at any `batch_size` and on any `mesh`, which
+    are as in `batched`. Results are differentiable in `X`, `y` and whatever `fit` closes
+    over, with the draws held fixed.
 
     >>> boot = esl.bootstrap(esl.ols, X, y, key=jax.random.key(0), n_resamples=200)
     >>> low, high = boot.interval(0.95)
@@ -120,6 +123,7 @@ def bootstrap(
     if loss is not None and not out_of_bag:
         raise ValueError("loss applies only with out_of_bag=True.")
     groups = None if groups is None else row_codes("groups", groups, refits.sample)
+    batching = Batching(batch_size, mesh, progress)
 
     def measured(model: Any) -> tuple[PyTree, Array]:
         return measure(model, statistic, refits.X.dtype, out_of_bag), model.status
@@ -132,7 +136,7 @@ def bootstrap(
         estimate, status = measured(model)
         if out_of_bag:
             (samples, statuses), error = with_out_of_bag(
-                refits, model, weights, measured, keys, loss, batch_size, progress
+                refits, model, weights, measured, keys, loss, batching
             )
         else:
             refit = (
@@ -140,11 +144,9 @@ def bootstrap(
                 if by_weights
                 else simulator(refits, model, method == "parametric")
             )
-            samples, statuses = batched(
-                lambda key: measured(refit(key)), 0, batch_size, progress=progress
-            )(keys)
+            samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
         if bca:
-            acceleration = jackknife_acceleration(refits, measured, groups, batch_size)
+            acceleration = jackknife_acceleration(refits, measured, groups, batching)
     result = Bootstrap(status, estimate, samples, None, statuses, acceleration, error)
     result = _summarize(result, refits.weight, groups)
     if not is_traced(status) and status != Status.OK:

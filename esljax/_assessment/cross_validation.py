@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from .._core.batching import batched
 from .._core.labels import NO_CLASS, Labels
 from .._core.linalg import full_precision
 from .._core.path import Path
@@ -17,7 +17,7 @@ from .._core.settings import size
 from .._core.status import Result, Status, is_traced, worst
 from .folds import FOLD_ADVICE, Folds, arranged, checked_folds, pool_folds
 from .losses import Loss, Scored, cleaned, labels_of, score, targets, weighted_mean
-from .refits import Fit, Refits, keep, supervised
+from .refits import Batching, Fit, Refits, keep, supervised
 
 
 class CrossValidation(Result):
@@ -74,6 +74,7 @@ def cross_validate(
     method: str = "predict",
     sample_weight: Any = None,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = False,
 ) -> CrossValidation:
     """Estimate the prediction error of `fit(X, y, sample_weight=...)` (ESL 7.10).
@@ -92,7 +93,7 @@ def cross_validate(
     class codes as `y` if the labels are text, or if `method` is not "predict".
 
     `mean_loss` weights each fold by its rows, and is differentiable in the data and in
-    whatever `fit` closes over. `batch_size` and `progress` are as in `batched`.
+    whatever `fit` closes over. `batch_size`, `mesh` and `progress` are as in `batched`.
 
     >>> fit = functools.partial(esl.ridge, alpha=1.0)
     >>> cv = esl.cross_validate(fit, X, y, folds=5)
@@ -101,7 +102,8 @@ def cross_validate(
     """
     refits = supervised("cross_validate", fit, X, y, sample_weight)
     split = Split.of(refits, folds, key, n_folds, stratify, groups, forward, gap)
-    return refits.reported(split.validate(refits, loss, method, batch_size, progress))
+    batching = Batching(batch_size, mesh, progress)
+    return refits.reported(split.validate(refits, loss, method, batching))
 
 
 class _Layout(NamedTuple):
@@ -143,12 +145,7 @@ class Split:
         return cls(_lay_out(split, refits.weight, gap), split.forward)
 
     def validate(
-        self,
-        refits: Refits,
-        loss: Loss,
-        method: str = "predict",
-        batch_size: int | None = None,
-        progress: bool = False,
+        self, refits: Refits, loss: Loss, method: str, batching: Batching
     ) -> CrossValidation:
         """The cross-validation, with no warning or error for what failed."""
         ids, rows, place, start, _ = self.layout
@@ -173,9 +170,7 @@ class Split:
             return _Fold(*scores, test.weight.sum(), test.status, labels)
 
         with full_precision():
-            assessed = batched(assess, 0, batch_size, progress=progress)(
-                np.arange(len(rows)), rows, start
-            )
+            assessed = batching.map(assess, np.arange(len(rows)), rows, start)
         return _collect(assessed, self.layout)
 
 

@@ -9,15 +9,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
+from tqdm.auto import tqdm
 
 from .._core.arrays import as_array
-from .._core.batching import batched
 from .._core.settings import choice, switch
 from .._core.status import Status, is_traced, report, worst
 from .cross_validation import Split
 from .losses import Loss
-from .refits import Fit, Refits, supervised, unless_too_few, warn_of_failures
+from .refits import Batching, Fit, Refits, supervised, unless_too_few, warn_of_failures
 from .selected import Selected
 
 _SIMPLEST = ("largest", "smallest", "first", "last")
@@ -163,6 +164,7 @@ def grid_search(
     method: str = "predict",
     sample_weight: Any = None,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = False,
 ) -> GridSearch:
     """Cross-validate `fit` at every combination of the values in `grid` (ESL 7.10).
@@ -170,7 +172,8 @@ def grid_search(
     `grid` maps keyword arguments of `fit` to sequences. Floats are continuous: they run
     as one compiled batch, `batch_size` candidates at a time. Other values, and those
     named in `static`, are passed one by one. All candidates share the same folds; the
-    fold and loss arguments are those of `cross_validate`.
+    fold and loss arguments are those of `cross_validate`. A `mesh` shares out the
+    continuous candidates, or the folds if there are none.
 
     `one_se` picks the simplest candidate within one standard error of the best. It says
     which end of an axis is simplest: "largest", "smallest", "first" or "last", with
@@ -187,23 +190,26 @@ def grid_search(
     table, refit = Grid.of(grid, static), switch("refit", refit)
     ranks = None if one_se is None else table.complexity(one_se)
 
-    def losses(params: dict[str, Any], members: int | None = None) -> tuple[Array, ...]:
-        cv = split.validate(refits.at(params), loss, method, members)
+    def losses(params: dict[str, Any], batching: Batching) -> tuple[Array, ...]:
+        cv = split.validate(refits.at(params), loss, method, batching)
         if cv.mean_loss.ndim:
             raise ValueError("For a fit that gives a path, use cross_validate.")
         return cv.mean_loss, cv.std_error, cv.fold_loss, cv.status
 
     def sweep(fixed: dict[str, Any]) -> tuple[Array, ...]:
+        batching = Batching(batch_size, mesh, progress and not table.static)
         if not table.continuous:
-            return losses(fixed, batch_size)
-        return batched(
-            lambda params: losses(fixed | params), 0, batch_size, progress=progress
-        )(_product(table.continuous))
+            return losses(fixed, batching)
+        return batching.map(
+            lambda params: losses(fixed | params, Batching()),
+            _product(table.continuous),
+        )
 
     names = [name for name, _ in table.static]
+    combinations = list(itertools.product(*dict(table.static).values()))
     parts = [
         sweep(dict(zip(names, values, strict=True)))
-        for values in itertools.product(*dict(table.static).values())
+        for values in tqdm(combinations, disable=not (progress and table.static))
     ]
     computed = [table.names.index(name) for name in (*names, *sorted(table.continuous))]
     arrays = _assemble(parts, table.shape, tuple(computed))

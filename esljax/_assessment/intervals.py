@@ -10,12 +10,11 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._core.batching import batched
 from .._core.linalg import divide, full_precision
 from .._core.moments import centered, root_mean_square
 from .._core.settings import Setting
 from .._core.status import Status, is_traced, warn
-from .refits import Refits, keep
+from .refits import Batching, Refits, keep
 from .resamples import live_groups
 
 METHODS = ("percentile", "basic", "bca")
@@ -74,7 +73,7 @@ def jackknife_acceleration(
     refits: Refits,
     measured: Callable[[Any], tuple[PyTree, Array]],
     groups: Any,
-    batch_size: int | None,
+    batching: Batching,
 ) -> PyTree:
     """A sixth of the skewness of the influence of each repeat, or of each group."""
     weight, n = refits.weight, len(refits.weight)
@@ -88,7 +87,7 @@ def jackknife_acceleration(
     def without(unit: Array) -> tuple[PyTree, Array]:
         return measured(refits(jnp.where(unit == codes, left, weight)))
 
-    values, statuses = batched(without, 0, batch_size)(np.arange(count))
+    values, statuses = batching.map(without, np.arange(count))
     failed = (statuses != Status.OK.value) & (units > 0)
     if not is_traced(failed) and failed.any():
         warn(

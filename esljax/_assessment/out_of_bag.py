@@ -21,7 +21,7 @@ from .losses import (
     score,
     weighted_mean,
 )
-from .refits import Refits, keep, require_one_model
+from .refits import Batching, Refits, keep, require_one_model
 
 _IN_BAG = 0.632
 # Resamples are summed in blocks whose losses have at most this many entries.
@@ -45,8 +45,7 @@ def with_out_of_bag(
     measured: Callable[[Any], Any],
     keys: Array,
     loss: Loss,
-    batch_size: int | None,
-    progress: bool,
+    batching: Batching,
 ) -> tuple[Any, BootstrapError]:
     """What is measured on each resample, and the errors on the rows that each left out."""
     require_one_model("out_of_bag", model)
@@ -61,7 +60,7 @@ def with_out_of_bag(
         return measured(refitted), out, score(refitted, rows.X, rows.target, loss)[0]
 
     def block(keys: Array) -> tuple[Any, Array]:
-        kept, out, values = batched(resample, 0, batch_size, progress=progress)(keys)
+        kept, out, values = batching.map(resample, keys)
         return kept, _tally(out, values)
 
     count = math.ceil(len(keys) / max(_BLOCK_ENTRIES // len(rows.X), 1))

@@ -20,6 +20,7 @@ from .cross_validation import Split
 from .folds import row_codes
 from .losses import Loss, Scored, is_classifier, mean_loss, targets
 from .refits import (
+    Batching,
     Fit,
     Refits,
     Statistic,
@@ -100,7 +101,7 @@ def permutation_test(
 
     def measured(data: Refits) -> tuple[PyTree, Array]:
         if split is not None:
-            cv = split.validate(data, loss)
+            cv = split.validate(data, loss, "predict", Batching())
             return cv.mean_loss, cv.status
         if statistic is not None:
             refitted = (data if data.X is not refits.X else data.named())(data.weight)

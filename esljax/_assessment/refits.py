@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.arrays import as_array
+from .._core.batching import batched
 from .._core.data import Sample, require_rows, unlabelled_sample
 from .._core.linalg import divide, full_precision
 from .._core.moments import centered, root_mean_square
@@ -20,6 +22,23 @@ from .._core.status import Result, ResultT, Status, is_traced, report, warn
 
 Fit = Callable[..., Any]
 Statistic = Callable[[Any], PyTree] | None
+
+
+class Batching(NamedTuple):
+    """How refits are run, in the terms of `batched`."""
+
+    batch_size: int | None = None
+    mesh: Mesh | None = None
+    progress: bool = False
+
+    def map(self, function: Callable[..., Any], *members: PyTree) -> Any:
+        """`function` of each member. Every device gets all the outputs, to pool them."""
+        outputs = batched(
+            function, 0, self.batch_size, mesh=self.mesh, progress=self.progress
+        )(*members)
+        if self.mesh is None:
+            return outputs
+        return jax.device_put(outputs, NamedSharding(self.mesh, PartitionSpec()))
 
 
 @dataclasses.dataclass(frozen=True)

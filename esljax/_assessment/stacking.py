@@ -23,6 +23,7 @@ from .ensemble import (
 from .folds import FOLD_ADVICE
 from .losses import Scored, has_probabilities, is_classifier, labels_of
 from .refits import (
+    Batching,
     Fit,
     keep,
     require_one_model,
@@ -99,7 +100,7 @@ def stack(
     for refits, model in zip(each, models, strict=True):
         require_one_model("stack", model)
         method = "predict_proba" if has_probabilities(model) else "predict"
-        cv = split.validate(refits, None, method, batch_size)
+        cv = split.validate(refits, None, method, Batching(batch_size))
         voted = cv.labels is not None
         held_out.append(
             votes(cv.held_out, fields["n_classes"], data.X.dtype)

@@ -25,7 +25,7 @@ from .losses import (
     score,
     weighted_mean,
 )
-from .refits import Fit, Refits, require_one_model, supervised, unless_too_few
+from .refits import Batching, Fit, Refits, require_one_model, supervised, unless_too_few
 from .selected import Selected
 
 # Gradients in a logarithm fade fast, so Adam must soon forget the early ones.
@@ -104,7 +104,7 @@ def tune(
         split = Split.of(refits, count, key, n_folds, stratify, groups, forward, gap)
 
         def objective(params: PyTree) -> tuple[Array, Array]:
-            cv = split.validate(refits.at(params), loss, method, batch_size)
+            cv = split.validate(refits.at(params), loss, method, Batching(batch_size))
             return cv.mean_loss, cv.status
 
     else:
