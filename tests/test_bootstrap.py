@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 import statsmodels.api as sm
@@ -138,6 +139,17 @@ def test_parametric_bootstrap_draws_labels():
     share = np.average(labels == "low", weights=weight)
     assert_allclose(boot.samples.mean(), share, atol=0.01)
     assert_allclose(boot.std_error, (share * (1 - share) / 60) ** 0.5, rtol=0.07)
+
+
+def test_statistic_matches_columns_by_name_where_rows_are_rearranged():
+    frame = pd.DataFrame(X, columns=list("abc"))
+
+    def both(model):
+        return [model.predict_proba(rows) for rows in (frame[["c", "a", "b"]], X)]
+
+    arguments = esl.naive_bayes, frame, labels, KEY, 4, both
+    assert_allclose(*esl.bootstrap(*arguments, method="parametric").samples)
+    assert_allclose(*esl.permutation_test(*arguments).null)
 
 
 def test_intervals_match_scipy_on_the_same_samples():

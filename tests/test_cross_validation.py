@@ -16,6 +16,7 @@ from sklearn.model_selection import (
     cross_val_predict,
     cross_val_score,
 )
+from sklearn.neighbors import KernelDensity
 
 import esljax as esl
 
@@ -149,12 +150,26 @@ def test_path_matches_cv_glmnet():
 def test_weights_count_repeats_and_zero_hides_nan():
     weight, ids = np.arange(40.0) % 3, np.arange(40) // 10
     holes = np.where(weight[:, None] > 0, X, np.nan), np.where(weight > 0, y, np.nan)
-    cv = esl.cross_validate(RIDGE, *holes, ids, sample_weight=weight)
+    folds = np.where(weight > 0, ids, np.nan)
+    cv = esl.cross_validate(RIDGE, *holes, folds, sample_weight=weight)
     expected = looped(X, y, ids, weight)
     assert_allclose(cv.predictions, expected)
     assert_allclose(
         cv.mean_loss, np.nansum(weight * (y - expected) ** 2) / weight.sum()
     )
+
+
+def test_a_density_is_scored_by_its_held_out_likelihood():
+    cv = esl.cross_validate(partial(esl.kernel_density, bandwidth=0.7), X, None, 4)
+    totals = cross_val_score(KernelDensity(bandwidth=0.7), X, cv=4)
+    assert_allclose(cv.fold_loss, -totals / 10)
+    assert_allclose(cv.predictions.sum(), totals.sum())
+
+
+@pytest.mark.parametrize("unit", [1e-100, 1e100])
+def test_standard_error_needs_no_fourth_power_of_the_units(unit):
+    plain, scaled = (esl.cross_validate(RIDGE, X, u * y, folds=4) for u in (1, unit))
+    assert_allclose(scaled.std_error, unit**2 * plain.std_error)
 
 
 def test_failed_fold_makes_the_mean_nan():
@@ -238,6 +253,9 @@ def test_batch_size_changes_nothing():
         ({"forward": True, "key": KEY}, "keep their order"),
         ({"gap": 1}, "only with forward"),
         ({"fit": "ridge"}, "fit must be a function"),
+        ({"fit": partial(RIDGE, sample_weight=np.ones(40))}, "sample_weight fixed"),
+        ({"fit": lambda X, y, sample_weight: X}, "a model with a status"),
+        ({"fit": lambda X, sample_weight: RIDGE(X, y), "y": None}, "log_density"),
     ],
 )
 def test_bad_input_is_named(change, message):

@@ -165,6 +165,16 @@ def test_predictions_that_cannot_be_estimated_are_nan():
     close(bands.pred_high[2:], expected.conf_int(obs=True, alpha=0.2)[:, 1])
 
 
+def test_a_pipeline_is_summarised_on_its_features():
+    X, y = made_up()
+    model = esl.pipeline(esl.standardize, esl.ols)(X, y, sample_weight=ONES)
+    expected = peer((X - X.mean(axis=0)) / X.std(axis=0), y)
+    table = esl.summary(model, X, y, sample_weight=ONES)
+    close(columns(table), peer_columns(expected))
+    bands = esl.predict_interval(model, X, y, X, sample_weight=ONES)
+    close(bands.std_error, expected.get_prediction().se_mean)
+
+
 def test_diagnostics_describe_one_repeat():
     (X, y), w = made_up(), repeats()
     rows, expected = infer(esl.diagnostics, X, y, w=w), peer(X, y, w).get_influence()

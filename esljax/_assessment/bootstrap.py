@@ -12,12 +12,12 @@ from .._core.linalg import full_precision
 from .._core.model import fill
 from .._core.settings import choice, fraction, random_key, size, switch
 from .._core.status import Result, Status, flag, is_traced, report, worst
+from .batching import Batching, takes_mesh
 from .folds import row_codes
 from .intervals import METHODS, interval, jackknife_acceleration
 from .losses import Loss
 from .out_of_bag import BootstrapError, with_out_of_bag
 from .refits import (
-    Batching,
     Fit,
     Refits,
     Statistic,
@@ -70,6 +70,7 @@ class Bootstrap(Result):
         )
 
 
+@takes_mesh
 def bootstrap(
     fit: Fit,
     X: Any,

@@ -15,6 +15,7 @@ from .._core.path import Path
 from .._core.settings import Setting, nonnegative, positive
 from .._core.status import Result, Status, flag, report, worst
 from .degrees_of_freedom import degrees_of_freedom
+from .diagonal import require_affordable
 from .losses import Scored, checked_sample, is_classifier, mean_loss
 from .refits import supervised
 
@@ -77,6 +78,8 @@ def information_criteria(
         error = _training_error(model, rows)
     status = worst(model.status, rows.status)
     if df is None:
+        remedy = 'Pass df, as from degrees_of_freedom(method="probes").'
+        require_affordable(rows.target.size, remedy)
         found = degrees_of_freedom(
             fit, X, y, full_output=True, sample_weight=sample_weight
         )

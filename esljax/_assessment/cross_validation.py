@@ -14,13 +14,14 @@ from .._core.labels import NO_CLASS, Labels
 from .._core.linalg import full_precision
 from .._core.path import Path
 from .._core.settings import size
-from .._core.status import Result, Status, is_traced, worst
-from .folds import FOLD_ADVICE, Folds, arranged, checked_folds, pool_folds
+from .._core.status import Status, is_traced, worst
+from .batching import Batching, takes_mesh
+from .folds import Folds, HeldOut, arranged, checked_folds, pool_folds
 from .losses import Loss, Scored, cleaned, labels_of, score, targets, weighted_mean
-from .refits import Batching, Fit, Refits, keep, supervised
+from .refits import Fit, Refits, keep
 
 
-class CrossValidation(Result):
+class CrossValidation(HeldOut):
     """Held-out losses. A failed fold has a NaN loss, and makes `mean_loss` NaN.
 
     For a path, the losses have a last axis, and the predictions a first axis, of steps.
@@ -49,7 +50,7 @@ class CrossValidation(Result):
         return np.array([*self.labels.values, None], object)[np.asarray(self.held_out)]
 
     def _advice(self, status: Status) -> str:
-        advice = FOLD_ADVICE if status == Status.NOT_FINITE else super()._advice(status)
+        advice = super()._advice(status)
         failed = np.nonzero(np.asarray(self.fold_status) == status)[self.status.ndim]
         return (
             f"in folds {np.unique(failed).tolist()}: {advice}"
@@ -58,6 +59,7 @@ class CrossValidation(Result):
         )
 
 
+@takes_mesh
 def cross_validate(
     fit: Fit,
     X: Any,
@@ -90,7 +92,8 @@ def cross_validate(
     "error_rate" (the default), "log_loss" or "brier_score" for a classifier; or a
     function `loss(y, predicted)` with a value per row. `method` names the classifier's
     output that such a function gets and that `predictions` holds. The function gets
-    class codes as `y` if the labels are text, or if `method` is not "predict".
+    class codes as `y` if the labels are text, or if `method` is not "predict". With
+    `y=None` the fit must be a density, and the loss is minus its `log_density`.
 
     `mean_loss` weights each fold by its rows, and is differentiable in the data and in
     whatever `fit` closes over. `batch_size`, `mesh` and `progress` are as in `batched`.
@@ -100,7 +103,7 @@ def cross_validate(
     >>> cv.fold_loss.shape, cv.predictions.shape
     ((5,), (100,))
     """
-    refits = supervised("cross_validate", fit, X, y, sample_weight)
+    refits = Refits.of(fit, X, y, sample_weight)
     split = Split.of(refits, folds, key, n_folds, stratify, groups, forward, gap)
     batching = Batching(batch_size, mesh, progress)
     return refits.reported(split.validate(refits, loss, method, batching))
@@ -197,12 +200,15 @@ def _lay_out(folds: Folds, weight: Float[Array, "n"], gap: int) -> _Layout:
 
 
 @jax.jit
-def _gather(X: Array, target: Array, weight: Array, rows: Int[Array, "m"]) -> Scored:
+def _gather(
+    X: Array, target: Array | None, weight: Array, rows: Int[Array, "m"]
+) -> Scored:
     """The held-out rows. Padding has no weight."""
-    X, target, weight = (
-        a.at[rows].get(mode="fill", fill_value=0) for a in (X, target, weight)
+    return cleaned(
+        *jax.tree.map(
+            lambda a: a.at[rows].get(mode="fill", fill_value=0), (X, target, weight)
+        )
     )
-    return cleaned(X, target, weight)
 
 
 @jax.jit

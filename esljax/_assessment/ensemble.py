@@ -11,12 +11,12 @@ from jaxtyping import Array, Float, Int
 from .._core.data import Schema
 from .._core.labels import NO_CLASS
 from .._core.model import Model, ProbabilisticClassifier, Regressor
+from .._solvers.gaussians import log_weights
 from .losses import (
     has_probabilities,
     is_classifier,
     labels_of,
     log_probabilities,
-    safe_log,
 )
 from .refits import Refits, keep
 
@@ -55,7 +55,7 @@ class EnsembleClassifier(Ensemble, ProbabilisticClassifier):
     """A member without probabilities gives all of its share to the class it predicts."""
 
     def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
-        return safe_log(self._average(X))
+        return log_weights(self._average(X))
 
 
 def description(refits: Refits, member: Any) -> dict[str, Any]:

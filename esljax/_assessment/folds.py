@@ -14,8 +14,9 @@ from .._core.arrays import as_array, require
 from .._core.data import Sample, require_rows
 from .._core.labels import NO_CLASS, as_labels, distinct_codes, encode
 from .._core.linalg import divide, safe_sqrt
+from .._core.moments import root_mean_square
 from .._core.settings import random_key, size, switch
-from .._core.status import Status, flag, is_traced, worst
+from .._core.status import Result, Status, flag, is_traced, worst
 
 NO_FOLD = -1
 
@@ -121,13 +122,12 @@ def checked_folds(sample: Sample, folds: Any, key: Any, n_folds: int | None) -> 
                 "Traced folds must be integers 0..K-1, with n_folds=K given."
             )
         return Folds(ids, None, size("n_folds", n_folds, least=2), n)
-    names, codes = distinct_codes("folds", np.asarray(ids))
-    require("folds", ids, codes != NO_CLASS, "an id in every row")
-    if len(names) < 2:
+    codes = row_codes("folds", ids, sample)
+    if (count := int(codes.max()) + 1) < 2:
         raise ValueError("folds must hold at least two different ids.")
-    if n_folds is not None and len(names) > n_folds:
-        raise ValueError(f"n_folds is {n_folds}, but folds holds {len(names)} ids.")
-    return Folds(codes, None, len(names), min(_room_for_largest(codes), n))
+    if n_folds is not None and count > n_folds:
+        raise ValueError(f"n_folds is {n_folds}, but folds holds {count} ids.")
+    return Folds(codes, None, count, min(_room_for_largest(codes), n))
 
 
 def _room_for_largest(codes: np.ndarray) -> int:
@@ -219,11 +219,10 @@ def pool(
     undefined = (~finite.T & (share > 0)).T.any(axis=0)
     loss = jnp.where(finite, loss, 0)
     mean = jnp.tensordot(share, loss, 1)
-    variance = divide(
-        jnp.tensordot(share, (loss - mean) ** 2, 1), (count - 1).astype(loss.dtype)
-    )
+    spread = root_mean_square((loss - mean).reshape(len(loss), -1), share)
+    error = divide(spread, safe_sqrt((count - 1).astype(loss.dtype)))
     return Pooled(
-        *(jnp.where(undefined, jnp.nan, a) for a in (mean, safe_sqrt(variance)))
+        *(jnp.where(undefined, jnp.nan, a) for a in (mean, error.reshape(mean.shape)))
     )
 
 
@@ -240,7 +239,13 @@ def pool_folds(
     return pool(loss, weight, used.sum()), loss, status
 
 
-FOLD_ADVICE = (
-    "a held-out loss is not finite. A fold may hold all of a class, or lie outside "
-    "every window: shuffle the folds with key=, stratify them, or pass fold ids."
-)
+class HeldOut(Result):
+    """A result that rests on held-out losses."""
+
+    def _advice(self, status: Status) -> str:
+        if status != Status.NOT_FINITE:
+            return super()._advice(status)
+        return (
+            "a held-out loss is not finite. A fold may hold all of a class, or lie outside "
+            "every window: shuffle the folds with key=, stratify them, or pass fold ids."
+        )

@@ -14,12 +14,14 @@ from jaxtyping import Array, Float, Int
 from tqdm.auto import tqdm
 
 from .._core.arrays import as_array
+from .._core.selected import Selected
 from .._core.settings import choice, switch
 from .._core.status import Status, is_traced, report, worst
+from .batching import Batching, takes_mesh
 from .cross_validation import Split
+from .folds import HeldOut
 from .losses import Loss
-from .refits import Batching, Fit, Refits, supervised, unless_too_few, warn_of_failures
-from .selected import Selected
+from .refits import Fit, Refits, unless_too_few, warn_of_failures
 
 _SIMPLEST = ("largest", "smallest", "first", "last")
 
@@ -111,7 +113,7 @@ def _require_known(argument: str, names: Collection[str], known: Any) -> None:
         raise ValueError(f"{argument} names {unknown}, which grid does not have.")
 
 
-class GridSearch(Selected):
+class GridSearch(Selected, HeldOut):
     """The held-out loss of each candidate, and `model`, refitted at `params`.
 
     Arrays have an axis for each entry of the grid, in its order. A candidate for which
@@ -144,6 +146,7 @@ class GridSearch(Selected):
         return failed.reshape(*self.status.shape, -1).sum(axis=-1)
 
 
+@takes_mesh
 def grid_search(
     fit: Fit,
     X: Any,
@@ -185,7 +188,7 @@ def grid_search(
     >>> print(search.params["alpha"], search.mean_loss.shape)
     1.0 (3,)
     """
-    refits = supervised("grid_search", fit, X, y, sample_weight)
+    refits = Refits.of(fit, X, y, sample_weight)
     split = Split.of(refits, folds, key, n_folds, stratify, groups, forward, gap)
     table, refit = Grid.of(grid, static), switch("refit", refit)
     ranks = None if one_se is None else table.complexity(one_se)

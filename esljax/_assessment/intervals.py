@@ -14,7 +14,8 @@ from .._core.linalg import divide, full_precision
 from .._core.moments import centered, root_mean_square
 from .._core.settings import Setting
 from .._core.status import Status, is_traced, warn
-from .refits import Batching, Refits, keep
+from .batching import Batching
+from .refits import Refits, keep
 from .resamples import live_groups
 
 METHODS = ("percentile", "basic", "bca")

@@ -6,14 +6,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from .._core.arrays import as_numbers, cast
-from .._core.data import Sample, classification_sample, regression_sample
+from .._core.data import (
+    Sample,
+    classification_sample,
+    regression_sample,
+    unlabelled_sample,
+)
 from .._core.labels import NO_CLASS, Labels, as_labels, encode
 from .._core.linalg import divide
+from .._core.model import fill
 from .._core.settings import choice
 from .._core.status import Status, flag, worst
+from .._solvers.gaussians import log_weights
 from .refits import keep
 
 Loss = str | Callable[[Array, Array], Array] | None
@@ -30,6 +37,10 @@ def is_classifier(model: Any) -> bool:
     return hasattr(model, "classes")
 
 
+def is_density(model: Any) -> bool:
+    return hasattr(model, "log_density") and not hasattr(model, "predict")
+
+
 def has_probabilities(model: Any) -> bool:
     return hasattr(model, "predict_log_proba") or hasattr(model, "predict_proba")
 
@@ -43,13 +54,7 @@ def log_probabilities(model: Any, X: Array) -> Float[Array, "m K"]:
         return model.predict_log_proba(X)
     if not has_probabilities(model):
         raise ValueError("This loss needs a classifier with probabilities.")
-    return safe_log(model.predict_proba(X))
-
-
-def safe_log(probability: Array) -> Array:
-    """The logarithm, with a zero gradient at zero."""
-    zero = probability == 0
-    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, probability)))
+    return log_weights(model.predict_proba(X))
 
 
 class Scored(NamedTuple):
@@ -67,39 +72,51 @@ class Scored(NamedTuple):
 
 def checked_sample(model: Any, X: Any, y: Any, sample_weight: Any) -> Sample:
     """Rows that no fit will check. Bad concrete values raise."""
-    sample = (
-        classification_sample(X, y, sample_weight, model.classes)
-        if is_classifier(model)
-        else regression_sample(X, y, sample_weight)
-    )
+    if is_classifier(model):
+        sample = classification_sample(X, y, sample_weight, model.classes)
+    elif is_density(model):
+        sample = unlabelled_sample(X, sample_weight)
+    else:
+        sample = regression_sample(X, y, sample_weight)
     sample.raise_if_bad()
     return sample
 
 
-def targets(model: Any, y: Any, dtype: np.dtype) -> Array:
-    """`y` as the model sees it: numbers, or codes into its classes."""
+def targets(model: Any, y: Any, dtype: np.dtype) -> Any:
+    """`y` as the model sees it: numbers, codes into its classes, or None for a density."""
+    if is_density(model):
+        return None
+    if y is None:
+        raise ValueError(
+            "Without y there is no loss, unless the model has a log_density."
+        )
     if is_classifier(model):
         return jnp.asarray(encode(as_labels(y), model.classes)[0])
     return jnp.asarray(cast(as_numbers("y", y), dtype))
 
 
-@jax.jit
-def cleaned(X: Array, target: Array, weight: Array) -> Scored:
-    is_code = jnp.issubdtype(target.dtype, jnp.integer)
-    known = target != NO_CLASS if is_code else jnp.isfinite(target)
-    good = (
-        jnp.isfinite(X).all(axis=1)
-        & known.reshape(len(X), -1).all(axis=1)
-        & jnp.isfinite(weight)
-        & (weight > 0)
-    )
-    rows = jnp.where(good, jnp.arange(len(X)), good.argmax())
+def with_stand_ins(
+    rows: PyTree, weight: Float[Array, "n"], known: Any = True
+) -> tuple[PyTree, Float[Array, "n"], Int[Array, ""]]:
+    """Rows that are bad or have no weight become weightless copies of a good one."""
+    good = known & jnp.isfinite(weight) & (weight > 0)
+    for leaf in jax.tree.leaves(rows):
+        good &= jnp.isfinite(leaf).reshape(len(leaf), -1).all(axis=1)
     status = worst(
         flag(Status.BAD_INPUT, ~good & (weight != 0)),
         flag(Status.TOO_FEW_ROWS, ~good.any()),
     )
-    X, target = (keep(good.any(), values[rows]) for values in (X, target))
-    return Scored(X, target, keep(good, weight), status)
+    index = jnp.where(good, jnp.arange(len(good)), good.argmax())
+    rows = fill(jax.tree.map(lambda leaf: leaf[index], rows), ~good.any(), 1)
+    return rows, keep(good, weight), status
+
+
+@jax.jit
+def cleaned(X: Array, target: Any, weight: Array) -> Scored:
+    is_code = target is not None and jnp.issubdtype(target.dtype, jnp.integer)
+    known = target != NO_CLASS if is_code else True
+    (X, target), weight, status = with_stand_ins((X, target), weight, known)
+    return Scored(X, target, weight, status)
 
 
 def score(
@@ -111,10 +128,14 @@ def score(
 ) -> tuple[Float[Array, "m"], Array]:
     """Each row's loss, averaged over responses, and the output of `method`.
 
-    For a classifier, "predict" gives class codes.
+    For a classifier, "predict" gives class codes, and for a density its logarithm.
     """
     if choice("method", method, _METHODS) != "predict" and not hasattr(model, method):
         raise ValueError(f"This model has no {method}.")
+    if is_density(model):
+        choice("loss", loss or "log_loss", ("log_loss",))
+        log_density = model.log_density(X)
+        return -log_density.astype(X.dtype), log_density
     if not is_classifier(model):
         predicted = model.predict(X)
         return regression_loss(loss, target, predicted).astype(X.dtype), predicted

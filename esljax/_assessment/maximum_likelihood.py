@@ -30,6 +30,7 @@ from .._core.settings import Setting, choice, stopping
 from .._core.status import Result, Status, flag, is_traced, report, worst
 from .._core.tiling import n_bytes, tile_size
 from .._solvers.likelihood import MeanLoss, Solution, first_order, flattens_out, newton
+from .losses import with_stand_ins
 
 _MOST_PARAMETERS = 5000
 _FEWEST_TILED_ROWS = 256
@@ -178,20 +179,6 @@ def _checked_data(data: PyTree, sample_weight: Any) -> tuple[PyTree, Any]:
     return _arrays("data", rows, widened), weight
 
 
-def _cleaned(rows: PyTree, weight: Array) -> tuple[PyTree, Array, Array]:
-    """Rows that are bad or have no weight become copies of a good one."""
-    good = jnp.isfinite(weight) & (weight > 0)
-    for leaf in jax.tree.leaves(rows):
-        good &= jnp.isfinite(leaf).reshape(len(leaf), -1).all(axis=1)
-    status = worst(
-        flag(Status.BAD_INPUT, ~good & (weight != 0)),
-        flag(Status.TOO_FEW_ROWS, ~good.any()),
-    )
-    index = jnp.where(good, jnp.arange(len(good)), good.argmax())
-    rows = fill(jax.tree.map(lambda leaf: leaf[index], rows), ~good.any(), 1)
-    return rows, jnp.where(good, weight, 0), status
-
-
 @eqx.filter_jit
 def _fit(
     log_density: LogDensity,
@@ -202,7 +189,7 @@ def _fit(
     optimizer: optax.GradientTransformation | None,
     sandwich: bool,
 ) -> MaximumLikelihood:
-    rows, weight, status = _cleaned(data, weight)
+    rows, weight, status = with_stand_ins(data, weight)
     start, unravel = ravel_pytree(lax.stop_gradient(init))
     (tol, valid), (max_iter, bounded) = (limit.cleaned(start.dtype) for limit in limits)
     usable = valid & bounded & jnp.isfinite(start).all()

@@ -13,6 +13,7 @@ from .._core.batching import batched
 from .._core.linalg import divide, full_precision
 from .._core.moments import centered
 from .._core.status import Status, is_traced
+from .batching import Batching
 from .losses import (
     Loss,
     Scored,
@@ -21,7 +22,7 @@ from .losses import (
     score,
     weighted_mean,
 )
-from .refits import Batching, Refits, keep, require_one_model
+from .refits import Refits, keep, require_one_model
 
 _IN_BAG = 0.632
 # Resamples are summed in blocks whose losses have at most this many entries.

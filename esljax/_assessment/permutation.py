@@ -16,11 +16,11 @@ from .._core.linalg import eps, full_precision
 from .._core.model import fill
 from .._core.settings import choice, random_key, size
 from .._core.status import Result, Status, flag, is_traced, report, worst
+from .batching import Batching
 from .cross_validation import Split
 from .folds import row_codes
 from .losses import Loss, Scored, is_classifier, mean_loss, targets
 from .refits import (
-    Batching,
     Fit,
     Refits,
     Statistic,
@@ -90,6 +90,7 @@ def permutation_test(
     default = "less" if statistic is None else "two-sided"
     alternative = choice("alternative", alternative or default, _ALTERNATIVES)
     model = refits.on_all_rows()
+    with_names = functools.partial(refits.name_like, model)
     within = None if within is None else row_codes("within", within, refits.sample)
     if (rows := _repeats(refits)) is not None:
         refits = Refits.of(fit, refits.X[rows], refits.y[rows], None)
@@ -103,10 +104,11 @@ def permutation_test(
         if split is not None:
             cv = split.validate(data, loss, "predict", Batching())
             return cv.mean_loss, cv.status
-        if statistic is not None:
-            refitted = (data if data.X is not refits.X else data.named())(data.weight)
-            return measure(refitted, statistic, data.X.dtype), refitted.status
         refitted = data(data.weight)
+        if statistic is not None:
+            return measure(
+                with_names(refitted), statistic, data.X.dtype
+            ), refitted.status
         scored = Scored.of(refitted, data.X, data.y, data.weight)
         return mean_loss(refitted, scored, loss), refitted.status
 

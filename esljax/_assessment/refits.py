@@ -3,17 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.arrays import as_array
-from .._core.batching import batched
 from .._core.data import Sample, require_rows, unlabelled_sample
 from .._core.linalg import divide, full_precision
 from .._core.moments import centered, root_mean_square
@@ -22,23 +20,6 @@ from .._core.status import Result, ResultT, Status, is_traced, report, warn
 
 Fit = Callable[..., Any]
 Statistic = Callable[[Any], PyTree] | None
-
-
-class Batching(NamedTuple):
-    """How refits are run, in the terms of `batched`."""
-
-    batch_size: int | None = None
-    mesh: Mesh | None = None
-    progress: bool = False
-
-    def map(self, function: Callable[..., Any], *members: PyTree) -> Any:
-        """`function` of each member. Every device gets all the outputs, to pool them."""
-        outputs = batched(
-            function, 0, self.batch_size, mesh=self.mesh, progress=self.progress
-        )(*members)
-        if self.mesh is None:
-            return outputs
-        return jax.device_put(outputs, NamedSharding(self.mesh, PartitionSpec()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +32,7 @@ class Refits:
     y: Any
     weight: Float[Array, "n"]
     given: tuple[Any, ...]
+    by_name: bool = False
 
     @classmethod
     def of(cls, fit: Fit, X: Any, y: Any, sample_weight: Any) -> "Refits":
@@ -59,10 +41,13 @@ class Refits:
                 f"fit must be a function such as esljax.ridge, not {type(fit).__name__}. "
                 "Fix its hyperparameters with functools.partial."
             )
-        sample, given = (
-            unlabelled_sample(X, sample_weight),
-            (X,) if y is None else (X, y),
-        )
+        if getattr(fit, "keywords", {}).get("sample_weight") is not None:
+            raise ValueError(
+                "fit has sample_weight fixed, but each refit sets its own. Pass the "
+                "weights to this function instead."
+            )
+        sample = unlabelled_sample(X, sample_weight)
+        given = (X,) if y is None else (X, y)
         if y is not None:
             y = as_array("y", y)
             require_rows("y", y, sample)
@@ -77,12 +62,23 @@ class Refits:
     def __call__(self, weight: Float[Array, "n"], y: Any = None) -> Any:
         """The model under these weights, on another response if one is given."""
         y = self.y if y is None else y
-        return self.fit(self.X, *(() if y is None else (y,)), sample_weight=weight)
+        X = self.given[0] if self.by_name else self.X
+        return self.on(X, *(() if y is None else (y,)), weight=weight)
 
     def on_all_rows(self) -> Any:
         """The fit as the user would call it, which names any bad concrete value."""
         weight = self.weight if self.sample.weight is None else self.sample.weight
-        return self.fit(*self.given, sample_weight=weight)
+        return self.on(*self.given, weight=weight)
+
+    def on(self, *data: Any, weight: Any) -> Any:
+        """The model of any rows."""
+        model = self.fit(*data, sample_weight=weight)
+        if not hasattr(model, "status"):
+            raise ValueError(
+                f"fit gave a {type(model).__name__}, but must give a model with a status, "
+                "such as an equinox.Module whose status is 0 on success."
+            )
+        return model
 
     def at(self, params: Mapping[str, Any]) -> "Refits":
         """The same data, with these keyword arguments fixed in the fit."""
@@ -90,11 +86,14 @@ class Refits:
 
     def named(self) -> "Refits":
         """Refits that see a frame as given, so that a statistic can use its names."""
+        is_frame = self.sample.schema.feature_names is not None
+        return dataclasses.replace(self, by_name=is_frame)
+
+    def name_like(self, reference: Any, model: Any) -> Any:
+        """`model`, fitted on rearranged rows, with the column names of `reference`."""
         if self.sample.schema.feature_names is None:
-            return self
-        return dataclasses.replace(
-            self, fit=lambda _, *y, **options: self.fit(self.given[0], *y, **options)
-        )
+            return model
+        return jax.tree.unflatten(jax.tree.structure(reference), jax.tree.leaves(model))
 
     def reported(self, result: ResultT) -> ResultT:
         """Raise if concrete data were bad, and warn of any other failure."""

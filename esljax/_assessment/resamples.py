@@ -38,6 +38,13 @@ def _draw(key: Array, ones: Float[Array, "n"]) -> Float[Array, "n"]:
     return jnp.zeros_like(ones).at[rows].add(1)
 
 
+def _draw_rows(key: Array, share: Float[Array, "n"]) -> Int[Array, "n"]:
+    """n rows by their shares. Summed in float32, a million would be visibly uneven."""
+    ends = jnp.cumsum(jnp.round(share * 2**30).astype(jnp.int32))
+    draws = jax.random.randint(key, share.shape, 0, ends[-1], jnp.int32)
+    return jnp.searchsorted(ends, draws, side="right")
+
+
 @jax.jit
 def _draw_weighted(key: Array, weight: Float[Array, "n"]) -> Float[Array, "n"]:
     """Multinomial counts of the repeats. Invalid weights pass through, for the fit to flag."""
@@ -48,7 +55,7 @@ def _draw_weighted(key: Array, weight: Float[Array, "n"]) -> Float[Array, "n"]:
 
     def by_repeats() -> Array:
         def draw_n(round_: Array, counts: Array) -> Array:
-            rows = jax.random.choice(jax.random.fold_in(key, round_), n, (n,), p=share)
+            rows = _draw_rows(jax.random.fold_in(key, round_), share)
             return counts.at[rows].add(
                 (round_ * n + jnp.arange(n) < total).astype(counts.dtype)
             )
@@ -119,8 +126,8 @@ def simulator(refits: Refits, model: Any, parametric: bool) -> Callable[[Array],
     # labels stay concrete, and may be of any type.
     log_proba, classes = log_probabilities(model, rows.X), np.asarray(model.classes)
     X, y = jnp.repeat(rows.X, len(classes), axis=0), np.tile(classes, len(rows.X))
-    return lambda key: refits.fit(
-        X, y, sample_weight=_draw_classes(key, log_proba, rows.weight)
+    return lambda key: refits.name_like(
+        model, refits.on(X, y, weight=_draw_classes(key, log_proba, rows.weight))
     )
 
 
@@ -140,8 +147,7 @@ def _plus_noise(fitted: Array, noise: Array, weight: Float[Array, "n"]) -> Array
 def _draw_residuals(
     key: Array, fitted: Array, residuals: Array, weight: Array
 ) -> Array:
-    share = lax.stop_gradient(divide(weight, weight.sum()))
-    rows = jax.random.choice(key, len(weight), weight.shape, p=share)
+    rows = _draw_rows(key, lax.stop_gradient(divide(weight, weight.sum())))
     return _plus_noise(fitted, residuals[rows], weight)
 
 

@@ -11,6 +11,7 @@ from .._core.linalg import divide, full_precision
 from .._core.model import fill
 from .._core.status import Status, flag, report, worst
 from .._solvers.simplex import least_on_simplex
+from .batching import Batching
 from .cross_validation import Split
 from .ensemble import (
     Ensemble,
@@ -20,10 +21,9 @@ from .ensemble import (
     description,
     votes,
 )
-from .folds import FOLD_ADVICE
+from .folds import HeldOut
 from .losses import Scored, has_probabilities, is_classifier, labels_of
 from .refits import (
-    Batching,
     Fit,
     keep,
     require_one_model,
@@ -33,7 +33,7 @@ from .refits import (
 )
 
 
-class Stacked(Ensemble):
+class Stacked(Ensemble, HeldOut):
     """`models` holds each fit on all rows. `member_loss` is each one's held-out loss."""
 
     weights: Float[Array, "members"]
@@ -46,9 +46,6 @@ class Stacked(Ensemble):
         return jnp.where(
             jnp.isnan(values).any(axis=0) | ~self.weights.any(), jnp.nan, mean
         )
-
-    def _advice(self, status: Status) -> str:
-        return FOLD_ADVICE if status == Status.NOT_FINITE else super()._advice(status)
 
 
 class StackedRegressor(Stacked, EnsembleRegressor):

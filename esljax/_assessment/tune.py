@@ -12,10 +12,13 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._core.arrays import as_matrix, as_numbers, cast, require
 from .._core.linalg import full_precision
+from .._core.selected import Selected
 from .._core.settings import size
 from .._core.status import Status, flag, is_traced, report, worst
 from .._core.tiling import select
+from .batching import Batching
 from .cross_validation import Split
+from .folds import HeldOut
 from .losses import (
     Loss,
     Scored,
@@ -25,8 +28,7 @@ from .losses import (
     score,
     weighted_mean,
 )
-from .refits import Batching, Fit, Refits, require_one_model, supervised, unless_too_few
-from .selected import Selected
+from .refits import Fit, Refits, require_one_model, unless_too_few
 
 # Gradients in a logarithm fade fast, so Adam must soon forget the early ones.
 _ADAM = optax.adam(0.1, b2=0.9)
@@ -42,7 +44,7 @@ class History(NamedTuple):
     status: Int[Array, "steps"]
 
 
-class Tuning(Selected):
+class Tuning(Selected, HeldOut):
     """The point of least held-out `loss` in `history`, and `model`, refitted at it."""
 
     params: PyTree
@@ -91,7 +93,7 @@ def tune(
     >>> print(tuned.params["alpha"] < 100, tuned.loss < tuned.history.loss[0])
     True True
     """
-    refits = supervised("tune", fit, X, y, sample_weight)
+    refits = Refits.of(fit, X, y, sample_weight)
     start, logged = _checked_start(init, positive, refits.X.dtype)
     optimizer = _ADAM if optimizer is None else optimizer
     if not isinstance(optimizer, optax.GradientTransformation):

@@ -5,18 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._core.arrays import Names
 from .._core.data import Data
-from .._core.status import Result, Status, worst
+from .._core.selected import Selected
+from .._core.status import worst
 from .._core.tiling import n_bytes, tile_size, tiled_vmap
-from .folds import FOLD_ADVICE, Folds, Pooled, pool_folds
+from .folds import Folds, HeldOut, Pooled, pool_folds
 
 
-class Tuned(Result):
+class Tuned(Selected, HeldOut):
     """The loss at each penalty, and the model refitted on all rows at the best.
 
     `alpha_1se` is the largest penalty within one standard error of the best. A penalty
@@ -28,50 +27,10 @@ class Tuned(Result):
     std_error: Float[Array, "steps *t"]
     alpha: Float[Array, "*t"]
     alpha_1se: Float[Array, "*t"]
-    model: Any
-
-    _parameters = ("model",)
-
-    @property
-    def coef(self) -> Array:
-        return self.model.coef
-
-    @property
-    def intercept(self) -> Array:
-        return self.model.intercept
-
-    @property
-    def feature_names(self) -> Names:
-        return self.model.feature_names
-
-    def __call__(self, x: Any) -> Array:
-        return self.model(x)
-
-    def predict(self, X: Any) -> Any:
-        return self.model.predict(X)
-
-    def _advice(self, status: Status) -> str:
-        return FOLD_ADVICE if status == Status.NOT_FINITE else super()._advice(status)
 
 
 class TunedClassifier(Tuned):
     """A tuned model with the methods of its classifier."""
-
-    @property
-    def classes(self) -> np.ndarray:
-        return self.model.classes
-
-    def predict_index(self, X: Any) -> Array:
-        return self.model.predict_index(X)
-
-    def decision_function(self, X: Any) -> Array:
-        return self.model.decision_function(X)
-
-    def predict_proba(self, X: Any) -> Array:
-        return self.model.predict_proba(X)
-
-    def predict_log_proba(self, X: Any) -> Array:
-        return self.model.predict_log_proba(X)
 
 
 def choose(

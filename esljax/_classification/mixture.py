@@ -164,8 +164,8 @@ class Controls(NamedTuple):
 def gaussian_mixture(
     X: Any,
     n_components: int,
-    *,
     key: Array | None = None,
+    *,
     covariance: str = "full",
     n_starts: int = 5,
     variance_floor: Any = 1e-6,

@@ -57,6 +57,14 @@ class SVMModel(Hyperplanes):
         support = jnp.where(own, scores, -scores) <= 1 + rounding
         return (support.T & (codes != NO_CLASS)).T
 
+    def _advice(self, status: Status) -> str:
+        if status != Status.NOT_CONVERGED:
+            return super()._advice(status)
+        return (
+            "not converged. If n_iter reached max_iter, raise that. Otherwise the margin is "
+            "too thin for this precision: lower C, standardise the columns, or use float64."
+        )
+
     def _planes(self, X: Float[Array, "m p"]) -> tuple[Array, Array]:
         """Each plane's own score, and how far the solver or rounding may have moved it."""
         size = 1 + jnp.abs(self.level) + jnp.abs(X - self.center) @ jnp.abs(self.coef)

@@ -13,6 +13,7 @@ from .._core.linalg import eps
 from .._core.model import with_schema
 from .._core.settings import Setting, bounded, choice
 from .._core.status import Result, Status, flag, is_traced
+from .._features.pipeline import PipelineModel
 from .._regression.least_squares import LeastSquaresModel
 
 _USE_BOOTSTRAP = (
@@ -38,10 +39,18 @@ class Inference(Result):
         return super()._advice(status)
 
 
+def after_steps(model: Any, X: Any) -> tuple[Any, Any]:
+    """A pipeline's last model, and its features. Steps never see y, so they select nothing."""
+    while isinstance(model, PipelineModel):
+        model, X = model.model, model.features(X)
+    return model, X
+
+
 def fitted_sample(
     model: Any, X: Any, y: Any, sample_weight: Any
 ) -> tuple[LeastSquaresModel | LogisticModel, Sample]:
     """Check that classical inference applies. The sample takes over the model's schema."""
+    model, X = after_steps(model, X)
     name = type(model).__name__
     if not isinstance(model, Result):
         raise ValueError(f"model must be a fit from ols or logistic, not {name}.")

@@ -11,7 +11,13 @@ from .._core.linalg import safe_sqrt
 from .._core.run import run
 from .._regression.least_squares import LeastSquaresModel
 from .gaussian import GaussianFit
-from .inputs import Inference, are_precisions, confidence_level, fitted_sample
+from .inputs import (
+    Inference,
+    after_steps,
+    are_precisions,
+    confidence_level,
+    fitted_sample,
+)
 
 
 class Intervals(Inference):
@@ -51,11 +57,12 @@ def predict_interval(
             "predict_interval takes an ols fit. For class probabilities, use "
             "esljax.bootstrap."
         )
+    last, X_new = after_steps(model, X_new)
     return run(
         _intervals,
         sample,
         bare,
-        model._rows(X_new),
+        last._rows(X_new),
         confidence_level(level),
         precisions=are_precisions(weighting),
     )

@@ -17,6 +17,7 @@ from .._core.settings import choice, size
 from .._core.sharding import partitioned
 from .._core.status import Status, flag, worst
 from .._core.tiling import map_tiles, only_if, tile_size, tiled_vmap
+from .._solvers.gaussians import log_weights
 from .neighbors_metric import METRICS
 from .neighbors_search import NO_ROW, Queries, prepare, ranking, search
 
@@ -177,9 +178,7 @@ class KNNClassifier(NeighborModel, ProbabilisticClassifier):
         return self._summarize(lambda _, *near: self._average(*near), X, self.k)
 
     def _contrasts(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
-        shares = self._output(X)
-        voted = shares > 0
-        return jnp.where(voted, jnp.log(jnp.where(voted, shares, 1)), -jnp.inf)
+        return log_weights(self._output(X))
 
     def predict_proba(self, X: Any) -> Float[Array, "m K"]:
         """Each class's share of the votes, in the order of `classes`."""

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.arrays import Names
 from .._core.data import Data, regression_sample
 from .._core.moments import root_mean_square
 from .._core.run import run
+from .._core.selected import Selected
 from .._core.settings import choice, positive, size
-from .._core.status import Result, Status, flag, worst
+from .._core.status import Status, flag, worst
 from .kernel_model import within_dtype
 from .kernels import Kernel, checked_kernel, kernel_deviation
 from .local_basis import checked_degree, n_terms
-from .smoother import KernelSmoother, fit_smoother
+from .smoother import fit_smoother
 from .spans import span_count
 from .windows import column_range
 
@@ -27,7 +27,7 @@ _NO_CANDIDATE = (
 )
 
 
-class BandwidthSelection(Result):
+class BandwidthSelection(Selected):
     """The score of each candidate width, and the smoother at the best.
 
     Either `bandwidths` and `bandwidth`, or `spans` and `span`, are None. A candidate
@@ -37,9 +37,6 @@ class BandwidthSelection(Result):
     bandwidths: Float[Array, "steps *p"] | None
     spans: Float[Array, "steps"] | None
     mean_loss: Float[Array, "steps"]
-    model: KernelSmoother
-
-    _parameters = ("model",)
 
     @property
     def bandwidth(self) -> Float[Array, "*p"] | None:
@@ -48,16 +45,6 @@ class BandwidthSelection(Result):
     @property
     def span(self) -> Float[Array, ""] | None:
         return self.model.span
-
-    @property
-    def feature_names(self) -> Names:
-        return self.model.feature_names
-
-    def __call__(self, x: Any) -> Array:
-        return self.model(x)
-
-    def predict(self, X: Any) -> Float[Array, "m *t"]:
-        return self.model.predict(X)
 
     def _advice(self, status: Status) -> str:
         return (
@@ -177,8 +164,8 @@ def _select(
     status = worst(flag(Status.TOO_FEW_ROWS, undefined.all()))
     return BandwidthSelection(
         status,
+        dataclasses.replace(base, status=status, bandwidth=bandwidth, span=span),
         bandwidths,
         spans,
         jnp.where(undefined, jnp.nan, loss * unit * unit),
-        dataclasses.replace(base, status=status, bandwidth=bandwidth, span=span),
     )

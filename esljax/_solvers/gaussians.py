@@ -15,8 +15,8 @@ from .._core.tiling import map_tiles, n_bytes, tile_size
 
 def log_weights(weights: Array) -> Array:
     """The logarithm, with a zero gradient where it is −inf."""
-    positive = weights > 0
-    return jnp.where(positive, jnp.log(jnp.where(positive, weights, 1)), -jnp.inf)
+    zero = weights == 0
+    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, weights)))
 
 
 def diagonals(matrices: Float[Array, "K p *p"]) -> Float[Array, "K p"]:

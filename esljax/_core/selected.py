@@ -4,19 +4,22 @@ from typing import Any
 
 from jaxtyping import Array
 
-from .._core.status import Result, Status
-from .folds import FOLD_ADVICE
+from .status import Result
 
 _FORWARDED = (
     "classes",
     "coef",
     "decision_function",
+    "density",
     "feature_names",
     "intercept",
+    "log_density",
+    "n_features",
     "predict",
     "predict_index",
     "predict_log_proba",
     "predict_proba",
+    "transform",
 )
 
 
@@ -33,7 +36,6 @@ class Selected(Result):
     def __getattr__(self, name: str) -> Any:
         if name not in _FORWARDED:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        if self.model is None:
+            raise AttributeError(f"{name} needs a model, but refit=False left none.")
         return getattr(self.model, name)
-
-    def _advice(self, status: Status) -> str:
-        return FOLD_ADVICE if status == Status.NOT_FINITE else super()._advice(status)

@@ -1,0 +1,72 @@
+"""How refits are run: so many at a time, and on which devices."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from .._core.batching import batched
+from .._core.status import is_traced
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Batching(NamedTuple):
+    """The arguments of `batched`."""
+
+    batch_size: int | None = None
+    mesh: Mesh | None = None
+    progress: bool = False
+
+    def map(self, function: Callable[..., Any], *members: PyTree) -> Any:
+        """`function` of each member. Every device gets all the outputs, to pool them."""
+        outputs = batched(
+            function, 0, self.batch_size, mesh=self.mesh, progress=self.progress
+        )(*members)
+        if self.mesh is None:
+            return outputs
+        # Inside jit, device_put would leave automatic axes to the compiler.
+        place = jax.reshard if self.mesh.explicit_axes else lax.with_sharding_constraint
+        return place(outputs, NamedSharding(self.mesh, PartitionSpec()))
+
+
+def takes_mesh(assess: Callable[P, T]) -> Callable[P, T]:
+    """Refits close over their data, which `shard_map` allows only off explicit axes."""
+
+    @functools.wraps(assess)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        if not isinstance(mesh := options.get("mesh"), Mesh):
+            return assess(*args, **options)
+        inputs = [*map(_unplaced, args)], _unplaced(options)
+        arrays, rest = eqx.partition(inputs, lambda leaf: isinstance(leaf, jax.Array))
+
+        def call(mesh: Mesh, arrays: PyTree) -> T:
+            args, options = eqx.combine(arrays, rest)
+            return assess(*args, **options | {"mesh": mesh})
+
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return call(mesh, arrays)
+        automatic = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        return jax.sharding.auto_axes(
+            functools.partial(call, automatic), out_sharding=PartitionSpec()
+        )(arrays)
+
+    return wrapped
+
+
+def _unplaced(value: Any) -> Any:
+    """Concrete arrays as NumPy's. A dict keeps its order, which a grid's axes follow."""
+    if isinstance(value, dict):
+        return collections.OrderedDict({k: _unplaced(v) for k, v in value.items()})
+    if not isinstance(value, jax.Array) or is_traced(value):
+        return value
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return value if is_key else np.asarray(value)
