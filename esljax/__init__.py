@@ -74,6 +74,7 @@ from ._regression.ridge import ridge_path as ridge_path
 from ._regression.subsets import backward_stepwise as backward_stepwise
 from ._regression.subsets import best_subset as best_subset
 from ._regression.subsets import forward_stepwise as forward_stepwise
+from ._streaming.moments import Moments as Moments
 
 if _typing.TYPE_CHECKING:
     from . import plot as plot

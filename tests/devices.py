@@ -94,6 +94,20 @@ def eager_fits(mesh):
         esl.ols(rows, *by_rows(mesh, spoiled), sample_weight=weights)
 
 
+def moments_of_sharded_rows(mesh):
+    rows, response, labels, weights = by_rows(mesh, X, y, y > 0, weight)
+    start = esl.Moments.empty(P)
+    add = jax.jit(esl.Moments.update).lower(
+        start, rows, response, sample_weight=weights
+    )
+    assert max(collectives(add.compile()))[0] <= N
+    model = start.update(rows, response, sample_weight=weights).ridge()
+    assert_allclose(model.coef, Ridge().fit(X, y, weight).coef_, atol=1e-9)
+    model = esl.Moments.of(rows, labels, classes=[False, True]).lda()
+    peer = LinearDiscriminantAnalysis(solver="lsqr").fit(X, y > 0)
+    assert_allclose(model.coef, peer.coef_[0] * (N - 2) / N, atol=1e-9)
+
+
 def gradient_over_sharded_rows(mesh):
     def first(alpha, rows, response):
         return esl.ridge(rows, response, alpha=alpha).coef.sum()

@@ -44,6 +44,7 @@ def slow(*values):
         slow("Explicit", "rows_stay_on_their_devices"),
         slow("Auto", "eager_fits"),
         slow("Explicit", "eager_fits"),
+        slow("Explicit", "moments_of_sharded_rows"),
         slow("Auto", "gradient_over_sharded_rows"),
         slow("Explicit", "gradient_over_sharded_rows"),
         slow("Auto", "members_over_devices"),

@@ -48,7 +48,7 @@ class ClassMoments(NamedTuple):
                 [jax.ops.segment_sum(part, codes, K) for part in (rows, jnp.abs(rows))]
             )
 
-        offsets, sizes = rough._sum(sums)
+        offsets, sizes = rough.sum(sums)
         within = lax.stop_gradient(sizes.max(axis=0))
         between = jnp.abs(anchors - anchors[0]).max(axis=0)
         scale = jnp.where(within > 0, within, jnp.where(between > 0, between, 1))
@@ -75,7 +75,7 @@ class ClassMoments(NamedTuple):
         deviations = (X - self.anchors[codes]) - self.offsets[codes]
         return mask_rows(weight > 0, deviations) / self.scale
 
-    def _sum(self, term: Callable[[Array, Array, Array], Array]) -> Array:
+    def sum(self, term: Callable[[Array, Array, Array], Array]) -> Array:
         """Add up `term(deviations, codes, weight)` over cache-sized tiles of rows."""
         return sum_tiles(
             lambda tile: term(self._deviations(*tile), *tile[1:]),
@@ -96,11 +96,11 @@ class ClassMoments(NamedTuple):
         return self.anchors[0], middle, mask_rows(self.present, means - middle)
 
     def pooled_scatter(self) -> Float[Array, "p p"]:
-        return self._sum(lambda rows, _, weight: _scatter(rows, weight))
+        return self.sum(lambda rows, _, weight: _scatter(rows, weight))
 
     def sums_of_squares(self) -> Float[Array, "K p"]:
         K = len(self.counts)
-        return self._sum(
+        return self.sum(
             lambda rows, codes, weight: jax.ops.segment_sum(
                 weight[:, None] * rows**2, codes, K
             )

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.data import Data, classification_sample
+from .._core.data import Data, Sample, classification_sample
 from .._core.derivatives import with_derivative_of
 from .._core.linalg import divide, rounding_level, safe_sqrt
 from .._core.run import run
-from .._core.settings import choice, fraction, size
+from .._core.settings import Setting, choice, fraction, size
 from .._core.status import Status, flag, worst
 from .._solvers.gaussians import log_weights, rounded_sum
 from .bayes import BayesClassifier, class_priors, prior_setting
@@ -106,6 +106,14 @@ def lda(
     (100, 2) [1.]
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    *settings, count = lda_settings(sample, shrinkage, priors, n_components)
+    return run(_fit, sample, *settings, n_components=count)
+
+
+def lda_settings(
+    sample: Sample, shrinkage: Any, priors: Any, n_components: int | None
+) -> tuple[Setting | None, Setting | None, int]:
+    """The arguments, checked. A shrinkage of None is to be estimated."""
     most = min((sample.n_classes or 0) - 1, sample.n_columns)
     if isinstance(shrinkage, str):
         choice("shrinkage", shrinkage, ("ledoit_wolf", "auto"))
@@ -114,22 +122,26 @@ def lda(
         amount = fraction("shrinkage", 0.0 if shrinkage is None else shrinkage)
     if n_components is not None:
         n_components = size("n_components", n_components, most=most)
-    return run(
-        _fit,
-        sample,
-        amount,
-        prior_setting(priors, sample),
-        n_components=n_components or most,
-    )
+    return amount, prior_setting(priors, sample), n_components or most
 
 
 def _fit(
     data: Data, shrinkage: Array | None, given: Array | None, *, n_components: int
 ) -> LDAModel:
-    moments = ClassMoments.of(data)
-    priors, status = class_priors(moments.counts, given)
-    covariance = PooledCovariance.of(moments)
+    covariance = PooledCovariance.of(ClassMoments.of(data))
     shrinkage = covariance.ledoit_wolf() if shrinkage is None else shrinkage
+    return discriminant(covariance, shrinkage, given, n_components)
+
+
+def discriminant(
+    covariance: PooledCovariance,
+    shrinkage: Array,
+    given: Array | None,
+    n_components: int,
+) -> LDAModel:
+    """The model for this covariance and its class means, with any `given` priors."""
+    moments = covariance.moments
+    priors, status = class_priors(moments.counts, given)
     origin, middle, spread = moments.spread_of_means(priors)
     M = (spread / moments.scale).T
     B, singular = covariance.solve(shrinkage, M)

@@ -47,6 +47,8 @@ from .._regression.lasso import SparseModel
 from .._regression.least_squares import LeastSquaresModel
 from .._regression.ridge import RidgeModel
 from .._regression.subsets import BestSubsetPath, SubsetModel, SubsetPath
+from .._streaming.moments import Moments
+from .._streaming.totals import Sum, Totals
 
 KINDS: dict[str, type] = {
     "bagged_classifier": BaggedClassifier,
@@ -85,6 +87,9 @@ KINDS: dict[str, type] = {
     "logistic_path": LogisticPath,
     "maximum_likelihood": MaximumLikelihood,
     "mixture_classifier": MixtureClassifier,
+    "moments": Moments,
+    "moments_sum": Sum,
+    "moments_totals": Totals,
     "naive_bayes": NaiveBayesModel,
     "neighbors": Neighbors,
     "penalty_path": PenaltyPath,

@@ -128,6 +128,8 @@ CASES = {
     "summary_logistic": lambda: esl.summary(esl.logistic(X, three), X, three),
     "diagnostics": lambda: esl.diagnostics(esl.ols(X, y), X, y),
     "predict_interval": lambda: esl.predict_interval(esl.ols(X, y), X, y, X[:2]),
+    "moments": lambda: esl.Moments.of(X, Y),
+    "moments_of_classes": lambda: esl.Moments.of(X, three, classes=three[:3]),
     "f_test": lambda: esl.f_test(X, y, drop=[0]),
 }
 

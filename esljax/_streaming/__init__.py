@@ -1,0 +1,1 @@
+"""Fits from data that arrive in chunks."""
