@@ -36,7 +36,7 @@ def search_race(X, queries, peer, peer_power=1):
     return Race(ours, peer, agree)
 
 
-@benchmark(WIDE, "faiss `IndexFlatL2`", 0.6)
+@benchmark(WIDE, "faiss `IndexFlatL2`", 1)
 def beside_faiss(rng):
     import faiss
 

@@ -6,6 +6,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,16 +19,20 @@ BENCHMARKS = []
 class Race:
     """`agree(ours, peers)` raises unless the answers match, and may return a remark.
 
-    A peer that loops does `peer_share` of the members, and its time is scaled up. If it
-    is timed by a clock of its own, as in another process, `peer_seconds` reads that
-    from its answer.
+    A peer that loops does `peer_share` of the members, and its time is scaled up.
     """
 
     ours: Callable
     peer: Callable
     agree: Callable
     peer_share: float = 1.0
-    peer_seconds: Callable | None = None
+
+
+class SelfTimed(NamedTuple):
+    """The answer of a peer in another process, and the time that its fit alone took."""
+
+    values: np.ndarray
+    seconds: float
 
 
 class MissingPeer(Exception):
@@ -68,7 +73,7 @@ def measure(race):
     while len(our_times) < ROUNDS and sum(peer_times) < 30:
         our_times.append(timed(race.ours)[0])
         seconds, answer = timed(race.peer)
-        peer_times.append(race.peer_seconds(answer) if race.peer_seconds else seconds)
+        peer_times.append(answer.seconds if isinstance(answer, SelfTimed) else seconds)
     warm = statistics.median(our_times)
     return (
         warm,
@@ -88,7 +93,9 @@ def main(words):
     )
     print("| --- | --- | --- | --- | --- | --- | --- | --- |")
     for work, peer, target, setup in BENCHMARKS:
-        if words and not any(word.lower() in work.lower() for word in words):
+        if words and not any(
+            word.lower() in f"{work} {peer}".lower() for word in words
+        ):
             continue
         jax.clear_caches()
         try:
@@ -97,7 +104,7 @@ def main(words):
             print(f"| {work} | {peer} | | | | | | peer missing: {error} |", flush=True)
             continue
         ratio = theirs / ours
-        goal = "" if target is None else f"{target:g}×" + " missed" * (ratio < target)
+        goal = "" if target is None else f"{target:g}×" + " missed" * bool(ratio < target)
         print(
             f"| {work} | {peer} | {ours:.3g} | {theirs:.3g} | {ratio:.3g}× | {goal} "
             f"| {compiling:.1f} | {remark or ''} |",

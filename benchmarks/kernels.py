@@ -25,7 +25,7 @@ def smoother_race(x, y, at, peer, **settings):
     )
 
 
-@benchmark("Local linear, Gaussian kernel, 20,000 points at 2,000", "`KernelReg`", 2.5)
+@benchmark("Local linear, Gaussian kernel, 20,000 points at 2,000", "`KernelReg`", 5)
 def gaussian_local_linear(rng):
     from statsmodels.nonparametric.kernel_regression import KernelReg
 
