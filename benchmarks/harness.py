@@ -104,7 +104,9 @@ def main(words):
             print(f"| {work} | {peer} | | | | | | peer missing: {error} |", flush=True)
             continue
         ratio = theirs / ours
-        goal = "" if target is None else f"{target:g}×" + " missed" * bool(ratio < target)
+        goal = (
+            "" if target is None else f"{target:g}×" + " missed" * bool(ratio < target)
+        )
         print(
             f"| {work} | {peer} | {ours:.3g} | {theirs:.3g} | {ratio:.3g}× | {goal} "
             f"| {compiling:.1f} | {remark or ''} |",

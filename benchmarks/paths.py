@@ -14,8 +14,8 @@ import esljax as esl
 from .harness import Race, benchmark, correlated
 from .outside import outside
 
-# The duality gap that a peer must reach, as a share of the loss with no columns.
-GAP = 2e-6
+# Duality gaps are shares of the loss with no columns. No peer is asked for less than this.
+LEAST_GAP = 1e-8
 
 
 def sparse_problem(rng, n, p):
@@ -55,46 +55,54 @@ def logistic_gap(X, y, alphas, intercepts, coefs):
     return gaps.max() / (entr(y.mean()) + entr(1 - y.mean()))
 
 
-def path_race(fit, gap, X, y, alphas, peer, unpack):
-    def agree(path, answer):
-        ours = gap(
-            X, y, alphas, *map(np.asarray, (esl.check(path).intercept, path.coef))
-        )
-        peers = gap(X, y, alphas, *unpack(answer))
-        assert ours <= peers, (ours, peers)
-        return f"gap {ours:.0e} against {peers:.0e}"
-
+def path_race(fit, gap, X, y, alphas, peer_at, unpack, tolerances):
+    """The peer runs at the tightest of `tolerances` that leaves its gap above ours."""
     ours = functools.partial(fit, jnp.asarray(X), jnp.asarray(y), alphas=alphas)
-    return Race(ours, peer, agree)
+    path = esl.check(ours())
+    our_gap = gap(X, y, alphas, np.asarray(path.intercept), np.asarray(path.coef))
+    jax.clear_caches()
+    chosen = tolerances[0]
+    for tolerance in tolerances[1:]:
+        if gap(X, y, alphas, *unpack(peer_at(tolerance))) < max(our_gap, LEAST_GAP):
+            break
+        chosen = tolerance
+
+    def agree(_path, answer):
+        peer_gap = gap(X, y, alphas, *unpack(answer))
+        assert our_gap <= peer_gap, (our_gap, peer_gap)
+        return f"gap {our_gap:.0e} against {peer_gap:.0e}"
+
+    return Race(ours, functools.partial(peer_at, chosen), agree)
 
 
-def scikit_learn_race(n, p, rng):
+def scikit_learn_race(tolerances, n, p, rng):
     X, y, alphas = lasso_problem(rng, n, p)
-    peer = functools.partial(
-        linear_model.lasso_path,
-        np.asfortranarray(X),
-        y,
-        alphas=alphas,
-        tol=GAP / 2,
-        max_iter=100_000,
-    )
+    columns = np.asfortranarray(X)
+
+    def peer_at(tol):
+        return linear_model.lasso_path(
+            columns, y, alphas=alphas, tol=tol, max_iter=10**5
+        )
+
+    def unpack(answer):
+        return 0 * alphas, answer[1].T
+
     return path_race(
-        esl.lasso_path, lasso_gap, X, y, alphas, peer, lambda a: (0 * alphas, a[1].T)
+        esl.lasso_path, lasso_gap, X, y, alphas, peer_at, unpack, tolerances
     )
 
 
 def outside_race(script, family, fit, gap, X, y, alphas):
-    """These peers stop on the size of a step, so find the loosest that reaches `GAP`."""
+    def peer_at(tolerance):
+        return outside(script, X, y, alphas, (tolerance, family))
 
     def unpack(answer):
         table = answer.values.reshape(len(alphas), -1)
         return table[:, 0], table[:, 1:]
 
-    for tolerance in 10.0 ** -np.arange(7, 21):
-        peer = functools.partial(outside, script, X, y, alphas, (tolerance, family))
-        if gap(X, y, alphas, *unpack(peer())) <= GAP:
-            break
-    return path_race(fit, gap, X, y, alphas, peer, unpack)
+    # These peers stop on the square of a step, so the gap follows its root.
+    tolerances = 10.0 ** -np.arange(12, 23, 2)
+    return path_race(fit, gap, X, y, alphas, peer_at, unpack, tolerances)
 
 
 def lasso_race(script, n, p, rng):
@@ -102,13 +110,16 @@ def lasso_race(script, n, p, rng):
     return outside_race(script, "gaussian", esl.lasso_path, lasso_gap, *problem)
 
 
-for n, p, beside_scikit_learn, beside_others in [
-    (5000, 500, 1, 3),
-    (200, 10_000, 8, 2),
+for n, p, at_fixed_tol, beside_scikit_learn, beside_others in [
+    (5000, 500, 0.5, 1, 3),
+    (200, 10_000, 4, 8, 2),
 ]:
     work = f"Lasso path, {n:,}×{p:,}"
-    benchmark(work, "`lasso_path`", beside_scikit_learn)(
-        functools.partial(scikit_learn_race, n, p)
+    benchmark(work, "`lasso_path`, `tol=1e-6`", at_fixed_tol)(
+        functools.partial(scikit_learn_race, [1e-6], n, p)
+    )
+    benchmark(work, "`lasso_path`, equal gap", beside_scikit_learn)(
+        functools.partial(scikit_learn_race, [1e-7, 3e-8, 1e-8], n, p)
     )
     for peer, script in [("R's glmnet", "glmnet.R"), ("adelie", "adelie_path.py")]:
         benchmark(work, peer, beside_others)(
@@ -119,7 +130,7 @@ for n, p, beside_scikit_learn, beside_others in [
 @benchmark("`lasso_cv`, 10 folds, 5,000×500", "`LassoCV`", 2)
 def lasso_cv(rng):
     X, y, alphas = lasso_problem(rng, 5000, 500)
-    peer = linear_model.LassoCV(alphas=alphas, cv=10, tol=GAP / 2, max_iter=100_000)
+    peer = linear_model.LassoCV(alphas=alphas, cv=10, tol=3e-8, max_iter=100_000)
 
     def agree(tuned, fitted):
         assert_allclose(esl.check(tuned).mean_loss, fitted.mse_path_.mean(axis=1), 1e-4)

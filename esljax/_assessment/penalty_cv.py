@@ -23,6 +23,8 @@ from .._regression.ridge import (
     ridge_models,
     ridge_smoother,
 )
+from .._solvers.correlations import Correlations
+from .._solvers.elastic_net import is_tall
 from .._solvers.ridge import RidgeSmoother
 from .._solvers.ridge_problem import per_row
 from .folds import Folds, Pooled, checked_folds, pool
@@ -184,20 +186,25 @@ def _tune_path(
     **options: bool,
 ) -> Tuned:
     classifying = data.n_classes is not None
-    problem = Logistic if classifying else ElasticNet
-    grid = (
-        problem.of(data, control, **options).default_grid(
-            grid_ratio(ratio, data), n_alphas
-        )
-        if alphas is None
-        else alphas
-    )
-    losses, status, models = held_out_losses(
-        lambda train: problem.of(train, control, **options).path(grid),
-        _log_losses if classifying else _mean_squared_errors,
-        data,
-        folds,
-    )
+    intercept, whole = options["fit_intercept"], None
+    if not classifying and is_tall(data.given_X):
+        whole = Correlations.of(data, intercept)
+
+    def problem(rows: Data, known: Correlations | None) -> Logistic | ElasticNet:
+        if classifying:
+            return Logistic.of(rows, control, **options)
+        return ElasticNet.of(rows, control, known=known, **options)
+
+    if alphas is None:
+        alphas = problem(data, whole).default_grid(grid_ratio(ratio, data), n_alphas)
+    grid = alphas
+
+    def fit_path(train: Data, held: Data) -> Any:
+        known = None if whole is None else whole.without(held, train, intercept)
+        return problem(train, known).path(grid)
+
+    row_loss = _log_losses if classifying else _mean_squared_errors
+    losses, status, models = held_out_losses(fit_path, row_loss, data, folds)
     fields = tuned_fields(
         grid, losses, status, lambda step: jax.tree.map(lambda leaf: leaf[step], models)
     )
@@ -234,7 +241,7 @@ def _tune_ridge(
         )
     else:
 
-        def fit_path(train: Data) -> Any:
+        def fit_path(train: Data, _held: Data) -> Any:
             own, _ = ridge_smoother(
                 train, grid, factor, n_alphas, fit_intercept, standardize
             )

@@ -171,7 +171,8 @@ def mean_and_deviation(
     count = ok.sum().astype(values.dtype)
     share, flat = divide(ok, count), keep(ok, values).reshape(len(values), -1)
     with full_precision():
-        deviations, mean, _ = centered(flat, share)
+        columns = centered(flat, share)
+        deviations, mean = columns.values, columns.center
         spread = root_mean_square(deviations, share)
     spread = spread * jnp.sqrt(count / jnp.maximum(count - 1, 1))
     return mean.reshape(values.shape[1:]), spread.reshape(values.shape[1:])

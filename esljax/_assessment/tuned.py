@@ -9,9 +9,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.data import Data
+from .._core.path import each_step
 from .._core.selected import Selected
 from .._core.status import worst
-from .._core.tiling import n_bytes, tile_size, tiled_vmap
+from .._core.tiling import n_bytes, tile_size
 from .folds import Folds, HeldOut, Pooled, pool_folds
 
 
@@ -48,26 +49,27 @@ def choose(
 
 
 def held_out_losses(
-    fit_path: Callable[[Data], Any],
+    fit_path: Callable[[Data, Data], Any],
     row_loss: Callable[[Any, Data], Array],
     data: Data,
     folds: Folds,
 ) -> tuple[Pooled, Int[Array, ""], Any]:
     """Cross-validate a path of stacked models: its losses, its status, and the full fit.
 
-    The full fit is one more pass of the same loop, so the solver compiles once.
+    `fit_path` takes the training rows and the held ones. The full fit is one more pass
+    of the same loop, so the solver compiles once.
     """
     ids, split_status = folds.assign(data.live)
 
     @jax.jit
     def fit_and_score(fold: Array) -> tuple[Any, tuple[Array, Array, Array]]:
         held = ids == fold
-        models = fit_path(data.reweighted(jnp.where(held, 0, data.weight)))
         (rows,) = jnp.nonzero(held, size=folds.capacity)
         weight = jnp.where(
             jnp.arange(folds.capacity) < held.sum(), data.weight[rows], 0
         )
-        test = Data(data.unmasked_X[rows], data.y[rows], weight, data.n_classes)
+        test = Data(data.given_X[rows], data.y[rows], weight, data.n_classes)
+        models = fit_path(data.reweighted(jnp.where(held, 0, data.weight)), test)
 
         def mean_loss(model: Any) -> Array:
             loss = row_loss(model, test)
@@ -76,7 +78,7 @@ def held_out_losses(
             return jnp.where(infinite, jnp.inf, mean)
 
         tile = tile_size(n_bytes(test.y) * 2 * (data.n_classes or 1))
-        return models, (tiled_vmap(mean_loss, models, tile), models.status, test.n)
+        return models, (each_step(mean_loss, models, tile), models.status, test.n)
 
     passes = jnp.arange(folds.count + 1)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(fit_and_score, passes[0])[0])

@@ -10,11 +10,11 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.data import Data, mask_rows
+from .._core.data import Data, finite
 from .._core.grid import from_largest, sparse_grid
 from .._core.linear import Linear
 from .._core.model import ProbabilisticClassifier
-from .._core.moments import Centered, Design, scaled_design
+from .._core.moments import Centered, Design, mean_deviation, scaled_design
 from .._core.status import Status, flag
 from .._core.tiling import only_if
 from .._solvers.gradient_descent import descend
@@ -95,16 +95,16 @@ def _centered_on_bulk(data: Data, fit_intercept: bool) -> Centered:
     Such a row soon drops out of the likelihood, and its mean would leave the other rows
     looking like a copy of the intercept.
     """
-    X, share = lax.stop_gradient((data.X, data.share))
+    X, share = lax.stop_gradient((data.given_X, data.share))
     zero = jnp.zeros_like(X[0])
     if not fit_intercept:
-        return Centered(data.X, zero, zero)
+        return Centered(data.given_X, data.share, zero, zero)
     marks = (jnp.arange(_ROWS_SAMPLED, dtype=X.dtype) + 0.5) / _ROWS_SAMPLED
     rows = jnp.searchsorted(jnp.cumsum(share), marks, method="compare_all")
-    sampled = X.at[rows].get(mode="clip")
+    sampled = finite(X.at[rows].get(mode="clip"))
     low, high = _second_lowest(sampled), -_second_lowest(-sampled)
-    center = jnp.clip(low + share @ mask_rows(data.live, X - low), low, high)
-    return Centered(mask_rows(data.live, data.X - center), center, zero)
+    center = jnp.clip(low + mean_deviation(X, share, low), low, high)
+    return Centered(data.given_X, data.share, center, zero)
 
 
 def _second_lowest(rows: Float[Array, "m p"]) -> Float[Array, "p"]:
@@ -182,25 +182,11 @@ class Logistic:
 
     def start(self, alpha: Array, init: Any = None) -> Float[Array, "q K"]:
         """The intercept-only fit, or `init` if its objective is lower."""
-        loss, l1 = self.penalized(alpha)
+        loss, _ = self.penalized(alpha)
         logs = jnp.log(jnp.where(self.present, self.counts, 1))
         level = logs[1:] - logs[0] if len(logs) == 2 else logs
-        null = (
-            jnp.zeros(loss.movable.shape, logs.dtype)
-            .at[-1]
-            .set(level * self.fit_intercept)
-        )
-
-        def admissible(theta: Array) -> Array:
-            theta = jnp.where(loss.movable, theta, 0)
-            return theta - loss.drift(theta)
-
-        def objective(theta: Array) -> Array:
-            return loss.value(theta, self.A @ theta) + (
-                0 if l1 is None else (l1 * jnp.abs(theta)).sum()
-            )
-
-        null = admissible(null)
+        null = jnp.zeros(loss.movable.shape, logs.dtype)
+        null = loss.admissible(null.at[-1].set(level * self.fit_intercept))
         if init is None:
             return null
         coef, center, level = init
@@ -209,8 +195,17 @@ class Logistic:
             coef * self.design.scale[:, None],
             level + (self.design.center - center) @ coef,
         ]
-        warm = admissible(jnp.vstack(rows[: 1 + self.fit_intercept]))
-        return jnp.where(objective(warm) < objective(null), warm, null)
+        return self._better(alpha, jnp.vstack(rows[: 1 + self.fit_intercept]), null)
+
+    def _better(self, alpha: Array, guess: Array, safe: Array) -> Float[Array, "q K"]:
+        loss, l1 = self.penalized(alpha)
+
+        def objective(theta: Array) -> Array:
+            sparsity = 0 if l1 is None else (l1 * jnp.abs(theta)).sum()
+            return loss.value(theta, self.A @ theta) + sparsity
+
+        guess = loss.admissible(guess)
+        return jnp.where(objective(guess) < objective(safe), guess, safe)
 
     def _newton(
         self, loss: RowLoss, l1: Array | None, start: Array, max_iter: Array
@@ -284,12 +279,17 @@ class Logistic:
         """The models at each penalty, stacked."""
         frozen = lax.stop_gradient(self)
 
-        def step(start: Array, alpha: Array) -> tuple[Array, Solution]:
-            found = frozen.solve(alpha, start)
-            return found.theta, found
+        Known = tuple[Array, Array]
+
+        def step(known: Known, alpha: Array) -> tuple[Known, Solution]:
+            # On a grid that is even in logs, each move is much like the one before.
+            last, before = known
+            guess = jnp.where((2 * last - before) * last > 0, 2 * last - before, 0)
+            found = frozen.solve(alpha, frozen._better(alpha, guess, last))
+            return (found.theta, last), found
 
         def solve_all(decreasing: Array) -> Solution:
-            return lax.scan(step, frozen.start(decreasing[0]), decreasing)[1]
+            return lax.scan(step, (frozen.start(decreasing[0]),) * 2, decreasing)[1]
 
         found = from_largest(solve_all, lax.stop_gradient(alphas))
         return lax.map(jax.checkpoint(lambda pair: self.model(*pair)), (alphas, found))
@@ -315,7 +315,9 @@ class Logistic:
         gradient = self.penalized(zero)[0].gradient(theta, self.A @ theta)[
             : len(factor)
         ]
-        weight = factor * self.design.penalty_unit
+        # Free columns are fitted only so closely, which must not let the next one in.
+        margin = 1 + (factor == 0).any() * self.control.tol / 10
+        weight = factor * self.design.penalty_unit / margin
         return sparse_grid(
             gradient.T, weight, zero if l1_ratio is None else l1_ratio, ratio, n_alphas
         )

@@ -151,16 +151,21 @@ def mask_rows(keep: Bool[Array, "n"], values: Array) -> Array:
     return jnp.where(keep.reshape(-1, *[1] * (values.ndim - 1)), values, 0)
 
 
+def finite(values: Array) -> Array:
+    """Zero in place of NaN and infinity."""
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Data:
     """What the body of a fit sees: finite values, and zeros in rows of no weight.
 
-    `unmasked_X` is finite but keeps rows of no weight, so that a batch of weights can
-    share work on one design.
+    `given_X` may hold anything in rows of no weight. It is there to be read in tiles,
+    with no cleaned copy.
     """
 
-    unmasked_X: Float[Array, "n p"]
+    given_X: Float[Array, "n p"]
     unmasked_y: Array | None
     weight: Float[Array, "n"]
     n_classes: int | None = dataclasses.field(default=None, metadata={"static": True})
@@ -171,7 +176,12 @@ class Data:
 
     @property
     def X(self) -> Float[Array, "n p"]:
-        return mask_rows(self.live, self.unmasked_X)
+        return mask_rows(self.live, self.given_X)
+
+    @property
+    def unmasked_X(self) -> Float[Array, "n p"]:
+        """Finite values that do not depend on the weights, for a batch of weights to share."""
+        return finite(self.given_X)
 
     @property
     def y(self) -> Array:
@@ -201,23 +211,16 @@ class Data:
 def clean(
     X: Array, y: Array | None, weight: Array | None, n_classes: int | None
 ) -> tuple[Data, Int[Array, ""]]:
-    """Replace bad values by zeros, and give the status that the fit must report."""
+    """Hide bad values, and give the status that the fit must report."""
     weight = jnp.ones(len(X), X.dtype) if weight is None else weight
     # XLA would fold sums of constant weights while compiling: 20 s for a million rows.
     weight = lax.optimization_barrier(weight)
     usable = jnp.isfinite(weight) & (weight >= 0)
     live = usable & (weight > 0)
-    bad = ~usable.all()
-
-    def without_bad(values: Array, valid: Array) -> tuple[Array, Array]:
-        valid_rows = valid.all(axis=tuple(range(1, valid.ndim)))
-        return jnp.where(valid, values, 0), (live & ~valid_rows).any()
-
-    X, bad_X = without_bad(X, jnp.isfinite(X))
+    finite_rows = jnp.isfinite(X).all(axis=1)
+    bad = (~usable | (live & ~finite_rows)).any()
     if y is not None:
-        y, bad_y = without_bad(y, jnp.isfinite(y) if n_classes is None else y >= 0)
-        bad |= bad_y
-    status = worst(
-        flag(Status.BAD_INPUT, bad | bad_X), flag(Status.TOO_FEW_ROWS, ~live.any())
-    )
-    return Data(X, y, jnp.where(live, weight, 0), n_classes), status
+        valid = jnp.isfinite(y) if n_classes is None else y >= 0
+        y, bad = jnp.where(valid, y, 0), bad | (live & ~valid.T).any()
+    status = worst(flag(Status.BAD_INPUT, bad), flag(Status.TOO_FEW_ROWS, ~live.any()))
+    return Data(X, y, jnp.where(live & finite_rows, weight, 0), n_classes), status

@@ -11,10 +11,12 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from .tiling import only_if, sum_tiles, tile_size
+from .tiling import only_if, reduce_rows, sum_tiles, tile_size
 
 # Below this many weight vectors, forming each row's outer product does not pay.
 _SHARED_GRAM_BATCH = 32
+# Fewer rows than this at a time leave a matmul short of its full speed.
+GRAM_ROWS = 512
 
 
 def full_precision() -> contextlib.AbstractContextManager:
@@ -39,7 +41,11 @@ def safe_sqrt(values: Array) -> Array:
 
 
 def _gram(rows: Array, weight: Array) -> Array:
-    return (rows * weight[:, None]).T @ rows
+    def on_tile(tile: Array, tile_weight: Array) -> Array:
+        # XLA would fold the transpose into the product, which then runs at half the speed.
+        return lax.optimization_barrier(tile.T * tile_weight) @ tile
+
+    return reduce_rows(on_tile, rows, weight, least=GRAM_ROWS)
 
 
 @custom_vmap

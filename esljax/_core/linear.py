@@ -1,12 +1,12 @@
 """Models that are linear in their columns, predicting from the centre of the data."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .data import Sample
+from .data import Sample, finite
 from .model import Model, Regressor
 
 
@@ -36,6 +36,11 @@ class Linear(Model):
     @property
     def _parameters(self) -> tuple[str, ...]:
         return ("coef", "level") if self.fit_intercept else ("coef",)
+
+    def _without_nan(self, failed: Array) -> Self:
+        # The centre must not depend on `failed`, or a path's steps could not share it.
+        filled = super()._without_nan(failed)
+        return eqx.tree_at(lambda model: model.center, filled, finite(self.center))
 
     def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
         return self.level + (X - self.center) @ self.coef

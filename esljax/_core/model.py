@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -62,6 +62,9 @@ class Model(Result):
         floats = (leaf for leaf in jax.tree.leaves(self) if eqx.is_inexact_array(leaf))
         return cast(rows, jnp.result_type(next(floats)))
 
+    def _without_nan(self, failed: Array) -> Self:
+        return fill(self, failed, 1)
+
     def _evaluate(self, method: Callable[[Any, Array], T], X: Any) -> T:
         """Run `method(model, rows)` compiled. Rows that are not finite give NaN."""
         self._require_single()
@@ -78,7 +81,7 @@ def _guarded(method: Callable[[Any, Array], Any], model: Model, X: Array) -> Any
     failed = model.status >= Status.TOO_FEW_ROWS
     finite = jnp.isfinite(X).all(axis=1)
     with full_precision():
-        output = method(fill(model, failed, 1), mask_rows(finite, X))
+        output = method(model._without_nan(failed), mask_rows(finite, X))
     return jax.vmap(lambda row, undefined: fill(row, undefined, jnp.nan))(
         output, failed | ~finite
     )

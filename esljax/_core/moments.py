@@ -1,42 +1,78 @@
 """Weighted centring and scaling that survive large offsets and extreme units."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .data import mask_rows
+from .data import finite, mask_rows
+from .derivatives import with_derivative_of
 from .linalg import divide, safe_sqrt
+from .tiling import reduce_rows, row_tile
 
 
 class Centered(NamedTuple):
-    """Deviations from the mean, which is `center + remainder`.
+    """Columns about their mean, which is `center + remainder`.
 
     `center` is the mean rounded to the dtype. At a large offset that rounding is not
     small beside the spread, so `remainder` keeps it.
     """
 
-    values: Float[Array, "n *p"]
+    given: Float[Array, "n *p"]
+    share: Float[Array, "n"]
     center: Float[Array, "*p"]
     remainder: Float[Array, "*p"]
+
+    @property
+    def values(self) -> Float[Array, "n *p"]:
+        """The deviations, which are zero in rows of no weight."""
+        live = self.share > 0
+        return mask_rows(live, self.given - self.center - self.remainder)
+
+    def tile(self, rows: Array, share: Array) -> Float[Array, "m *p"]:
+        """`values`, for some of the rows."""
+        return self._replace(given=rows, share=share).values
+
+    def scale(self) -> Float[Array, "*p"]:
+        """A unit for each column, and one for a column of zeros. It has no gradient."""
+        fixed = lax.stop_gradient(self)
+        size = reduce_rows(
+            lambda rows, share: root_mean_square(fixed.tile(rows, share), share),
+            fixed.given,
+            fixed.share,
+            jnp.hypot,
+        )
+        return jnp.where(size > 0, size, 1)
+
+
+def _mean_deviation(values: Array, share: Array, origin: Array) -> Array:
+    return share @ mask_rows(share > 0, values - origin)
+
+
+def mean_deviation(
+    values: Float[Array, "n *p"], share: Float[Array, "n"], origin: Float[Array, "*p"]
+) -> Float[Array, "*p"]:
+    """The mean of `values - origin`. Rows of no weight may hold anything."""
+    if row_tile(values) == len(values):
+        return _mean_deviation(values, share, origin)
+    rows, weight, fixed = lax.stop_gradient((values, share, origin))
+    mean = reduce_rows(functools.partial(_mean_deviation, origin=fixed), rows, weight)
+    return with_derivative_of(_mean_deviation, mean, values, share, origin)
 
 
 def centered(
     values: Float[Array, "n *p"], share: Float[Array, "n"], subtract: bool = True
 ) -> Centered:
     """Centre columns under weights that sum to one. Constant ones become exact zeros."""
-    live = share > 0
     if not subtract:
         zero = jnp.zeros_like(values[0])
-        return Centered(mask_rows(live, values), zero, zero)
-    # `take` fetches one row from sharded ones, where indexing would fetch them all.
-    shift = lax.stop_gradient(jnp.take(values, jnp.argmax(share), axis=0, mode="clip"))
-    center = shift + share @ mask_rows(live, values - shift)
-    deviations = mask_rows(live, values - center)
+        return Centered(values, share, zero, zero)
+    shift = finite(lax.stop_gradient(values[jnp.argmax(share)]))
+    center = shift + mean_deviation(values, share, shift)
     # The second pass finds what rounding, and the drift of a long sum, left behind.
-    remainder = share @ deviations
-    return Centered(mask_rows(live, deviations - remainder), center, remainder)
+    return Centered(values, share, center, mean_deviation(values, share, center))
 
 
 def root_mean_square(
@@ -50,9 +86,8 @@ def root_mean_square(
 def column_scale(
     values: Float[Array, "n *p"], share: Float[Array, "n"]
 ) -> Float[Array, "*p"]:
-    """A unit for each column, and one for a column of zeros. It has no gradient."""
-    size = root_mean_square(*lax.stop_gradient((values, share)))
-    return jnp.where(size > 0, size, 1)
+    """`Centered.scale` for columns as they stand."""
+    return centered(values, share, subtract=False).scale()
 
 
 class Design(NamedTuple):
@@ -70,10 +105,13 @@ class Design(NamedTuple):
 
 
 def scaled_design(
-    columns: Centered, share: Float[Array, "n"], standardize: bool
+    columns: Centered,
+    share: Float[Array, "n"],
+    standardize: bool,
+    scale: Float[Array, "p"] | None = None,
 ) -> Design:
     """Scale columns; `standardize` makes the penalty follow their standard deviations."""
-    scale = column_scale(columns.values, share)
+    scale = columns.scale() if scale is None else scale
     Z, unit = columns.values / scale, 1 / scale
     if standardize:
         deviation = safe_sqrt(share @ centered(Z, share).values ** 2)

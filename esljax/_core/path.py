@@ -1,8 +1,9 @@
 """A sequence of models of one kind, stacked along a leading axis of steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
@@ -10,6 +11,19 @@ from jaxtyping import Array, Float
 from .arrays import Names
 from .model import Classifier
 from .status import Result, is_traced
+from .tiling import tiled_vmap
+
+
+def each_step(
+    function: Callable[[Any], Array], models: Any, tile: int | None = None
+) -> Array:
+    """`function` of each stacked linear model, at most `tile` of them at once."""
+
+    # The steps share a centre. Mapping over it would copy the rows once for each step.
+    def one(model: Any) -> Array:
+        return function(eqx.tree_at(lambda m: m.center, model, models.center[0]))
+
+    return tiled_vmap(one, models, tile or len(models.center))
 
 
 class Path(Result):
@@ -62,7 +76,7 @@ class Path(Result):
 
     def _each(self, method: str, X: Any) -> Array:
         self._require_single()
-        return jax.vmap(lambda model: getattr(model, method)(X))(self.models)
+        return each_step(lambda model: getattr(model, method)(X), self.models)
 
 
 class PenaltyPath(Path):

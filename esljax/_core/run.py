@@ -20,7 +20,7 @@ from .model import fill, trainable, with_schema
 from .settings import Setting
 from .sharding import partitioned
 from .status import Result, ResultT, Status, flag, is_traced, report, worst
-from .tiling import n_bytes, on_cpu, tile_size, tiled_vmap
+from .tiling import n_bytes, on_one_cpu, tile_size, tiled_vmap
 
 # Members that share X take larger chunks, since work on X alone is redone per chunk.
 _SHARED_DESIGN_FACTOR = 8
@@ -105,7 +105,7 @@ def _chunk_batches(fit: Callable[..., Any]) -> Callable[..., Any]:
         if weight_mapped and not X_mapped:
             member_bytes += n_bytes(inputs[0])
         chunk = tile_size(member_bytes // (1 if X_mapped else _SHARED_DESIGN_FACTOR))
-        if not on_cpu() or jax.device_count() > 1:
+        if not on_one_cpu():
             chunk = size
         elif not (X_mapped or weight_mapped):
             chunk = max(chunk, inputs[0].shape[1])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from .sharding import row_shards
 
@@ -17,6 +17,11 @@ T = TypeVar("T")
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def on_one_cpu() -> bool:
+    """Whether nothing can be sharded. A loop over a sharded axis would gather it."""
+    return on_cpu() and jax.device_count() == 1
 
 
 def tile_size(item_bytes: int) -> int:
@@ -107,13 +112,62 @@ def tiled_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
     return map_tiles(jax.vmap(function), items, size)
 
 
+def row_tile(rows: PyTree, least: int = 1) -> int:
+    """How many rows `reduce_rows` takes at once."""
+    n = len(jax.tree.leaves(rows)[0])
+    size = max(tile_size(n_bytes(rows) // n) // 4, least)
+    return size if on_one_cpu() and n > 4 * size else n
+
+
+def reduce_rows(
+    function: Callable[[Any, Array], T],
+    rows: PyTree,
+    weight: Float[Array, "n"],
+    combine: Callable[[Array, Array], Array] = jnp.add,
+    least: int = 1,
+) -> T:
+    """`function(rows, weight)`, as the combination of its values on tiles of rows.
+
+    On a CPU, an intermediate the size of X costs more in page faults than in arithmetic;
+    this keeps them all in the cache. Rows of no weight must contribute zero. It is not
+    meant for reverse mode.
+    """
+    n, size = len(weight), row_tile(rows, least)
+    if size == n:
+        return function(rows, weight)
+    count = math.ceil(n / size)
+    size = math.ceil(n / count)
+
+    @jax.jit
+    def term(index: Array) -> T:
+        # The last tile overlaps the one before, so that no padded copy is needed.
+        start = jnp.minimum(index * size, n - size)
+        tile, tile_weight = jax.tree.map(
+            lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), (rows, weight)
+        )
+        unseen = start + jnp.arange(size) >= index * size
+        return function(tile, jnp.where(unseen, tile_weight, 0))
+
+    def add_term(total: T, index: Array) -> tuple[T, None]:
+        return jax.tree.map(combine, total, term(index)), None
+
+    indices = jnp.arange(count)
+    return lax.scan(add_term, _zeros(term, indices[0], rows), indices)[0]
+
+
+def _zeros(function: Callable[[Any], T], argument: Any, data: PyTree) -> T:
+    # zeros_like keeps a carry's type in step with the data inside shard_map.
+    return jax.tree.map(
+        lambda out: jnp.zeros_like(jax.tree.leaves(data)[0], out.dtype, out.shape),
+        jax.eval_shape(function, argument),
+    )
+
+
 def sum_tiles(function: Callable[[Any], Array], rows: PyTree, size: int) -> Array:
     """Add up a function over tiles of rows. Rows of zeros must add nothing."""
     if len(jax.tree.leaves(rows)[0]) <= size:
         return function(rows)
     tiles = _split_shards(rows, size)
-    shape = jax.eval_shape(function, jax.tree.map(lambda leaf: leaf[0], tiles))
-    # zeros_like keeps the carry's type in step with the data inside shard_map.
-    start = jnp.zeros_like(jax.tree.leaves(rows)[0], shape.dtype, shape.shape)
+    start = _zeros(function, jax.tree.map(lambda leaf: leaf[0], tiles), rows)
     term = jax.checkpoint(function, prevent_cse=False)
     return lax.scan(lambda total, tile: (total + term(tile), None), start, tiles)[0]

@@ -161,7 +161,7 @@ def _dropped(drop: Any, sample: Sample) -> AnyArray:
 
 
 def _without(data: Data, dropped: Bool[Array, "p"]) -> Data:
-    return dataclasses.replace(data, unmasked_X=jnp.where(dropped, 0, data.unmasked_X))
+    return dataclasses.replace(data, given_X=jnp.where(dropped, 0, data.given_X))
 
 
 def _none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from .._core.data import Data, regression_sample
 from .._core.linear import LinearRegressor, warm_start
+from .._core.moments import centered
 from .._core.run import run
 from .._core.settings import (
     bounded,
@@ -82,7 +83,10 @@ def _fit(
 ) -> SparseModel:
     problem = UnitProblem.of(data, fit_intercept, standardize)
     design, shape = problem.design, problem.y_scale.shape
-    loss = SquaredLoss.of(problem.A, jnp.ones_like(data.weight))
+    loss = SquaredLoss.of(
+        centered(problem.A, jnp.ones_like(data.weight), subtract=False),
+        jnp.ones_like(problem.noise),
+    )
     ceiling = 0.75 * math.log(jnp.finfo(q.dtype).max)
 
     def solve(y: Array, y_scale: Array, alpha: Array, *coef: Array) -> Solutions:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._core.data import Data, Sample, regression_sample
 from .._core.grid import from_largest, grid_ratio, penalty_grid, sparse_grid
 from .._core.linear import LinearRegressor, warm_start
-from .._core.moments import Centered, Design, centered, column_scale, scaled_design
+from .._core.moments import Centered, Design, centered, mean_deviation, scaled_design
 from .._core.path import IterativePath
 from .._core.run import run
 from .._core.settings import (
@@ -22,6 +22,7 @@ from .._core.settings import (
 )
 from .._core.status import worst
 from .._core.tiling import n_bytes, tile_size, tiled_vmap
+from .._solvers.correlations import Correlations
 from .._solvers.elastic_net import (
     Solutions,
     SquaredLoss,
@@ -191,22 +192,24 @@ class ElasticNet(NamedTuple):
 
     @classmethod
     def of(
-        cls, data: Data, control: Controls, fit_intercept: bool, standardize: bool
+        cls,
+        data: Data,
+        control: Controls,
+        fit_intercept: bool,
+        standardize: bool,
+        known: Correlations | None = None,
     ) -> "ElasticNet":
-        share = data.share
-        design = scaled_design(
-            centered(data.X, share, fit_intercept), share, standardize
-        )
+        X, share = data.given_X, data.share
+        if known is None:
+            columns, scale, gram = centered(X, share, fit_intercept), None, None
+        else:
+            center, _, scale, gram = known
+            remainder = mean_deviation(X, share, center) if fit_intercept else center
+            columns = Centered(X, share, center, remainder)
+        design = scaled_design(columns, share, standardize, scale)
         response = centered(data.y, share, fit_intercept)
-        y_scale = column_scale(response.values, share)
-        return cls(
-            design,
-            response,
-            y_scale,
-            SquaredLoss.of(design.Z, share),
-            control,
-            fit_intercept,
-        )
+        loss = SquaredLoss.of(columns, design.scale, gram)
+        return cls(design, response, response.scale(), loss, control, fit_intercept)
 
     def default_grid(self, ratio: Array, n_alphas: int) -> Float[Array, "steps"]:
         factor = self.control.factor
@@ -234,11 +237,7 @@ class ElasticNet(NamedTuple):
             l1 = jnp.outer(alphas / y_scale, l1_ratio * factor * unit)
             l2 = jnp.outer(alphas, (1 - l1_ratio) * factor * unit) * unit
             start = jnp.nan_to_num(coef * design.scale / y_scale, posinf=0, neginf=0)
-            start = (
-                jnp.where((design.Z != 0).any(axis=0), start, 0)
-                if init is not None
-                else start
-            )
+            start = jnp.where(self.loss.hessian.diagonal > 0, start, 0)
             found = solve_elastic_net(
                 self.loss, y / y_scale, l1, l2, start, tol, max_iter
             )

@@ -90,7 +90,7 @@ def solve_bridge(
     """A point that no change in one coefficient improves: for q ≥ 1, the minimum."""
     hessian = loss.hessian
     found = _descend(
-        hessian, *lax.stop_gradient((y @ loss.Z, penalty, start, tol, max_iter))
+        hessian, *lax.stop_gradient((loss.products(y), penalty, start, tol, max_iter))
     )
     smooth = (penalty.q > 1) | (penalty.c == 0)
     support = ((found.b != 0) | smooth) & (hessian.diagonal > 0)

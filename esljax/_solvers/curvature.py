@@ -16,26 +16,70 @@ from .._core.linalg import (
     pseudo_solve,
     unit_diagonal,
 )
-from .._core.tiling import batch_max
+from .._core.tiling import batch_max, n_bytes
 
 _MAX_CAPACITY = 2048
+_CACHED_BYTES = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """A Hessian small enough to factor."""
+    """`gram + diag(ridge)`, small enough to factor.
 
-    matrix: Float[Array, "d d"]
+    `rough` is `gram` in single precision, if there is such a copy.
+    """
+
+    gram: Float[Array, "d d"]
+    squares: Float[Array, "d"]
+    ridge: Float[Array, "d"]
+    rough: Float[Array, "d d"] | None = None
+
+    @classmethod
+    def of(cls, gram: Float[Array, "d d"]) -> "Dense":
+        squares = jnp.diagonal(gram)
+        return cls(gram, squares, jnp.zeros_like(squares))
+
+    @property
+    def matrix(self) -> Float[Array, "d d"]:
+        on_diagonal = jnp.eye(len(self.gram), dtype=bool)
+        return jnp.where(on_diagonal, self.diagonal, self.gram)
 
     @property
     def diagonal(self) -> Float[Array, "d"]:
-        return jnp.diagonal(self.matrix)
+        return self.squares + self.ridge
 
     def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
-        return self.matrix @ vector
+        return self.gram @ vector + self.ridge * vector
+
+    def roughly_times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
+        """`times`, to single precision: enough for a small change to a gradient."""
+        if self.rough is None:
+            return self.times(vector)
+        return self.rough @ vector.astype(self.rough.dtype) + self.ridge * vector
+
+    @property
+    def capacities(self) -> tuple[int, ...]:
+        """Block sizes to compile for, if a block would save enough."""
+        return (len(self.gram) // 6,) if len(self.gram) >= 384 else ()
+
+    def block(self, index: Int[Array, "m"]) -> "Dense":
+        return Dense(self.gram[index][:, index], self.squares[index], self.ridge[index])
+
+    def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
+        """`times`, for a vector that is zero outside `index`."""
+        return vector[index] @ self.gram[index] + self.ridge * vector
+
+    def whole(self) -> "Dense":
+        return self
+
+    def with_rough_copy(self) -> "Dense":
+        """Halve the bytes that a product reads. The diagonal must be near one, or zero."""
+        if n_bytes(self.gram) < _CACHED_BYTES:
+            return self
+        return dataclasses.replace(self, rough=self.gram.astype(jnp.float32))
 
     def plus_diagonal(self, extra: Float[Array, "d"]) -> "Dense":
-        return Dense(self.matrix + jnp.diag(extra))
+        return dataclasses.replace(self, ridge=self.ridge + extra)
 
     def step(
         self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
@@ -114,15 +158,15 @@ class Columns:
 
     def block(self, index: Int[Array, "m"]) -> Dense:
         chosen = self.columns[index]
-        return Dense(chosen @ chosen.T).plus_diagonal(self.ridge[index])
+        return Dense.of(chosen @ chosen.T).plus_diagonal(self.ridge[index])
 
-    def operator(self) -> Operator:
+    def whole(self) -> Operator:
         return Operator(self.times, self.diagonal)
 
     def step(
         self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
     ) -> Array:
-        return self.operator().step(keep, rhs, accuracy)
+        return self.whole().step(keep, rhs, accuracy)
 
     def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
         capacity = self.capacities[-1]
@@ -137,7 +181,7 @@ class Columns:
             )
 
         too_many = batch_max(keep.sum() > capacity)
-        return lax.cond(too_many, lambda: self.operator().solve(keep, rhs), on_block)
+        return lax.cond(too_many, lambda: self.whole().solve(keep, rhs), on_block)
 
 
 Curvature = Dense | Operator | Columns

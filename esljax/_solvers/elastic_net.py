@@ -8,8 +8,10 @@ from jaxtyping import Array, Float, Int
 
 from .._core.derivatives import implicit
 from .._core.linalg import divide, eps
+from .._core.moments import Centered
 from .._core.status import Status, flag
-from .._core.tiling import only_if
+from .._core.tiling import only_if, reduce_rows
+from .correlations import scaled_gram
 from .curvature import Columns, Dense
 from .proximal import Quadratic, minimize
 
@@ -24,31 +26,48 @@ class Solutions(NamedTuple):
 class SquaredLoss(NamedTuple):
     """½·Σ share·(y − Zb)², and its Hessian in the smaller of the two spaces."""
 
-    Z: Float[Array, "n p"]
-    share: Float[Array, "n"]
-    columns: Float[Array, "p n"]
+    columns: Centered
+    scale: Float[Array, "p"]
     hessian: Dense | Columns
 
     @classmethod
-    def of(cls, Z: Float[Array, "n p"], share: Float[Array, "n"]) -> "SquaredLoss":
-        # The one copy of the data that a solve makes; Z itself serves only derivatives.
-        columns = lax.stop_gradient(Z.T * jnp.sqrt(share))
-        tall = Z.shape[1] <= max(len(Z), 32)
-        return cls(
-            Z,
-            share,
-            columns,
-            Dense(columns @ columns.T) if tall else Columns.of(columns),
+    def of(
+        cls, columns: Centered, scale: Float[Array, "p"], gram: Array | None = None
+    ) -> "SquaredLoss":
+        """The loss for Z = columns / scale, whose Gram matrix may be known."""
+        fixed = lax.stop_gradient(columns)
+        if is_tall(columns.given):
+            gram = scaled_gram(fixed, scale) if gram is None else gram
+            return cls(columns, scale, Dense.of(gram).with_rough_copy())
+        # With the transpose pinned first, the rest is done in place and not in more copies.
+        given = lax.optimization_barrier(fixed.given.T)
+        center, remainder, unit = (
+            a[:, None] for a in (fixed.center, fixed.remainder, scale)
         )
+        Z = jnp.where(fixed.share > 0, (given - center - remainder) / unit, 0)
+        return cls(columns, scale, Columns.of(Z * jnp.sqrt(fixed.share)))
 
     def products(self, y: Float[Array, "n"]) -> Float[Array, "p"]:
         """ZᵀWy, without a gradient."""
-        return self.columns @ lax.stop_gradient(jnp.sqrt(self.share) * y)
+        columns, y = lax.stop_gradient((self.columns, y))
+        if isinstance(self.hessian, Columns):
+            return self.hessian.columns @ (jnp.sqrt(columns.share) * y)
+
+        def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
+            return (share * tile[1]) @ (columns.tile(tile[0], share) / self.scale)
+
+        return reduce_rows(on_tile, (columns.given, y), columns.share)
 
     def gradient(
         self, y: Float[Array, "n"], b: Float[Array, "... p"]
     ) -> Float[Array, "... p"]:
-        return (self.share * (b @ self.Z.T - y)) @ self.Z
+        Z = self.columns.values / self.scale
+        return (self.columns.share * (b @ Z.T - y)) @ Z
+
+
+def is_tall(X: Float[Array, "n p"]) -> bool:
+    """Whether the Gram matrix is formed."""
+    return X.shape[1] <= max(len(X), 32)
 
 
 def solve_elastic_net(
@@ -93,6 +112,8 @@ def _descend(
     max_iter: Array,
 ) -> Solutions:
     single = len(l1) == 1
+    # A lone fit aims past `tol`, so that a column on the point of entering is not missed.
+    aim = jnp.minimum(tol, jnp.maximum(tol / 1000, 1000 * eps(tol))) if single else tol
     State = tuple[Array, Array, Array]
 
     def solve_step(
@@ -110,7 +131,7 @@ def _descend(
             linear,
             lasso,
             jnp.ones_like(tol),
-            tol,
+            aim,
             max_iter,
         )
         point = minimize(problem, guess, hint, exact=single or len(b) <= 64)

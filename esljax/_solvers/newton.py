@@ -24,6 +24,9 @@ from .row_loss import RowLoss
 # Steps for which scores may keep growing after the loss has stopped falling. A row x
 # times more extreme than the rest does that for about log(x) steps; separation, for ever.
 _PATIENCE = 15
+# Curvature changes by about the distance that scores move, so until they have moved this
+# far, the last Hessian still cuts the error as many times at each step.
+_STALE = 1e-3
 _MAX_HALVINGS = 60
 _MAX_INNER_STEPS = 2000
 
@@ -45,10 +48,10 @@ class _State(NamedTuple):
     converged: Bool[Array, ""]
     separated: Bool[Array, ""]
     idle_steps: Int[Array, ""]
-    escape: Float[
-        Array, "q K"
-    ]  # The last step that moved scores far for almost no gain.
+    # The last step that moved scores far for almost no gain.
+    escape: Float[Array, "q K"]
     matrix: Float[Array, "d d"] | None
+    moved_since_matrix: Float[Array, ""]
 
 
 def newton(
@@ -71,14 +74,28 @@ def newton(
         stopped = state.converged | state.separated | (state.idle_steps >= _PATIENCE)
         return ~stopped & (state.n_iter < max_iter)
 
+    def hessian_at(state: _State) -> Curvature:
+        if state.matrix is None:
+            return loss.curvature(state.scores).hessian
+
+        def fresh() -> Array:
+            hessian = loss.curvature(state.scores).hessian
+            assert isinstance(hessian, Dense)
+            return hessian.matrix
+
+        return Dense.of(only_if(is_stale(state), fresh, state.matrix))
+
+    def is_stale(state: _State) -> Array:
+        return ~(state.moved_since_matrix < _STALE)
+
     def advance(state: _State) -> _State:
         theta, scores = state.theta, state.scores
-        gradient, local = loss.gradient(theta, scores), loss.curvature(scores)
+        gradient, hessian = loss.gradient(theta, scores), hessian_at(state)
         steepest = violation(theta, gradient, sparsity).max()
-        step = _direction(loss, local.hessian, theta, gradient, l1, steepest)
+        step = _direction(loss, hessian, theta, gradient, l1, steepest)
         move = jnp.where(live, loss.A @ step, 0)
         decrement = jnp.sqrt(
-            jnp.abs(jnp.vdot(move, local.bend(move)) + (loss.l2 * step**2).sum())
+            jnp.abs(jnp.vdot(move, loss.bend(scores)(move)) + (loss.l2 * step**2).sum())
         )
         residual = jnp.maximum(steepest, decrement)
         largest = jnp.abs(move).max()
@@ -97,16 +114,18 @@ def newton(
             separated=separates(scores + length * move),
             idle_steps=jnp.where(residual <= tol, state.idle_steps + 1, 0),
             escape=jnp.where((decrement < 0.01) & (largest > 0.5), step, state.escape),
-            matrix=local.hessian.matrix if isinstance(local.hessian, Dense) else None,
+            matrix=hessian.gram if isinstance(hessian, Dense) else None,
+            moved_since_matrix=jnp.where(is_stale(state), 0, state.moved_since_matrix)
+            + length * largest,
         )
 
     scores = loss.A @ start
     zero = jnp.zeros_like(scores[0, 0])
     count, no = zero.astype(jnp.int32), zero != 0
-    dense = isinstance(loss.curvature(scores).hessian, Dense)
-    matrix = jnp.full_like(zero, 0, shape=(start.size, start.size)) if dense else None
+    shape, far = (start.size, start.size), zero + jnp.inf
+    matrix = jnp.zeros_like(zero, shape=shape) if loss.dense else None
     first = _State(
-        start + zero, scores, count, zero + jnp.inf, no, no, count, zero * start, matrix
+        start + zero, scores, count, far, no, no, count, zero * start, matrix, far
     )
     last = lax.while_loop(unfinished, advance, first)
     return Solution(
@@ -216,9 +235,12 @@ def _verdict(loss: RowLoss, l1: Array, last: _State) -> Int[Array, ""]:
         # An L1 term picks among equivalent solutions, so only the rest must be determined.
         smooth = (loss.movable & (l1 == 0)).ravel()
         unit, factor = unit_diagonal(last.matrix, smooth)
-        singular = (smallest_eigenvalue(damped_cholesky(unit)) < level) | (
-            smooth & (factor == 0)
-        ).any()
+
+        def collinear() -> Array:
+            return smallest_eigenvalue(damped_cholesky(unit)) < level
+
+        singular = only_if(smooth.sum() > 1, collinear, singular)
+        singular |= (smooth & (factor == 0)).any()
     return worst(
         flag(Status.NOT_CONVERGED, ~last.converged),
         flag(Status.SINGULAR, singular),

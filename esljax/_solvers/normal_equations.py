@@ -9,10 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.data import Data
-from .._core.linalg import cholesky_inverse, divide, eps, gram, safe_sqrt
-from .._core.moments import centered
-from .._core.tiling import only_if
+from .._core.data import Data, finite
+from .._core.linalg import GRAM_ROWS, cholesky_inverse, divide, eps, gram, safe_sqrt
+from .._core.tiling import only_if, reduce_rows
 from .ridge_problem import Estimate, Inverse, RidgeProblem, Unknowns
 
 # A relative error that is not worth another pass over the data.
@@ -66,17 +65,32 @@ def primal(
     fit_intercept: bool,
     standardize: bool,
 ) -> tuple[Attempt, Factor]:
-    """Solve (XᵀWX + Λ)b = XᵀWy in one pass over X, or two with refinement.
+    """Solve (XᵀWX + Λ)b = XᵀWy with no copy of X, refining the solution if need be.
 
     Rows are shifted by the first one and centred only in the Gram matrix. That does not
     depend on the weights, so a batch of weights shares it. If the first row is far from
     the rest, the cancellation shows in the verdict.
     """
-    X, share = data.unmasked_X, data.share
-    y = centered(data.y.reshape(len(X), -1), share, fit_intercept)
-    shift = X[0] if fit_intercept else jnp.zeros_like(X[0])
-    rows = jnp.pad(X - shift, ((0, 0), (0, 1)), constant_values=1)
-    moments = gram(rows, share)
+    X, share = data.given_X, data.share
+    y = data.y.reshape(len(X), -1)
+    # The column of ones takes up whatever this rough mean leaves.
+    y_shift = share @ y * fit_intercept
+    shift = finite(X[0]) * fit_intercept
+
+    def padded(tile: Array) -> Array:
+        return jnp.pad(finite(tile) - shift, ((0, 0), (0, 1)), constant_values=1)
+
+    def residual_products(fit: Array | None) -> Array:
+        def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
+            rows, residual = padded(tile[0]), tile[1] - y_shift
+            residual = residual if fit is None else residual - rows @ fit
+            return ((share[:, None] * residual).T @ rows).T
+
+        return reduce_rows(on_tile, (X, y), share, least=GRAM_ROWS)
+
+    moments = reduce_rows(
+        lambda tile, share: gram(padded(tile), share), X, share, least=GRAM_ROWS
+    )
     raw, sums = moments[:-1, :-1], moments[-1, :-1]
     squares, mean = jnp.diagonal(raw), sums / moments[-1, -1]
     variance = squares - sums * mean
@@ -85,8 +99,7 @@ def primal(
     penalty = lam * factor * (jnp.where(squares > 0, variance, 1) if standardize else 1)
     solver, error = _invert(scatter + jnp.diag(penalty), squares + penalty)
 
-    def improve(coef: Array, level: Array, residual: Array) -> tuple[Array, Array]:
-        products = ((share[:, None] * residual).T @ rows).T
+    def improve(coef: Array, level: Array, products: Array) -> tuple[Array, Array]:
         cross, total = products[:-1], products[-1] * fit_intercept
         step = solver.matrix @ (
             cross - jnp.outer(mean, total) - penalty[:, None] * coef
@@ -94,13 +107,13 @@ def primal(
         return coef + step, level + total - mean @ step
 
     def refine() -> tuple[Array, Array]:
-        return improve(*first, y.values - rows @ jnp.vstack(first))
+        return improve(*first, residual_products(jnp.vstack(first)))
 
-    zeros = jnp.zeros((len(mean), y.values.shape[1]), X.dtype)
-    first = improve(zeros, zeros[0], y.values)
+    zeros = jnp.zeros((len(mean), y.shape[1]), X.dtype)
+    first = improve(zeros, zeros[0], residual_products(None))
     coef, level = only_if(error > _NEGLIGIBLE, refine, first)
     center = shift + mean
-    level = y.center + (y.remainder + level + (center - shift) @ coef)
+    level = y_shift + (level + (center - shift) @ coef)
 
     constant = (squares == 0) & (sums == 0)
     spread = variance if fit_intercept or standardize else squares

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import divide, safe_sqrt
 from .._core.tiling import batch_max, only_if, select
-from .curvature import Columns, Curvature, Dense
+from .curvature import Columns, Curvature, Dense, Operator
 
 _NEWTON_ACCURACY = 1e-4
 
@@ -46,11 +46,15 @@ class Quadratic:
     def at(self, b: Array, n_iter: Array) -> Iterate:
         return Iterate(b, self.hessian.times(b) - self.linear, n_iter)
 
+    def scale(self, b: Array) -> Float[Array, ""]:
+        """The size of the terms in the gradient, whose rounding limits its accuracy."""
+        return self.size + jnp.sqrt(b @ (self.hessian.diagonal * b))
+
     def residual(self, point: Iterate) -> Float[Array, ""]:
-        """The worst violation, relative to the terms whose rounding limits it."""
+        """The worst violation, relative to `scale`."""
         root = safe_sqrt(self.hessian.diagonal)
         worst = divide(violation(point.b, point.gradient, self.l1), root).max()
-        return divide(worst, self.size + jnp.linalg.norm(root * point.b))
+        return divide(worst, self.scale(point.b))
 
     def unfinished(self, point: Iterate) -> Bool[Array, ""]:
         return (self.residual(point) > self.tol) & (point.n_iter < self.max_iter)
@@ -59,26 +63,29 @@ class Quadratic:
 def minimize(
     problem: Quadratic, start: Array, hint: Array | None = None, *, exact: bool = False
 ) -> Iterate:
-    """Solve from `start`. A wide problem picks its first columns by the gradient `hint`.
+    """Solve from `start`. A large problem picks its first columns by the gradient `hint`.
 
     With `exact`, a Newton step is always the last, so only rounding error is left.
     """
     n_iter = jnp.zeros_like(start[0], jnp.int32)
-    if isinstance(problem.hessian, Columns):
-        point = (
-            problem.at(start, n_iter) if hint is None else Iterate(start, hint, n_iter)
-        )
-        return _by_working_sets(problem, problem.hessian, point, exact)
-    return _alternate(problem, problem.at(start, n_iter), exact)
+    hessian = problem.hessian
+    if isinstance(hessian, Operator) or not hessian.capacities:
+        return _alternate(problem, problem.at(start, n_iter), exact)
+    point = problem.at(start, n_iter) if hint is None else Iterate(start, hint, n_iter)
+    return _by_working_sets(problem, hessian, point, exact)
 
 
-def _alternate(problem: Quadratic, start: Iterate, exact: bool) -> Iterate:
-    # About as many gradient steps as cost one factorisation.
-    budget = min(max(len(start.b) // 12, 10), 100)
+def _alternate(
+    problem: Quadratic, start: Iterate, exact: bool, wide: bool = False
+) -> Iterate:
+    # About as many gradient steps as cost one factorisation. A wide problem's support
+    # is nearly singular, so there they only have to find it.
+    budget = min(max(len(start.b) // (12 if wide else 4), 10), 150)
 
     def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         point = _accelerate(problem, state[0], budget)
-        needed = problem.unfinished(point) | exact
+        crawling = point.n_iter >= state[0].n_iter + budget
+        needed = (crawling & problem.unfinished(point)) | exact
         point = only_if(needed, lambda: _newton_on_support(problem, point), point)
         return point, problem.unfinished(point)
 
@@ -87,41 +94,55 @@ def _alternate(problem: Quadratic, start: Iterate, exact: bool) -> Iterate:
     )[0]
 
 
+class _Momentum(NamedTuple):
+    """Coefficients and their gradient move together, so each array holds both."""
+
+    point: Float[Array, "2 d"]
+    velocity: Float[Array, "2 d"]
+    age: Float[Array, ""]
+    lipschitz: Float[Array, ""]
+    n_iter: Int[Array, ""]
+    moving: Bool[Array, ""]
+
+
 def _accelerate(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
     """FISTA with restarts. The step size adapts to the curvature that it meets."""
-    diagonal = problem.hessian.diagonal
+    hessian = problem.hessian
+    times = hessian.roughly_times if isinstance(hessian, Dense) else hessian.times
+    diagonal = hessian.diagonal
     inverse_diagonal = divide(1, diagonal)
-    State = tuple[Iterate, Iterate, Array, Array]
+    last = jnp.minimum(start.n_iter + budget, problem.max_iter)
+    # A step this short shows that the residual is small, and costs nothing to measure.
+    short = (problem.tol * problem.scale(start.b)) ** 2
 
-    def unfinished(state: State) -> Array:
-        return problem.unfinished(state[0]) & (state[0].n_iter < start.n_iter + budget)
-
-    def advance(state: State) -> State:
-        point, previous, age, lipschitz = state
-        momentum = age / (age + 3)
-        ahead = point.b + momentum * (point.b - previous.b)
-        gradient = point.gradient + momentum * (point.gradient - previous.gradient)
-        step = inverse_diagonal / lipschitz
-        target = ahead - step * gradient
+    def advance(state: _Momentum) -> _Momentum:
+        ahead = state.point + state.age / (state.age + 3) * state.velocity
+        step = inverse_diagonal / state.lipschitz
+        target = ahead[0] - step * ahead[1]
         b = target - jnp.clip(target, -step * problem.l1, step * problem.l1)
-        move = b - ahead
-        change = problem.hessian.times(move)
-        curvature = divide(move @ change, move @ (diagonal * move))
-        uphill = move @ (diagonal * (b - point.b)) < 0
-        n_iter = point.n_iter + 1
-        taken = (
-            Iterate(b, gradient + change, n_iter),
-            point,
-            jnp.where(uphill, 0, age + 1),
-            lipschitz,
+        move = b - ahead[0]
+        change = times(move)
+        bend, length, progress = (
+            jnp.stack([change, diagonal * move, diagonal * (b - state.point[0])]) @ move
         )
-        refused = point._replace(n_iter=n_iter), previous, age, 1.2 * curvature
-        return select(curvature <= lipschitz, taken, refused)
+        taken = bend <= state.lipschitz * length
+        point = jnp.where(taken, jnp.stack([b, ahead[1] + change]), state.point)
+        return _Momentum(
+            point,
+            point - state.point,
+            age=jnp.where(taken & (progress >= 0), state.age + 1, 0),
+            lipschitz=jnp.where(taken, state.lipschitz, 1.2 * divide(bend, length)),
+            n_iter=state.n_iter + 1,
+            moving=~taken | (state.lipschitz**2 * length > short),
+        )
 
-    age = jnp.zeros_like(start.b[0])
-    point = lax.while_loop(unfinished, advance, (start, start, age, age + 1.5))[0]
+    point, zero = jnp.stack([start.b, start.gradient]), jnp.zeros_like(start.b[0])
+    first = _Momentum(
+        point, 0 * point, zero, zero + 1.5, start.n_iter, problem.unfinished(start)
+    )
+    end = lax.while_loop(lambda s: s.moving & (s.n_iter < last), advance, first)
     # The gradient was updated by increments, and has drifted.
-    return problem.at(point.b, point.n_iter)
+    return problem.at(end.point[0], end.n_iter)
 
 
 def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
@@ -166,10 +187,11 @@ def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
 
 
 def _by_working_sets(
-    problem: Quadratic, hessian: Columns, start: Iterate, exact: bool
+    problem: Quadratic, hessian: Dense | Columns, start: Iterate, exact: bool
 ) -> Iterate:
     """Solve on the most promising columns, check all of them, and repeat."""
     capacities, root = hessian.capacities, safe_sqrt(hessian.diagonal)
+    wide = isinstance(hessian, Columns)
 
     def on_block(capacity: int, point: Iterate, score: Array) -> Iterate:
         # On a CPU, top_k is fast only in float32.
@@ -180,15 +202,15 @@ def _by_working_sets(
             linear=problem.linear[index],
             l1=problem.l1[index],
         )
-        solved = _alternate(block, block.at(point.b[index], point.n_iter), exact)
+        solved = _alternate(block, block.at(point.b[index], point.n_iter), exact, wide)
         b = jnp.zeros_like(point.b).at[index].set(solved.b, unique_indices=True)
         return Iterate(
             b, hessian.times_sparse(index, b) - problem.linear, solved.n_iter
         )
 
     def on_all(point: Iterate, _score: Array) -> Iterate:
-        whole = dataclasses.replace(problem, hessian=hessian.operator())
-        return _alternate(whole, whole.at(point.b, point.n_iter), exact)
+        whole = dataclasses.replace(problem, hessian=hessian.whole())
+        return _alternate(whole, whole.at(point.b, point.n_iter), exact, wide)
 
     branches: list[Callable[..., Iterate]] = [
         functools.partial(on_block, c) for c in capacities

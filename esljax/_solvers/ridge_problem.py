@@ -54,7 +54,7 @@ class RidgeProblem(NamedTuple):
     ) -> "RidgeProblem":
         share, root = data.share, safe_sqrt(data.share)
         design = scaled_design(
-            centered(data.X, share, fit_intercept), share, standardize
+            centered(data.given_X, share, fit_intercept), share, standardize
         )
         response = centered(data.y.reshape(len(share), -1), share, fit_intercept)
         return cls(

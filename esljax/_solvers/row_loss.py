@@ -54,19 +54,34 @@ class RowLoss:
         mean = theta.mean(axis=1, keepdims=True, where=self.movable)
         return jnp.where(self.pinned & self.movable, mean, 0)
 
+    def admissible(self, theta: Float[Array, "q K"]) -> Float[Array, "q K"]:
+        theta = jnp.where(self.movable, theta, 0)
+        return theta - self.drift(theta)
+
+    @property
+    def dense(self) -> bool:
+        """Whether the Hessian is formed."""
+        n, (q, K) = len(self.A), self.movable.shape
+        return q <= max(n, 32) and q * K <= (
+            _DENSE_COLUMNS if K == 1 else _DENSE_PARAMETERS
+        )
+
+    def bend(self, scores: Float[Array, "n K"]) -> Callable[[Array], Array]:
+        """The product with the Hessian in the scores."""
+        return jax.linearize(jax.grad(self.data_loss), scores)[1]
+
     def curvature(self, scores: Float[Array, "n K"]) -> "LocalModel":
         """The Hessian in θ, from each row's curvature in its scores."""
         A, (n, K), q = self.A, scores.shape, self.A.shape[1]
-        _, bend = jax.linearize(jax.grad(self.data_loss), scores)
-        ridge = jnp.broadcast_to(self.l2, (q, K)).ravel()
-        tall = q <= max(n, 32)
+        bend, ridge = self.bend(scores), jnp.broadcast_to(self.l2, (q, K)).ravel()
         if K == 1:
             weight = bend(jnp.ones_like(scores))[:, 0]
-            small = tall and q <= _DENSE_COLUMNS
             whole = (
-                Dense(gram(A, weight)) if small else Columns.of(A.T * safe_sqrt(weight))
+                Dense.of(gram(A, weight))
+                if self.dense
+                else Columns.of(A.T * safe_sqrt(weight))
             )
-            return LocalModel(whole.plus_diagonal(ridge), bend, jnp.zeros_like(self.l2))
+            return LocalModel(whole.plus_diagonal(ridge), jnp.zeros_like(self.l2))
 
         def toward(k: Array) -> Float[Array, "n K"]:
             return bend(jnp.broadcast_to(jax.nn.one_hot(k, K, dtype=A.dtype), (n, K)))
@@ -76,7 +91,7 @@ class RowLoss:
         stiffness = diagonal.max(axis=1, keepdims=True)
         held = self.pinned & self.movable
         holding = held * stiffness / jnp.maximum(held.sum(axis=1, keepdims=True), 1)
-        if tall and q * K <= _DENSE_PARAMETERS:
+        if self.dense:
             blocks = self._contract(toward, K) + jnp.einsum(
                 "ij,ik,il->ikjl",
                 jnp.eye(q, dtype=A.dtype),
@@ -84,9 +99,7 @@ class RowLoss:
                 held.astype(A.dtype),
             )
             return LocalModel(
-                Dense(blocks.reshape(q * K, q * K)).plus_diagonal(ridge),
-                bend,
-                stiffness,
+                Dense.of(blocks.reshape(q * K, q * K)).plus_diagonal(ridge), stiffness
             )
 
         def times(vector: Array) -> Array:
@@ -95,9 +108,7 @@ class RowLoss:
                 A.T @ bend(A @ theta) + self.l2 * theta + stiffness * self.drift(theta)
             ).ravel()
 
-        return LocalModel(
-            Operator(times, (diagonal + holding).ravel()), bend, stiffness
-        )
+        return LocalModel(Operator(times, (diagonal + holding).ravel()), stiffness)
 
     def _contract(
         self, toward: Callable[[Array], Array], K: int
@@ -117,8 +128,7 @@ class RowLoss:
 
 @dataclasses.dataclass(frozen=True)
 class LocalModel:
-    """The Hessian over flattened θ; the same in the scores; and how drift is held."""
+    """The Hessian over flattened θ, and how drift is held."""
 
     hessian: Curvature
-    bend: Callable[[Array], Array]
     stiffness: Float[Array, "q 1"]

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.linalg import divide, eps
+from .._core.linalg import cholesky, divide, eps, gram
 from .._core.sharding import sharded_qr
+from .._core.tiling import only_if
 from .ridge_problem import Inverse, RidgeProblem, Unknowns
 
 # Singular values below this many roundings of the largest are noise. It must not grow
@@ -103,6 +105,32 @@ class Spectrum(NamedTuple):
 def decompose(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
     """Decompose for penalties up to `largest`, or for no penalty at all."""
     problem, largest = lax.stop_gradient((problem, largest))
+    if problem.wide or largest is None:
+        return _by_qr(problem, largest)
+    quick = _by_gram(problem, largest)
+    drift = jnp.abs(quick.U.T @ quick.U - jnp.eye(len(quick.cost), dtype=quick.U.dtype))
+    accurate = drift.max() < eps(drift) ** 0.75
+    return only_if(~accurate, lambda: _by_qr(problem, largest), quick)
+
+
+def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:
+    """Several times faster, but U is orthonormal only if the problem is well conditioned."""
+    A, root = problem.A, problem.root_penalty
+    scatter = gram(A, jnp.ones_like(A[:, 0]))
+    lower = cholesky(scatter + jnp.diag(largest * root**2))
+    whitener = solve_triangular(lower, jnp.eye(len(root), dtype=A.dtype), lower=True).T
+    _, turn = jnp.linalg.eigh(jnp.nan_to_num(whitener.T @ scatter @ whitener))
+    basis = whitener @ turn[:, ::-1]
+    image = A @ basis
+    strength = jnp.linalg.norm(image, axis=0)
+    cost = ((root[:, None] * basis) ** 2).sum(axis=0)
+    # A direction that is only rounding error can be orthogonal to the rest by chance.
+    faint = strength < eps(A) ** 0.25 * jnp.linalg.norm(basis, axis=0)
+    U = jnp.where(faint, 0, image / strength)
+    return Spectrum(U, basis, strength, cost, (~faint).sum(dtype=jnp.int32), None, None)
+
+
+def _by_qr(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
     A, root = problem.A, problem.root_penalty
     spread = row_space = None
     frame = jnp.eye(min(A.shape), dtype=A.dtype)

@@ -38,7 +38,7 @@ class UnitProblem(NamedTuple):
     ) -> "UnitProblem":
         share, root = data.share, safe_sqrt(data.share)
         design = scaled_design(
-            centered(data.X, share, fit_intercept), share, standardize
+            centered(data.given_X, share, fit_intercept), share, standardize
         )
         response = centered(data.y, share, fit_intercept)
         y_scale = column_scale(response.values, share)

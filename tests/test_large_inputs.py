@@ -1,0 +1,86 @@
+"""Routes that only larger data take: tiles of rows, working sets, subtracted folds."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from programs import largest_array
+from sklearn import linear_model
+
+import esljax as esl
+
+rng = np.random.default_rng(0)
+
+# A prime number of rows, so that the last tile overlaps the one before.
+N = 70_001
+X = rng.normal(size=(N, 9)) * np.geomspace(0.3, 3, 9) + 50
+SIGNAL = (X - 50) @ rng.normal(size=9)
+WEIGHT = rng.integers(3, size=N).astype(float)
+HOLED = np.where(WEIGHT[:, None] > 0, X, np.nan)
+NOISY = SIGNAL + rng.logistic(size=N)
+
+
+@pytest.mark.parametrize(
+    ("fit", "settings", "peer", "y"),
+    [
+        (esl.ols, {}, linear_model.LinearRegression(), NOISY),
+        (esl.lasso, {"alpha": 0.2}, linear_model.Lasso(0.2, tol=1e-13), NOISY),
+        (
+            esl.logistic,
+            {},
+            linear_model.LogisticRegression(
+                C=np.inf, solver="newton-cholesky", tol=1e-12
+            ),
+            NOISY > 0,
+        ),
+    ],
+    ids=["ols", "lasso", "logistic"],
+)
+def test_every_row_counts_once(fit, settings, peer, y):
+    model = fit(HOLED, y, sample_weight=WEIGHT, **settings)
+    peer.fit(X, y, WEIGHT)
+    assert_allclose(model.coef, peer.coef_.ravel(), atol=1e-9)
+    assert_allclose(model.intercept, np.ravel(peer.intercept_)[0], atol=1e-7)
+    with pytest.raises(ValueError, match=rf"X\[{WEIGHT.argmin()}, 0\]"):
+        fit(HOLED, y, sample_weight=WEIGHT + 1, **settings)
+
+
+def test_tiled_means_carry_their_gradient():
+    def intercept(weight):
+        return esl.lasso(HOLED, NOISY, alpha=0.2, sample_weight=weight).intercept
+
+    change = WEIGHT * np.sign(X[:, 0] - 50) * 1e-5
+    difference = (intercept(WEIGHT + change) - intercept(WEIGHT - change)) / 2
+    assert_allclose(jax.grad(intercept)(WEIGHT) @ change, difference, rtol=1e-5)
+
+
+def test_path_outgrows_its_working_set():
+    X = rng.normal(size=(600, 400))
+    X -= X.mean(axis=0)
+    y = X[:, :10].sum(axis=1) + rng.normal(size=600)
+    path = esl.lasso_path(X, y, n_alphas=15)
+    assert path.df[3] < 400 // 6 < path.df[-1]
+    _, coef, _ = linear_model.lasso_path(
+        X, y - y.mean(), alphas=np.asarray(path.alphas), tol=1e-12, max_iter=10**5
+    )
+    assert_allclose(path.coef, coef.T, atol=1e-6)
+
+
+@pytest.mark.parametrize("lone_value", [1.0, 1e9])
+def test_a_fold_that_holds_a_columns_whole_variance(lone_value):
+    X = rng.normal(size=(60, 4))
+    X[:, 3] *= lone_value > 1
+    y = X.sum(axis=1) + rng.normal(size=60)
+    X[0, 3] = lone_value
+    alphas = np.array([0.5, 0.05])
+    peer = linear_model.LassoCV(alphas=alphas, cv=5, tol=1e-9, precompute=False).fit(
+        X, y
+    )
+    tuned = esl.lasso_cv(X, y, alphas=alphas, folds=5)
+    assert_allclose(tuned.mean_loss, peer.mse_path_.mean(axis=1), rtol=1e-7)
+
+
+def test_path_predictions_do_not_copy_the_rows_for_each_step():
+    rows = jax.ShapeDtypeStruct((5000, 400), float)
+    path = jax.eval_shape(esl.ridge_path, rows, jax.ShapeDtypeStruct((5000,), float))
+    assert largest_array(lambda path, X: path.predict(X), path, rows) <= 5000 * 400
