@@ -217,6 +217,19 @@ def test_gradient_matches_finite_differences_with_failed_resamples():
     assert_allclose(both(y[None])[1][0] @ direction, expected, rtol=1e-6)
 
 
+def test_bad_data_masked_by_ok_adds_nothing_to_a_gradient():
+    def masked(alpha, y):
+        fit = partial(esl.ridge, alpha=alpha)
+        boot = esl.bootstrap(fit, X, y, KEY, 20, bca=True, out_of_bag=True)
+        low, _ = boot.interval(0.5, "bca")
+        return jnp.where(boot.ok, low.sum() + boot.error.point632_plus, 0)
+
+    gradient = jax.jit(jax.value_and_grad(masked))
+    assert gradient(2.0, np.r_[np.nan, y[1:]]) == (0, 0)
+    expected = slope(lambda alpha: gradient(alpha, y)[0], 2.0, 1)
+    assert_allclose(gradient(2.0, y)[1], expected, rtol=1e-6)
+
+
 def test_new_lambda_data_and_key_compile_nothing():
     def resample(seed):
         fit, key = partial(esl.ridge, alpha=1.0 + seed), jax.random.key(seed)

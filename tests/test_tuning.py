@@ -105,6 +105,12 @@ def test_tune_finds_the_cross_validated_minimum():
     assert_allclose(tuned.coef, Ridge(float(tuned.params["alpha"])).fit(X, y).coef_)
 
 
+def test_tune_names_an_argument_that_has_no_gradient():
+    init = {"alpha": 1.0, "count": 2.5}
+    with pytest.warns(esl.FitWarning, match=r"no gradient in \['count'\]"):
+        esl.tune(on_columns, X, y, init, validation=(X, y), n_steps=1)
+
+
 def test_tune_backs_away_from_failed_fits():
     def shifted(X, y, *, alpha, shift, sample_weight):
         # The fit fails once the shift passes 1, and the loss is least at 2.

@@ -63,11 +63,13 @@ def _corrected(
     """Efron's BCa level. It is NaN if the estimate lies outside all the samples."""
     twice_below = (values < estimate).sum(axis=0) + (values <= estimate).sum(axis=0)
     bias = ndtri((twice_below / (2 * count)).astype(values.dtype))
+    defined = jnp.isfinite(bias + acceleration)
+    bias, acceleration = keep(defined, bias), keep(defined, acceleration)
     z = bias + ndtri(probability)
     shrink = 1 - acceleration * z
     # Past the pole of the correction, the level has reached zero or one.
     level = jnp.where(jnp.isinf(z) | (shrink <= 0), z > 0, ndtr(bias + z / shrink))
-    return jnp.where(jnp.isfinite(bias + acceleration), level, jnp.nan)
+    return jnp.where(defined, level, jnp.nan)
 
 
 def jackknife_acceleration(

@@ -142,10 +142,15 @@ def _estimates(
     out_of_bag = weighted_mean(divide(total, times), left_out)
     out_of_bag = jnp.where(left_out.any(), out_of_bag, jnp.nan)
     point632 = training + _IN_BAG * (out_of_bag - training)
-    # Efron and Tibshirani's form of (7.61), which keeps the overfitting rate in [0, 1].
+    terms = jnp.stack([training, out_of_bag, chance.astype(training.dtype)])
+    # NaN goes in last, or it would reach the gradients of the resamples that succeeded.
+    defined = jnp.isfinite(terms).all()
+    plus = point632 + keep(defined, _overfitting(*keep(defined, terms)), jnp.nan)
+    return BootstrapError(training, out_of_bag, terms[2], point632, plus)
+
+
+def _overfitting(training: Array, out_of_bag: Array, chance: Array) -> Array:
+    """What .632+ adds (7.61), in Efron and Tibshirani's form, whose rate is in [0, 1]."""
     excess = jnp.maximum(jnp.minimum(out_of_bag, chance) - training, 0)
     rate = (1 - _IN_BAG) * divide(excess, chance - training)
-    plus = point632 + excess * _IN_BAG * rate / (1 - rate)
-    return BootstrapError(
-        training, out_of_bag, chance.astype(training.dtype), point632, plus
-    )
+    return excess * _IN_BAG * rate / (1 - rate)

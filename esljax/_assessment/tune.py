@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._core.arrays import as_matrix, as_numbers, cast, require
 from .._core.linalg import full_precision
 from .._core.selected import Selected
 from .._core.settings import size
-from .._core.status import Status, flag, is_traced, report, worst
+from .._core.status import Status, flag, is_traced, report, warn, worst
 from .._core.tiling import select
 from .batching import Batching
 from .cross_validation import Split
@@ -123,17 +124,34 @@ def tune(
             return weighted_mean(values, rows.weight), worst(model.status, rows.status)
 
     @jax.jit
-    def search(start: PyTree) -> tuple[Array, PyTree, Array, History]:
+    def search(start: PyTree) -> tuple[Array, PyTree, Array, History, dict[str, Array]]:
         with full_precision():
-            history = _descend(objective, start, logged, optimizer, n_steps)
+            history, sloped = _descend(objective, start, logged, optimizer, n_steps)
         best = jnp.nan_to_num(history.loss, nan=jnp.inf).argmin()
         params = jax.tree.map(lambda leaf: leaf[best], history.params)
-        return unless_too_few(history.status, 1), params, history.loss[best], history
+        return (
+            unless_too_few(history.status, 1),
+            params,
+            history.loss[best],
+            history,
+            sloped,
+        )
 
-    status, params, least, history = search(start)
+    status, params, least, history, sloped = search(start)
+    _warn_if_flat(status, sloped)
     report(Tuning(status, None, params, least, history))
     model = refits.at(params).on_all_rows()
     return Tuning(worst(status, model.status), model, params, least, history)
+
+
+def _warn_if_flat(status: Array, sloped: dict[str, Array]) -> None:
+    if is_traced(status, sloped) or status != Status.OK:
+        return
+    if flat := [name for name, steps in sloped.items() if not np.any(steps)]:
+        warn(
+            f"The loss has no gradient in {flat}, so nothing was tuned there. Start "
+            "where it changes the fit, or use grid_search if it acts in jumps, as span does."
+        )
 
 
 def _checked_start(init: Any, positive: Any, dtype: np.dtype) -> tuple[PyTree, PyTree]:
@@ -207,7 +225,8 @@ def _descend(
     logged: PyTree,
     optimizer: optax.GradientTransformation,
     n_steps: int,
-) -> History:
+) -> tuple[History, dict[str, Array]]:
+    """The history, and for each argument the steps at which it had any gradient."""
     update = optax.with_extra_args_support(optimizer).update
 
     def where_logged(function: Callable[[Array], Array], tree: PyTree) -> PyTree:
@@ -216,7 +235,7 @@ def _descend(
     def evaluate(point: PyTree) -> tuple[Array, Array]:
         return objective(where_logged(jnp.exp, point))
 
-    def advance(state: _State, _: None) -> tuple[_State, History]:
+    def advance(state: _State, _: None) -> tuple[_State, Any]:
         (value, status), slope = jax.value_and_grad(evaluate, has_aux=True)(state.point)
         finite = jnp.isfinite(value + optax.tree.sum(slope))
         status = jnp.where(status == 0, flag(Status.NOT_FINITE, ~finite), status)
@@ -238,7 +257,8 @@ def _descend(
         length = jnp.where(ok, state.length, state.length / 2)
         tried = where_logged(jnp.exp, state.point)
         record = History(jnp.where(ok, value, jnp.nan), tried, status)
-        return _State(point, memory, best, least, unit, length), record
+        sloped = {name: ravel_pytree(part)[0].any() for name, part in slope.items()}
+        return _State(point, memory, best, least, unit, length), (record, sloped)
 
     point = where_logged(jnp.log, start)
     memory, one = optimizer.init(point), jnp.ones((), jax.tree.leaves(start)[0].dtype)
