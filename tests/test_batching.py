@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import linear_data
+from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose
 from programs import compilations, largest_array
 from sklearn.linear_model import Ridge
@@ -78,3 +78,15 @@ def test_two_batched_factorisations_in_one_program_do_not_deadlock():
     first, second = jax.jit(lambda Xs: (fits(Xs).coef, fits(2 * Xs).coef))(Xs)
     assert_allclose(first[-1], Ridge().fit(Xs[-1], y).coef_, atol=1e-10)
     assert_allclose(second[-1], Ridge().fit(2 * Xs[-1], y).coef_, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda X: esl.ridge_path(X, y, alphas=[1.0, 9.0]),
+        lambda X: esl.elastic_net(X, Y[:, :2], alpha=np.array([0.02, 0.05])),
+    ],
+    ids=["steps", "responses"],
+)
+def test_gradient_through_a_batch_inside_a_fit(fit):
+    assert_derivatives(lambda X: jnp.sin(fit(X).coef).sum(), X)

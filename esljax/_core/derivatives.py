@@ -79,7 +79,17 @@ def with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
     The formula is traced only if a derivative is taken, so it must not close over
     traced values.
     """
-    return value
+    return jax.tree.map(_batch_first, value)
+
+
+def _batch_first(value: Any) -> Any:
+    """The same value, with the axis of any enclosing vmap moved to the front.
+
+    Older JAX takes a function and its derivative rule to put that axis in one place.
+    """
+    return (
+        jnp.expand_dims(value, 0).squeeze(0) if eqx.is_inexact_array(value) else value
+    )
 
 
 @with_derivative_of.defjvp
@@ -90,7 +100,7 @@ def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tupl
     def carry(value: Any, twin: Any) -> Any:
         # Higher orders go through the formula's own operations, which no scan drops.
         return (
-            lax.stop_gradient(value) + _variation(twin)
+            _batch_first(lax.stop_gradient(value) + _variation(twin))
             if eqx.is_inexact_array(twin)
             else value
         )
