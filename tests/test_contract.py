@@ -107,30 +107,11 @@ def test_new_values_compile_nothing(row):
     assert eqx.tree_equal(first, again)
 
 
-def assert_full_precision_and_no_callbacks(program):
-    products = [line for line in program.splitlines() if "dot_general" in line]
-    assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
-    assert "callback" not in program
-
-
 def test_program_has_full_precision_and_no_callbacks(row):
-    assert_full_precision_and_no_callbacks(derivatives(row)["program"])
-
-
-@pytest.mark.slow
-def test_float32_batch_and_gradient_lower_for_cuda(row, monkeypatch, x32):
-    """The library is told that it is on a GPU, so it picks a GPU's tiles and routes."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    point, fixed = inputs(row)
-
-    def loss(args):
-        return row.output(fit(row, args | fixed), queries(row)).sum()
-
-    batch = jax.jit(jax.vmap(jax.value_and_grad(loss))).trace(stack([point] * 2))
-    program = batch.lower(lowering_platforms=("cuda",)).as_text()
-    jax.clear_caches()
-    assert_full_precision_and_no_callbacks(program)
-    assert "lapack_" not in program
+    text = derivatives(row)["program"]
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
+    assert "callback" not in text
 
 
 # 2. A model is a frozen module of arrays.

@@ -84,3 +84,33 @@ def test_path_predictions_do_not_copy_the_rows_for_each_step():
     rows = jax.ShapeDtypeStruct((5000, 400), float)
     path = jax.eval_shape(esl.ridge_path, rows, jax.ShapeDtypeStruct((5000,), float))
     assert largest_array(lambda path, X: path.predict(X), path, rows) <= 5000 * 400
+
+
+def test_broad_gaussian_smoother_matches_weighted_lines():
+    x = rng.uniform(size=5000) + 1000
+    y, weight = np.sin(9 * x) + rng.normal(size=5000), rng.integers(3, size=5000)
+    grid = np.linspace(999.9, 1001.1, 1000)
+
+    def lines(queries, bandwidth):
+        roots = (
+            np.exp(-(((x - q) / bandwidth) ** 2) / 4) * weight**0.5 for q in queries
+        )
+        return np.array(
+            [
+                np.polyfit(x - q, y, 1, w=w)[1]
+                for q, w in zip(queries, roots, strict=True)
+            ]
+        )
+
+    def smooth(queries, bandwidth):
+        return esl.local_regression(
+            x, y, bandwidth=bandwidth, kernel="gaussian", sample_weight=weight
+        ).predict(queries)[::111]
+
+    # The narrower kernel, and the distant queries, are past what shared sums can do.
+    for queries, bandwidth in [(grid, 0.1), (grid, 0.008), (grid + 1, 0.1)]:
+        expected = lines(queries[::111], bandwidth)
+        assert_allclose(smooth(queries, bandwidth), expected, rtol=1e-8)
+    slope = jax.grad(lambda bandwidth: smooth(grid, bandwidth).sum())(0.1)
+    ahead, behind = (lines(grid[::111], 0.1 + h).sum() for h in (1e-6, -1e-6))
+    assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5)

@@ -10,17 +10,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
+from .chunks import in_chunks
 from .data import Sample, clean
 from .linalg import full_precision
 from .model import fill, trainable, with_schema
 from .settings import Setting
 from .sharding import partitioned
 from .status import Result, ResultT, Status, flag, is_traced, report, worst
-from .tiling import n_bytes, on_one_cpu, tile_size, tiled_vmap
+from .tiling import n_bytes, on_cpu, tile_size
 
 # Members that share X take larger chunks, since work on X alone is redone per chunk.
 _SHARED_DESIGN_FACTOR = 8
@@ -48,7 +47,6 @@ def _compile(
     n_classes: int | None,
     static: tuple[tuple[str, Hashable], ...],
 ) -> Callable[..., Any]:
-    @jax.jit
     def guarded(X: Array, y: Array | None, weight: Array | None, args: Any) -> Result:
         with full_precision():
             data, status = clean(X, y, weight, n_classes)
@@ -56,7 +54,7 @@ def _compile(
             result = body(data, *args, **dict(static))
             return _seal(result, worst(status, flag(Status.BAD_INPUT, ~valid)))
 
-    chunked = _chunk_batches(guarded)
+    chunked = in_chunks(guarded, _chunk_size)
 
     @functools.wraps(body, updated=())
     def fit(*inputs: Any) -> Result:
@@ -89,42 +87,17 @@ def _seal(result: ResultT, input_status: Array) -> ResultT:
     return fill(result, result.status >= Status.TOO_FEW_ROWS, jnp.nan)
 
 
-def _chunk_batches(fit: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a plain vmap of `fit` work through cache-sized chunks on a single CPU.
+def _chunk_size(size: int, mapped: list[Any], shared: list[Any]) -> int:
+    """A cacheful of members on a CPU.
 
     That is about twice as fast as one flat batch, and a slow member holds up only its
-    own chunk. A batching rule has no reverse mode, so derivatives go around it.
+    own chunk.
     """
-    batchable = custom_vmap(fit)
-
-    @batchable.def_vmap
-    def batch_rule(size: int, batched: Any, *inputs: Any) -> tuple[Any, Any]:
-        mapped, shared = eqx.partition(list(inputs), list(batched))
-        X_mapped, _, weight_mapped, _ = batched
-        member_bytes = n_bytes(mapped) // max(size, 1)
-        if weight_mapped and not X_mapped:
-            member_bytes += n_bytes(inputs[0])
-        chunk = tile_size(member_bytes // (1 if X_mapped else _SHARED_DESIGN_FACTOR))
-        if not on_one_cpu():
-            chunk = size
-        elif not (X_mapped or weight_mapped):
-            chunk = max(chunk, inputs[0].shape[1])
-        out = tiled_vmap(
-            lambda member: fit(*eqx.combine(member, shared)), mapped, chunk
-        )
-        return out, jax.tree.map(lambda _: True, out)
-
-    chunked = jax.custom_jvp(lambda *inputs: batchable(*inputs))
-
-    @functools.partial(chunked.defjvp, symbolic_zeros=True)
-    def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        varies = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
-        moving, fixed = eqx.partition(primals, varies)
-        with full_precision():
-            return jax.jvp(
-                lambda part: fit(*eqx.combine(part, fixed)),
-                (moving,),
-                (eqx.filter(tangents, varies),),
-            )
-
-    return chunked
+    if not on_cpu():
+        return size
+    member_bytes, (X, _, weight, _) = n_bytes(mapped) // max(size, 1), mapped
+    if X is not None:
+        return tile_size(member_bytes)
+    if weight is not None:
+        return tile_size((member_bytes + n_bytes(shared[0])) // _SHARED_DESIGN_FACTOR)
+    return max(tile_size(member_bytes // _SHARED_DESIGN_FACTOR), shared[0].shape[1])

@@ -19,11 +19,6 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def on_one_cpu() -> bool:
-    """Whether nothing can be sharded. A loop over a sharded axis would gather it."""
-    return on_cpu() and jax.device_count() == 1
-
-
 def tile_size(item_bytes: int) -> int:
     """How many items to take at once: a cacheful on a CPU, far more on a GPU."""
     budget = 2**22 if on_cpu() else 2**28
@@ -116,7 +111,9 @@ def row_tile(rows: PyTree, least: int = 1) -> int:
     """How many rows `reduce_rows` takes at once."""
     n = len(jax.tree.leaves(rows)[0])
     size = max(tile_size(n_bytes(rows) // n) // 4, least)
-    return size if on_one_cpu() and n > 4 * size else n
+    # A loop over rows that are sharded would gather them.
+    alone = on_cpu() and jax.device_count() == 1
+    return size if alone and n > 4 * size else n
 
 
 def reduce_rows(

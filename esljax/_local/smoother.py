@@ -11,11 +11,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.data import Data, Schema, mask_rows, regression_sample
+from .._core.derivatives import with_derivative_of
 from .._core.linalg import divide, eps, full_precision, safe_sqrt
 from .._core.model import Regressor, fill, with_schema
 from .._core.moments import root_mean_square
 from .._core.run import run
 from .._core.status import Status
+from .._core.tiling import only_if
+from . import broad_gaussian
 from .kernel_model import KernelModel, kernel_fields, nan_where, window_settings
 from .kernels import Kernel, checked_kernel
 from .local_basis import checked_degree, equivalent_weights, n_terms
@@ -126,8 +129,24 @@ class KernelSmoother(KernelModel, Regressor):
 
     def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
         y, level = self._response()
-        values, empty = self._each(_fitted, X, y)
+        shortcut = broad_gaussian.may_apply(self._windows(), X, y, self.degree)
+        values, empty = self._by_sums(X, y) if shortcut else self._by_windows(X, y)
         return nan_where(empty, level + values)
+
+    def _by_windows(self, X: Array, y: Array) -> tuple[Array, Bool[Array, "m"]]:
+        return self._each(_fitted, X, y)
+
+    def _by_sums(self, X: Array, y: Array) -> tuple[Array, Bool[Array, "m"]]:
+        fixed, points, response = lax.stop_gradient((self, X, y))
+        values, accurate = broad_gaussian.fitted_by_sums(
+            fixed._windows(), points, response
+        )
+        found = only_if(
+            ~accurate,
+            lambda: fixed._by_windows(points, response),
+            (values, jnp.zeros_like(values, bool)),
+        )
+        return with_derivative_of(KernelSmoother._by_windows, found, self, X, y)
 
     def _equivalent_kernel(self, X: Float[Array, "m p"]) -> Float[Array, "m n"]:
         rows, empty = self._each(functools.partial(_kernel_row, len(self.X)), X, None)

@@ -11,16 +11,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from .._core.chunks import in_chunks
 from .._core.linalg import divide, safe_sqrt
 from .._core.tiling import batch_max, n_bytes, on_cpu, tile_size, tiled_vmap
-from .chunks import in_chunks
 from .kernels import Kernel, edge_margin, gaussian_cutoff, profile
 from .spans import edge_row, edge_rows_on_line, span_count
 
 T = TypeVar("T")
 
 # Each length of slice is one more program to compile, which small problems never repay.
-_PAIRS_WORTH_SKIPPING = 2**22
+PAIRS_WORTH_A_SHORTCUT = 2**22
 _SHORTEST_SLICE = 128
 _MOST_SLICES = 5
 # A matmul over all rows costs about this much less per value than gathering some.
@@ -123,7 +123,10 @@ class Windows(eqx.Module):
         row_bytes = (arrays + self.X.shape[1]) * self.X.itemsize
         member_bytes = len(query.x) * len(self.X) * row_bytes + n_bytes(values)
         each = functools.partial(_each_query, function, row_bytes)
-        return in_chunks(each, tile_size(member_bytes))(self, query, values, shared)
+        # A tile is far larger than the data, so a batch must not hold every member's.
+        return in_chunks(each, lambda *_: tile_size(member_bytes))(
+            self, query, values, shared
+        )
 
     def _weight_for(self, query: _Query, rows: Array, weight: Array) -> Array:
         if not self.leave_out:
@@ -272,7 +275,7 @@ def _gaussian(
 def _slice_lengths(windows: Windows, n_queries: int, values: PyTree) -> list[int]:
     """The numbers of rows that a query may look at, ascending up to all of them."""
     n, p = windows.X.shape
-    if p > 1 or callable(windows.kernel) or n * n_queries < _PAIRS_WORTH_SKIPPING:
+    if p > 1 or callable(windows.kernel) or n * n_queries < PAIRS_WORTH_A_SHORTCUT:
         return [n]
     ratio = max((n / _SHORTEST_SLICE) ** (1 / _MOST_SLICES), 2.5)
     per_row = max(sum(leaf.size for leaf in jax.tree.leaves(values)) // n, 1)

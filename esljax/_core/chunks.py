@@ -1,4 +1,4 @@
-"""A bound on memory that holds under a plain vmap too."""
+"""A bound on memory, and work that fits the cache, under a plain vmap too."""
 
 import functools
 from collections.abc import Callable
@@ -9,17 +9,19 @@ import jax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from .._core.linalg import full_precision
-from .._core.tiling import tiled_vmap
+from .linalg import full_precision
+from .tiling import tiled_vmap
 
 T = TypeVar("T")
 
+# From the size of a batch, its mapped inputs and its shared ones; the rest are None.
+ChunkSize = Callable[[int, list[Any], list[Any]], int]
 
-def in_chunks(function: Callable[..., T], chunk: int) -> Callable[..., T]:
-    """`function`, of which an enclosing vmap runs at most `chunk` members at once.
 
-    A smoother's tile is far larger than its data, so a batch of small ones would
-    otherwise hold every member's tile together. `function` closes over no traced value.
+def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[..., T]:
+    """`function`, of which an enclosing vmap runs only some members at once.
+
+    `function` closes over no traced value.
     """
     # Each rule below would otherwise trace the function anew.
     function = jax.jit(function)
@@ -29,10 +31,10 @@ def in_chunks(function: Callable[..., T], chunk: int) -> Callable[..., T]:
     def batch_rule(size: int, batched: Any, *inputs: Any) -> tuple[Any, Any]:
         mapped, shared = eqx.partition(list(inputs), list(batched))
         # A loop over a sharded batch would gather it onto one device.
-        step = size if jax.device_count() > 1 else chunk
+        chunk = size if jax.device_count() > 1 else chunk_size(size, mapped, shared)
         with full_precision():
             out = tiled_vmap(
-                lambda member: function(*eqx.combine(member, shared)), mapped, step
+                lambda member: function(*eqx.combine(member, shared)), mapped, chunk
             )
         return out, jax.tree.map(lambda _: True, out)
 
