@@ -48,12 +48,18 @@ def test_svm_matches_e1071(name):
     if separable:
         # libsvm stops with a little slack, which its objective counts a hundredfold.
         expected["objective"] = expected["coef"] @ expected["coef"] / 2
+    # Weightless rows and columns of zeros give every case one shape, and so one program.
+    (n, p), wide = X.shape, np.zeros((462, 10))
+    wide[:n, :p] = X
+    expected["coef"] = np.pad(expected["coef"], (0, 10 - p))
     for C in [case.args["cost"]] + [np.inf] * separable:
-        model = esl.svm(X, y, C=C)
+        model = esl.svm(wide, np.resize(y, 462), C=C, sample_weight=np.arange(462) < n)
         for field in ("coef", "intercept", "margin", "objective"):
             atol = 5e-5 if separable else 2e-6
             assert_allclose(getattr(model, field), expected[field], atol=atol)
-        assert_array_equal(np.flatnonzero(model.support(X, y)), expected["support"])
+        assert_array_equal(
+            np.flatnonzero(model.support(wide[:n], y)), expected["support"]
+        )
 
 
 def test_hard_margin_is_flagged_where_classes_overlap():
