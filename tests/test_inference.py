@@ -304,6 +304,17 @@ def test_table_names_the_columns_of_a_frame_in_any_order():
     assert int(lines[4].split()[4].split("e")[1]) < -350
 
 
+def test_table_becomes_a_frame_and_html_in_which_names_stay_text():
+    X, y = made_up()
+    frame = pd.DataFrame(X, columns=["<b>dose</b>", *"bcdefgh"])
+    table = infer(esl.summary, frame, y)
+    for backend in ("pandas", "polars"):
+        rows = table.to_frame(backend)
+        assert list(rows["term"]) == ["intercept", *frame]
+        close(np.asarray(rows["std_error"]), peer(X, y).bse)
+    assert "<th>&lt;b&gt;dose&lt;/b&gt;</th>" in table._repr_html_()
+
+
 def test_other_data_than_the_fit_saw_is_noticed():
     X, y = made_up()
     with pytest.warns(esl.FitWarning, match="sample_weight that it was fitted on"):

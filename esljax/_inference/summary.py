@@ -24,7 +24,7 @@ from .._regression.least_squares import LeastSquaresModel
 from .gaussian import GaussianFit
 from .inputs import Inference, are_precisions, confidence_level, fitted_sample
 from .multinomial import LogisticFit
-from .table import is_printable, summary_table
+from .table import is_printable, summary_frame, summary_html, summary_table
 
 # The power of one minus its leverage that divides each residual.
 _LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}
@@ -67,6 +67,13 @@ class Summary(Inference):
         p = self.estimate.shape[self.status.ndim] - self.fit_intercept
         names = self.schema.feature_names or tuple(f"x{j}" for j in range(p))
         return ("intercept",) * self.fit_intercept + names
+
+    def to_frame(self, backend: str = "pandas") -> Any:
+        """The coefficients as a "pandas", "polars" or "pyarrow" frame, a row for each."""
+        return summary_frame(self, backend)
+
+    def _repr_html_(self) -> str | None:
+        return summary_html(self)
 
     def __repr__(self) -> str:
         return summary_table(self) if is_printable(self) else super().__repr__()
