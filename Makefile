@@ -1,25 +1,44 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Further requirements for pip, such as jax==0.9.2.
+PINS ?=
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
+# adelie needs an older NumPy than JAX does.
+ADELIE = .venv-adelie
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint docs bench bench-memory
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+bench: $(VENV)/.bench $(ADELIE)
+	ADELIE_PYTHON="$(abspath $(ADELIE))/bin/python" $(BIN)/python -m benchmarks $(ARGS)
+
+bench-memory: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+# If it has no build for this platform, its rows show it as missing.
+$(ADELIE):
+	$(PYTHON) -m venv $@
+	-$@/bin/python -m pip install --quiet adelie
 
 # One stamp file for each extra that has been installed.
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
