@@ -107,7 +107,8 @@ def summary_frame(summary: "Summary", backend: Any) -> Any:
         raise ValueError(
             "A data frame needs values: make it outside jit, vmap and grad."
         )
-    shape = summary.status.size, len(summary.terms), -1
+    blocks = math.prod(summary.estimate.shape[summary.status.ndim + 1 :])
+    shape = summary.status.size, len(summary.terms), blocks
     columns = {
         name: np.asarray(getattr(summary, name)).reshape(shape).swapaxes(1, 2)
         for name in _COLUMNS
