@@ -24,8 +24,8 @@ FILES = sorted(path.stem for path in FOLDER.glob("*.npz"))
 # Bases, of which no function returns an instance.
 NEVER_SAVED = """
     Bagged BayesClassifier Classifier Ensemble EnsembleClassifier EnsembleRegressor
-    GaussianClasses Hyperplanes Inference KernelModel Linear LinearRegressor Model
-    NeighborModel Path ProbabilisticClassifier Regressor Selected Stacked Step
+    GaussianClasses HeldOut Hyperplanes Inference KernelModel Linear LinearRegressor
+    Model NeighborModel Path ProbabilisticClassifier Regressor Selected Stacked Step
 """.split()  # noqa: SIM905
 
 
@@ -48,7 +48,7 @@ def test_every_class_that_users_get_has_a_kind():
         and (issubclass(cls, eqx.Module) or "_fields" in vars(cls))
     }
     missing = {cls.__name__ for cls in classes - set(KINDS.values())} - {*NEVER_SAVED}
-    assert not missing, "Add these to _edges/kinds.py, and a case to saved/make.py."
+    assert not missing, "Give each a kind (docs/saving.md), or list it as NEVER_SAVED."
     assert len(set(KINDS.values())) == len(KINDS)
 
 

@@ -18,7 +18,7 @@ _FIELDS = """
     aic bic n n_failed n_iter
 """.split()  # noqa: SIM905
 # Those that may also be properties. Others, such as a smoother's df, cost a whole fit.
-_CHEAP = {"alphas", "alpha", "bandwidth", "span", "params", "classes", "weights"}
+_CHEAP = {"alphas", "alpha", "bandwidth", "span", "params", "classes", "weights", "n"}
 _CHEAP_IF_LINEAR = {"intercept", "coef", "df"}
 _PER_COLUMN = ("coef", "mean", "scale")
 _MOST_ENTRIES = 6
