@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .arrays import Names
+from .linear import Linear
 from .model import Classifier
 from .status import Result, is_traced
 from .tiling import tiled_vmap
@@ -76,7 +77,13 @@ class Path(Result):
 
     def _each(self, method: str, X: Any) -> Array:
         self._require_single()
-        return each_step(lambda model: getattr(model, method)(X), self.models)
+
+        def query(model: Any) -> Array:
+            return getattr(model, method)(X)
+
+        if isinstance(self.models, Linear):
+            return each_step(query, self.models)
+        return jax.vmap(query)(self.models)
 
 
 class PenaltyPath(Path):
