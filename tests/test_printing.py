@@ -1,16 +1,21 @@
 """Results as text. The models come from saved files, so that nothing is fitted."""
 
 import dataclasses
+from xml.etree import ElementTree
 
 import equinox as eqx
 import jax
+import narwhals as nw
 import numpy as np
 import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
 from saved import FOLDER
-from saved.make import X, y
+from saved.make import X, three, y
 
 import esljax as esl
 from esljax._core.data import Schema
+from esljax._core.labels import Labels
 from esljax._core.status import Result
 
 
@@ -76,6 +81,40 @@ def test_what_transforms_make_of_a_result_still_prints(name):
     texts += map(str, (shapes, trainable, *eqx.partition(result, trainable)))
     texts.append(str(jax.tree.map(lambda leaf: np.stack([leaf])[:0], result)))
     assert all(type(result).__name__ in text for text in texts)
+
+
+def test_html_holds_the_table_and_names_stay_text():
+    names, classes = ("<script>a</script>", 'b & "c"'), ("</caption>", "<i>", "z")
+    summary = dataclasses.replace(
+        saved("summary_logistic"), schema=Schema(names, Labels(classes, "|O"))
+    )
+    page = ElementTree.fromstring(summary._repr_html_())
+    assert not {"script", "i"} & {element.tag for element in page.iter()}
+    first, _ = page.findall("table")
+    assert first.findtext("caption") == "Log odds of '<i>' against '</caption>'"
+    cells = [[cell.text for cell in row] for row in first.find("tbody")]
+    assert [row[0] for row in cells] == ["intercept", *names]
+    peer = sm.MNLogit(three, sm.add_constant(X.to_numpy())).fit(disp=0)
+    assert_allclose([float(row[1]) for row in cells], peer.params[:, 0], rtol=1e-3)
+    assert jax.tree.map(lambda leaf: np.stack([leaf]), summary)._repr_html_() is None
+
+
+@pytest.mark.parametrize("backend", ["pandas", "polars", "pyarrow"])
+def test_summary_becomes_a_frame(backend):
+    design = sm.add_constant(X.to_numpy())
+    table = saved("summary").to_frame(backend)
+    assert type(table).__module__.startswith(backend)
+    table, peer = nw.from_native(table), sm.OLS(y, design).fit()
+    assert table.columns[0] == "term"
+    assert table["term"].to_list() == ["intercept", *X]
+    assert_allclose(table["p_value"], peer.pvalues)
+    assert_allclose(table["conf_low"], peer.conf_int()[:, 0])
+
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 2), saved("summary_logistic"))
+    table = nw.from_native(batch.to_frame(backend))
+    assert table.select("member", "class", "term").row(10) == (1, "mid", "âge")
+    peer = sm.MNLogit(three, design).fit(disp=0)
+    assert_allclose(table["std_error"][6:], peer.bse.T.ravel(), rtol=1e-6)
 
 
 def test_assessment_shows_a_bar_only_on_request(capsys):
