@@ -132,6 +132,15 @@ def test_model_is_a_frozen_module_of_arrays(row):
         assert all(eqx.is_inexact_array(leaf) for leaf in parameters)
 
 
+def test_model_is_saved_whole_and_prints(row, tmp_path):
+    model = fit(row, arguments(row))
+    esl.save(tmp_path / "model.npz", model)
+    loaded = esl.load(tmp_path / "model.npz")
+    assert jax.tree.structure(loaded) == jax.tree.structure(model)
+    jax.tree.map(np.testing.assert_array_equal, loaded, model)
+    assert "Array" not in str(jax.device_get(model))
+
+
 def test_queries_are_checked(row):
     model = fit(row, arguments(row))
     with pytest.raises(ValueError, match="column"):

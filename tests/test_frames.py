@@ -170,8 +170,22 @@ def test_classes_are_the_sorted_labels_that_occur(given):
 def test_a_setting_in_an_order_of_its_own_is_not_taken_by_position():
     with pytest.raises(ValueError, match="alphas goes by position"):
         esl.ridge_path(X, y, alphas=pd.Series({"b": 1.0, "a": 2.0}))
-    with pytest.raises(ValueError, match="alphas goes by position"):
-        esl.ridge_path(X, y, alphas=pd.Series([1.0, 2.0], [1, 0]))
+
+
+@pytest.mark.parametrize("make", [dict, pd.Series])
+def test_penalty_factors_and_priors_are_matched_by_name(make):
+    factor = make({"treated": 9.0, "dose": 1.0, "count": 4.0})
+    model = esl.ridge(frame[COLUMNS], y, penalty_factor=factor, sample_weight=w)
+    assert_allclose(model.coef, Ridge().fit(X / [1, 2, 3], y, w).coef_ / [1, 2, 3])
+    for classes in (np.array(["a", "b", "c"]), np.arange(3)):
+        given = classes[np.arange(24) % 3]
+        priors = make(dict(zip(classes[::-1], [0.5, 0.3, 0.2], strict=True)))
+        model = esl.naive_bayes(X, given, priors=priors, sample_weight=w)
+        assert_allclose(model.priors, [0.2, 0.3, 0.5])
+    with pytest.raises(
+        ValueError, match=r"priors is matched by name, and lacks \['c'\]"
+    ):
+        esl.naive_bayes(X, labels, priors=make({"a": 0.5, "b": 0.5}))
 
 
 def test_names_pass_through_a_pipeline_a_batch_and_jit():
@@ -181,3 +195,4 @@ def test_names_pass_through_a_pipeline_a_batch_and_jit():
     scale = np.sqrt(np.cov(X.T, aweights=w, ddof=0).diagonal())
     peer = Ridge(w[1]).fit(X / scale, y, w)
     assert_allclose(model.predict(frame), peer.predict(X / scale))
+    assert_allclose(model(frame.iloc[3]), peer.predict(X / scale)[3])

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.arrays import by_label
 from .._core.data import Sample
 from .._core.linalg import divide
 from .._core.model import ProbabilisticClassifier
@@ -39,6 +40,8 @@ def prior_setting(priors: Any, sample: Sample) -> Setting | None:
     """Check a `priors` argument, which has an entry for each sorted class."""
     if priors is None:
         return None
+    assert sample.schema.labels is not None
+    priors = by_label("priors", priors, sample.schema.labels.values)
     setting = nonnegative("priors", priors, [(sample.n_classes,)])
     if not is_traced(setting.value) and not np.any(setting.value):
         raise ValueError("priors must not all be zero.")

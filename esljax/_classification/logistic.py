@@ -50,7 +50,7 @@ def controls(
     smooth = isinstance(l1_ratio, int) and l1_ratio == 0
     return Controls(
         None if smooth else fraction("l1_ratio", l1_ratio),
-        penalty_factors(penalty_factor, sample.n_columns),
+        penalty_factors(penalty_factor, sample.n_columns, sample.schema.feature_names),
         *stopping(tol, max_iter, sample.dtype, tol32=3e-5, tol64=1e-7),
     )
 

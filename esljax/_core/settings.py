@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .arrays import AnyArray, as_numbers, cast, index_labels, require
+from .arrays import AnyArray, Names, as_numbers, by_label, cast, index_labels, require
 from .status import is_traced
 
 Shapes = Collection[tuple[int | None, ...]]
@@ -71,12 +71,11 @@ def bounded(
 
 
 def _refuse_unmatched(name: str, value: Any) -> None:
-    """Taken by position, `y.value_counts()` would give its numbers to the wrong classes."""
+    """Whoever passes a Series indexed by names expects them to count."""
     labels = index_labels(name, value) or []
-    numeric = all(isinstance(label, numbers.Real) for label in labels)
-    if not numeric or labels != sorted(labels):
+    if not all(isinstance(label, numbers.Real) for label in labels):
         raise ValueError(
-            f"{name} goes by position, but this Series has its own order, starting at "
+            f"{name} goes by position, but this Series is indexed by names such as "
             f"{labels[0]!r}. Put it in the order needed, and pass its .to_numpy()."
         )
 
@@ -110,9 +109,13 @@ def fraction(name: str, value: Any, shapes: Shapes = SCALAR) -> Setting:
     return bounded(name, value, shapes, low=0, high=1)
 
 
-def penalty_factors(value: Any, n_columns: int) -> Setting:
+def penalty_factors(value: Any, n_columns: int, names: Names = None) -> Setting:
     """`penalty_factor`, which defaults to one for every column."""
-    value = np.ones(n_columns) if value is None else value
+    value = (
+        np.ones(n_columns)
+        if value is None
+        else by_label("penalty_factor", value, names)
+    )
     return nonnegative("penalty_factor", value, [(n_columns,)])
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.arrays import Names, as_numbers
+from .._core.arrays import Names, as_row
 from .._core.data import unlabelled_sample
 from .._core.path import Path
 from .._core.sharding import partitioned
@@ -67,13 +67,7 @@ class PipelineModel(Result):
 
     def __call__(self, x: Any) -> Array:
         """The differentiable output for one row."""
-        row = as_numbers("x", x)
-        if row.ndim > 1:
-            raise ValueError(
-                f"model(x) takes one row, but x has shape {row.shape}. For many rows "
-                "use model.predict, or jax.vmap(model)."
-            )
-        return self.model(self.features(row.reshape(1, -1))[0])
+        return self.model(self.features(as_row(x, self.feature_names))[0])
 
     def __getattr__(self, name: str) -> Any:
         # Looked up late, so that `hasattr` tells a classifier from a regression.

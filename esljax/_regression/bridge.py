@@ -62,7 +62,7 @@ def bridge(
         sample,
         nonnegative("alpha", alpha, {(), sample.response_shape}),
         bounded("q", q, low=0, high=_MAX_POWER, open_below=True),
-        penalty_factors(penalty_factor, sample.n_columns),
+        penalty_factors(penalty_factor, sample.n_columns, sample.schema.feature_names),
         warm_start(init, sample, (sample.n_columns, *sample.response_shape)),
         *stopping(tol, max_iter, sample.dtype, tol32=1e-6, tol64=1e-9),
         **design_options(fit_intercept, standardize),

@@ -174,7 +174,7 @@ def _run(
     return run(
         _fit,
         sample,
-        penalty_factors(penalty_factor, sample.n_columns),
+        penalty_factors(penalty_factor, sample.n_columns, sample.schema.feature_names),
         variant=variant,
         max_steps=size("max_steps", max_steps),
         **options,

@@ -64,7 +64,7 @@ def controls(
 ) -> Controls:
     return Controls(
         fraction("l1_ratio", l1_ratio),
-        penalty_factors(penalty_factor, sample.n_columns),
+        penalty_factors(penalty_factor, sample.n_columns, sample.schema.feature_names),
         *stopping(tol, max_iter, sample.dtype, tol32=1e-6, tol64=1e-9),
     )
 

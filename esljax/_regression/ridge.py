@@ -51,7 +51,7 @@ def ridge(
         fit_ridge,
         sample,
         nonnegative("alpha", alpha, {(), sample.response_shape}),
-        penalty_factors(penalty_factor, sample.n_columns),
+        penalty_factors(penalty_factor, sample.n_columns, sample.schema.feature_names),
         **design_options(fit_intercept, standardize),
     )
 
@@ -90,7 +90,9 @@ def ridge_grid_settings(
     sample: Sample, alphas: Any, penalty_factor: Any
 ) -> tuple[Setting | None, Setting]:
     given = None if alphas is None else nonnegative("alphas", alphas, [(None,)])
-    return given, penalty_factors(penalty_factor, sample.n_columns)
+    return given, penalty_factors(
+        penalty_factor, sample.n_columns, sample.schema.feature_names
+    )
 
 
 def fit_ridge(
