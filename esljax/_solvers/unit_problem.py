@@ -86,6 +86,13 @@ def compress(
     A, y = lax.stop_gradient((A, y))
     if len(A) <= A.shape[1] + 1:
         return A, y
+    p = A.shape[1]
+    if y[0].size <= p:
+        # A GPU forms Q one member of a batch at a time, and few responses do not need it.
+        R = jnp.linalg.qr(jnp.column_stack([A, y]), mode="r")
+        rest = jnp.linalg.norm(R[p:], axis=0, keepdims=True)
+        R = jnp.vstack([R[:p], rest])
+        return R[:, :p], R[:, p:].reshape(p + 1, *y.shape[1:])
     Q, R = jnp.linalg.qr(A)
     inside = Q.T @ y
     outside = jnp.linalg.norm(y - Q @ inside, axis=0, keepdims=True)
