@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import shared
+from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 from sklearn import covariance, discriminant_analysis
@@ -260,3 +261,16 @@ def test_example_shows_masking_and_its_cures(tmp_path):
     masked, *cured = errors["masking"].values()
     assert masked > 0.2 > 0.05 > max(cured)
     assert len(list(tmp_path.glob("*.png"))) == 3
+
+
+def test_lda_over_many_uneven_tiles_and_its_gradient():
+    X, y, _ = linear_data(14_009, 40)
+    X[0], weight = np.nan, np.minimum(np.arange(len(X)), 1.0)
+    peer = discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr").fit(
+        X[1:], y[1:] > 0
+    )
+    coef = esl.lda(X, y > 0, sample_weight=weight).coef
+    # The peer divides the scatter by n, not n − K.
+    assert_allclose(coef, peer.coef_[0] * (1 - 2 / weight.sum()), atol=1e-10)
+    clean = np.nan_to_num(X)
+    assert_derivatives(lambda X: esl.lda(X, y > 0).coef @ clean[1], clean)

@@ -2,16 +2,25 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.data import Data, mask_rows
-from .._core.linalg import divide, safe_sqrt
-from .._core.tiling import map_tiles, n_bytes, sum_tiles, tile_size
+from .._core.data import Data, finite, mask_rows
+from .._core.derivatives import with_derivative_of
+from .._core.linalg import GRAM_ROWS, divide, safe_sqrt
+from .._core.tiling import (
+    map_tiles,
+    n_bytes,
+    reduce_rows,
+    row_tile,
+    sum_tiles,
+    tile_size,
+)
 
 # Each class pads its last block, so more blocks waste less.
 _BLOCKS_PER_CLASS = 8
@@ -33,26 +42,27 @@ class ClassMoments(NamedTuple):
 
     @classmethod
     def of(cls, data: Data) -> "ClassMoments":
-        X, K = data.unmasked_X, data.indicators.shape[1]
-        weights = data.indicators * data.weight[:, None]
-        counts = weights.sum(axis=0)
-        heaviest = weights.argmax(axis=0)
+        X, K, (n,) = data.given_X, data.n_classes, data.weight.shape
+        assert K is not None
+        counts = jnp.where(data.y == jnp.arange(K)[:, None], data.weight, 0).sum(axis=1)
+        most = jax.ops.segment_max(lax.stop_gradient(data.weight), data.y, K)
+        candidates = jnp.where(data.weight == most[data.y], jnp.arange(n), n - 1)
+        heaviest = jax.ops.segment_min(candidates, data.y, K)
         heaviest = jnp.where(counts > 0, heaviest, heaviest[counts.argmax()])
-        anchors = lax.stop_gradient(X[heaviest])
+        anchors = finite(lax.stop_gradient(X[heaviest]))
         zero = jnp.zeros_like(anchors)
-        rough = cls(data, counts, anchors, zero, jnp.ones_like(X[0]))
+        shares = data.reweighted(divide(data.weight, counts[data.y]))
+        rough = cls(shares, counts, anchors, zero, jnp.ones_like(anchors[0]))
 
-        def sums(rows: Array, codes: Array, weight: Array) -> Array:
-            rows = rows * divide(weight, counts[codes])[:, None]
-            return jnp.stack(
-                [jax.ops.segment_sum(part, codes, K) for part in (rows, jnp.abs(rows))]
-            )
+        def sums(rows: Array, codes: Array, share: Array) -> Array:
+            means = jax.ops.segment_sum(share[:, None] * rows, codes, K)
+            return jnp.vstack([means, (share / K) @ jnp.abs(rows)])
 
-        offsets, sizes = rough.sum(sums)
-        within = lax.stop_gradient(sizes.max(axis=0))
+        offsets, (sizes,) = jnp.split(rough.sum(sums), [K])
+        within = lax.stop_gradient(sizes)
         between = jnp.abs(anchors - anchors[0]).max(axis=0)
         scale = jnp.where(within > 0, within, jnp.where(between > 0, between, 1))
-        return rough._replace(offsets=offsets, scale=scale)
+        return cls(data, counts, anchors, offsets, scale)
 
     @property
     def present(self) -> Bool[Array, "K"]:
@@ -65,23 +75,33 @@ class ClassMoments(NamedTuple):
 
     @property
     def _rows(self) -> tuple[Array, Array, Array]:
-        return self.data.unmasked_X, self.data.y, self.data.weight
-
-    @property
-    def _tile(self) -> int:
-        return max(tile_size(4 * n_bytes(self.scale)), len(self.scale))
+        return self.data.given_X, self.data.y, self.data.weight
 
     def _deviations(self, X: Array, codes: Array, weight: Array) -> Array:
         deviations = (X - self.anchors[codes]) - self.offsets[codes]
         return mask_rows(weight > 0, deviations) / self.scale
 
     def sum(self, term: Callable[[Array, Array, Array], Array]) -> Array:
-        """Add up `term(deviations, codes, weight)` over cache-sized tiles of rows."""
-        return sum_tiles(
-            lambda tile: term(self._deviations(*tile), *tile[1:]),
-            self._rows,
-            self._tile,
-        )
+        """Add up `term(deviations, codes, weight)` over cache-sized tiles of rows.
+
+        `term` must not close over traced values.
+        """
+
+        def on_tile(moments: ClassMoments, rows: Any, weight: Array) -> Array:
+            return term(moments._deviations(*rows, weight), rows[1], weight)
+
+        def by_reshaping(moments: ClassMoments) -> Array:
+            *rows, weight = moments._rows
+            size = max(tile_size(4 * n_bytes(moments.scale)), len(moments.scale))
+            return sum_tiles(lambda tile: on_tile(moments, *tile), (rows, weight), size)
+
+        frozen = lax.stop_gradient(self)
+        *rows, weight = frozen._rows
+        if row_tile(rows, GRAM_ROWS) == len(weight):
+            return by_reshaping(self)
+        # Reshaping has a reverse mode, but copies X unless the tiles divide it evenly.
+        total = reduce_rows(partial(on_tile, frozen), rows, weight, least=GRAM_ROWS)
+        return with_derivative_of(by_reshaping, total, self)
 
     def residuals(self) -> Float[Array, "n p"]:
         """Each row less the mean of its class."""
@@ -138,13 +158,13 @@ class ClassMoments(NamedTuple):
 
 
 def _scatter(rows: Float[Array, "m p"], weight: Float[Array, "m"]) -> Array:
-    columns = (rows * safe_sqrt(weight)[:, None]).T
-    if len(columns) < _SPLIT_COLUMNS:
-        return columns @ columns.T
+    rows = rows * safe_sqrt(weight)[:, None]
+    if rows.shape[1] < _SPLIT_COLUMNS:
+        return rows.T @ rows
     # A CPU multiplies faster with the transpose written out, and symmetry saves a block.
-    half = len(columns) // 2
-    columns = lax.optimization_barrier(columns)
-    top, bottom = columns[:half] @ columns.T, columns[half:] @ columns[half:].T
+    half, rows = rows.shape[1] // 2, lax.optimization_barrier(rows)
+    columns = lax.optimization_barrier(rows.T)
+    top, bottom = columns[:half] @ rows, columns[half:] @ rows[:, half:]
     return jnp.vstack([top, jnp.hstack([top[:, half:].T, bottom])])
 
 

@@ -20,7 +20,7 @@ class PooledCovariance(NamedTuple):
 
     @classmethod
     def of(cls, moments: ClassMoments) -> "PooledCovariance":
-        n, p = moments.data.unmasked_X.shape
+        n, p = moments.data.given_X.shape
         divisor = moments.degrees_of_freedom
         if p <= n:
             return cls(moments, divide(moments.pooled_scatter(), divisor))

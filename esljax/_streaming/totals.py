@@ -64,9 +64,9 @@ class Totals(eqx.Module):
 
     @classmethod
     def of(cls, data: Data) -> "Totals":
-        n, p = data.unmasked_X.shape
+        n, p = data.given_X.shape
         if data.n_classes is None:
-            columns = jnp.hstack([data.unmasked_X, data.y.reshape(n, -1)])
+            columns = jnp.hstack([data.given_X, data.y.reshape(n, -1)])
             data = Data(columns, jnp.zeros(n, jnp.int32), data.weight, 1)
         moments = ClassMoments.of(data)
         moments = moments._replace(scale=_power_of_two(moments.scale))
