@@ -69,7 +69,9 @@ def centered(
     if not subtract:
         zero = jnp.zeros_like(values[0])
         return Centered(values, share, zero, zero)
-    shift = finite(lax.stop_gradient(values[jnp.argmax(share)]))
+    # `take` fetches one row from sharded ones, where indexing would fetch them all.
+    heaviest = jnp.take(values, jnp.argmax(share), axis=0, mode="clip")
+    shift = finite(lax.stop_gradient(heaviest))
     center = shift + mean_deviation(values, share, shift)
     # The second pass finds what rounding, and the drift of a long sum, left behind.
     return Centered(values, share, center, mean_deviation(values, share, center))
