@@ -88,7 +88,8 @@ class ClassMoments(NamedTuple):
         """
 
         def on_tile(moments: ClassMoments, rows: Any, weight: Array) -> Array:
-            return term(moments._deviations(*rows, weight), rows[1], weight)
+            X, codes = rows
+            return term(moments._deviations(X, codes, weight), codes, weight)
 
         def by_reshaping(moments: ClassMoments) -> Array:
             *rows, weight = moments._rows
