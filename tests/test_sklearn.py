@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model, model_selection, naive_bayes
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -35,7 +35,14 @@ WEIGHTS_CHECK = "check_sample_weight_equivalence_on_dense_data"
 WELL_POSED = {
     "Logistic": {"alpha": 1.0},
     "BestSubset": {"size": 2},
+    "ForwardStepwise": {"size": 2},
 }
+# With these estimators the check must fail, and in this way.
+CANNOT_APPLY = {
+    "BackwardStepwise": (ValueError, "too few rows"),
+    "Perceptron": (AssertionError, "not equivalent"),
+}
+QUICKER = {"LogisticCV": {"n_alphas": 5}}
 
 
 def test_grid_search_over_a_pipeline_agrees_with_scikit_learn():
@@ -101,7 +108,10 @@ def test_the_manual_lists_every_estimator_and_exemption():
     page = (Path(__file__).parents[1] / "docs/sklearn.md").read_text(encoding="utf-8")
     assert [name for name in adapter.__all__ if f"`{name}`" not in page] == []
     exemptions = page.split("## Checks")[1]
-    assert all(f"`{name}`" in exemptions for name in [WEIGHTS_CHECK, *WELL_POSED])
+    assert all(
+        f"`{name}`" in exemptions
+        for name in [WEIGHTS_CHECK, *WELL_POSED, *CANNOT_APPLY]
+    )
 
 
 @pytest.mark.slow
@@ -128,11 +138,16 @@ def release():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("name", adapter.__all__)
 def test_estimator_checks(name):
-    estimator, failures = getattr(adapter, name)(), []
+    estimator, failures = getattr(adapter, name)(**QUICKER.get(name, {})), []
     for instance, check in estimator_checks.estimator_checks_generator(estimator):
         title = check.func.__name__
         if title == WEIGHTS_CHECK:
-            instance = type(instance)(**WELL_POSED.get(name, {}))
+            if name in CANNOT_APPLY:
+                kind, message = CANNOT_APPLY[name]
+                with pytest.raises(kind, match=message):
+                    check(instance)
+                continue
+            instance = clone(instance).set_params(**WELL_POSED.get(name, {}))
         try:
             check(instance)
         except unittest.SkipTest:

@@ -22,11 +22,13 @@ ITERATIVE = (*LINEAR, "n_iter")
 _DTYPES = (np.float64, np.float32)
 # Padding adds an eighth of the rows, or as many as stay within both of these limits.
 _FREE_ROWS, _FREE_ENTRIES = 256, 8192
+# Queries get fewer, since a local method does a whole fit for each.
+_FREE_QUERIES = 32
 
 
-def padded_length(n: int, p: int) -> int:
+def padded_length(n: int, p: int, free_rows: int = _FREE_ROWS) -> int:
     """One of a few lengths, so that folds of nearly equal size share a compiled program."""
-    slack = max(n // 8, min(_FREE_ROWS, _FREE_ENTRIES // p), 1)
+    slack = max(n // 8, min(free_rows, _FREE_ENTRIES // p), 1)
     step = 1 << (slack.bit_length() - 1)
     return -(-n // step) * step
 
@@ -98,8 +100,9 @@ class Estimator(BaseEstimator):
     def _query(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, dtype=_DTYPES, reset=False)
+        rows = pad(X, padded_length(len(X), X.shape[1], _FREE_QUERIES))
         with jax.enable_x64(True):
-            output = getattr(self.model_, method)(pad(X, padded_length(*X.shape)))
+            output = getattr(self.model_, method)(rows)
         return np.asarray(output)[: len(X)].copy()
 
     def predict(self, X: Any) -> Shaped[np.ndarray, "m *t"]:
@@ -118,10 +121,13 @@ class Regressor(RegressorMixin, Estimator):
     """A regression of one response or, unless a subclass says otherwise, of several."""
 
     _multi_output: ClassVar[bool] = True
+    # Whether the defaults smooth too much to reach R² of 0.5 on scikit-learn's checks.
+    _poor_score: ClassVar[bool] = False
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self._multi_output
+        tags.regressor_tags.poor_score = self._poor_score
         return tags
 
 

@@ -47,7 +47,7 @@ class LogisticCV(CrossValidated, ProbabilisticClassifier):
     alphas: Any = None
     n_alphas: int = 100
     alpha_min_ratio: float | None = None
-    cv: Any = 10
+    cv: Any = 5
     l1_ratio: float = 1.0
     penalty_factor: Any = None
     standardize: bool = False
@@ -201,6 +201,5 @@ class LocalLogistic(Windowed, ProbabilisticClassifier):
     kernel: Any = "tricube"
     alpha: float = 0.0
     tol: float | None = None
-    max_iter: int = 50
 
     _function = local_logistic

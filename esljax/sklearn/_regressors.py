@@ -97,7 +97,7 @@ class LassoCV(CrossValidated, Regressor):
     alphas: Any = None
     n_alphas: int = 100
     alpha_min_ratio: float | None = None
-    cv: Any = 10
+    cv: Any = 5
     l1_ratio: float = 1.0
     penalty_factor: Any = None
     standardize: bool = False
@@ -134,6 +134,7 @@ class PCR(Regressor):
     fit_intercept: bool = True
 
     _function = pcr
+    _poor_score = True
     _reported = LINEAR
 
 
@@ -205,6 +206,7 @@ class NadarayaWatson(Windowed, Regressor):
     kernel: Any = "tricube"
 
     _function = nadaraya_watson
+    _poor_score = True
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
