@@ -25,6 +25,7 @@ nav:
   - Methods:
       - linear-models.md
       - subsets-and-directions.md
+      - classification.md
       - inference.md
       - kernel-methods.md
       - neighbours-and-bases.md

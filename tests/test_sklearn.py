@@ -34,6 +34,7 @@ WEIGHTS_CHECK = "check_sample_weight_equivalence_on_dense_data"
 # Its 15 rows of 30 columns have no unique fit, unless these parameters are set.
 WELL_POSED = {
     "Logistic": {"alpha": 1.0},
+    "LocalLogistic": {"alpha": 1.0},
     "BestSubset": {"size": 2},
     "ForwardStepwise": {"size": 2},
 }
