@@ -21,8 +21,8 @@ def clusters():
     return (centers[member] + noise * (1 + member[:, None] / 4)) * [1, 30]
 
 
-def peer_fit(X, count, kind="full"):
-    options = {"tol": 1e-14, "reg_covar": 0, "max_iter": 2000, "random_state": 0}
+def peer_fit(X, count, kind="full", tol=1e-14, max_iter=2000):
+    options = {"tol": tol, "reg_covar": 0, "max_iter": max_iter, "random_state": 0}
     peer = GaussianMixture(count, covariance_type=kind, **options)
     return peer.fit(X), np.argsort(peer.means_[:, 0])
 
@@ -75,6 +75,7 @@ def test_collapse_is_flagged_and_stays_finite(x32):
     assert_allclose(model.weights, [0.8, 0.2], atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_tied_mixture_from_a_warm_start_has_the_gradient_of_its_maximum():
     X = clusters()
     options = {"covariance": "tied", "variance_floor": 1e-12}
@@ -86,12 +87,13 @@ def test_tied_mixture_from_a_warm_start_has_the_gradient_of_its_maximum():
         return model(X[0]), model.n_iter
 
     slope, n_iter = jax.jit(jax.grad(density, has_aux=True))(0.0)
+    # The peer's own rule, on the likelihood, stops 1e-7 short: too far for a difference.
     ahead, behind = (
-        peer_fit(X + step * direction, 3, "tied")[0].score(X[:1])
+        peer_fit(X + step * direction, 3, "tied", tol=0, max_iter=200)[0].score(X[:1])
         for step in (1e-3, -1e-3)
     )
     assert n_iter == 1
-    assert_allclose(slope, (ahead - behind) / 2e-3, rtol=1e-4)
+    assert_allclose(slope, (ahead - behind) / 2e-3, rtol=1e-5)
 
 
 def test_mixture_discriminant_is_bayes_rule_over_a_mixture_for_each_class():
