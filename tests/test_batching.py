@@ -90,3 +90,18 @@ def test_two_batched_factorisations_in_one_program_do_not_deadlock():
 )
 def test_gradient_through_a_batch_inside_a_fit(fit):
     assert_derivatives(lambda X: jnp.sin(fit(X).coef).sum(), X)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_gradient_of_a_vmap_keeps_members_and_steps_apart(depth):
+    """There are as many members as steps and classes, so swapped axes would raise nothing."""
+
+    def coefficients(scale):
+        path = esl.logistic_path(scale * X, y > 0, alphas=[0.1, 0.01], l1_ratio=0)
+        return path.coef
+
+    def total(scales):
+        mapped = jax.vmap(jax.vmap(coefficients) if depth == 2 else coefficients)
+        return (jnp.sin(mapped(scales)) * np.array([[1], [5]])).sum()
+
+    assert_derivatives(total, np.arange(1.0, 1 + 2**depth).reshape((2,) * depth))

@@ -271,6 +271,24 @@ def test_second_derivatives_match_finite_differences(row):
         )
 
 
+@pytest.mark.slow
+def test_gradient_of_a_batch_is_the_batch_of_gradients(row):
+    """Three members, as there are three columns, steps and classes: swapped axes would fit."""
+    point, fixed = inputs(row)
+    members = stack([point, point | {"X": point["X"] * 1.1}, point])
+
+    def loss(args):
+        models = jax.vmap(lambda member: fit(row, member | fixed))(args)
+        shifts = sum(args[name].reshape(3, -1).sum(axis=1) for name in row.hyper) / 1000
+        points = queries(row) + jnp.reshape(shifts + np.zeros(3), (3, 1, 1))
+        return jnp.sin(jax.vmap(row.output)(models, points)[2]).sum()
+
+    gradients = jax.jit(jax.grad(loss))(members)
+    for name, expected in derivatives(row)["point"]["gradient"].items():
+        assert_allclose(gradients[name][2], expected, rtol=1e-6, atol=1e-8)
+        assert not gradients[name][:2].any()
+
+
 def test_gradients_stay_finite_on_awkward_designs(row):
     for design in ("orthonormal", "duplicate", "constant", "masked"):
         for name, gradient in derivatives(row)[design]["gradient"].items():

@@ -9,6 +9,7 @@ import jax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from .derivatives import batched_like
 from .linalg import full_precision
 from .tiling import tiled_vmap
 
@@ -38,7 +39,7 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
             )
         return out, jax.tree.map(lambda _: True, out)
 
-    chunked = jax.custom_jvp(lambda *inputs: batchable(*inputs))
+    chunked = jax.custom_jvp(lambda *inputs: batched_like(inputs, batchable(*inputs)))
 
     # A batching rule has no reverse mode, so derivatives go around it.
     @functools.partial(chunked.defjvp, symbolic_zeros=True)
@@ -46,10 +47,11 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
         varies = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
         moving, fixed = eqx.partition(primals, varies)
         with full_precision():
-            return jax.jvp(
+            out, tangent = jax.jvp(
                 lambda part: function(*eqx.combine(part, fixed)),
                 (moving,),
                 (eqx.filter(tangents, varies),),
             )
+        return batched_like(primals, out), tangent
 
     return chunked

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from .linalg import full_precision
@@ -72,6 +73,26 @@ def _variation(value: Array) -> Array:
     return jnp.where(jnp.isfinite(value), value - lax.stop_gradient(value), 0)
 
 
+def batched_like(inputs: Any, outputs: T) -> T:
+    """`outputs`, each mapped along its first axis by any vmap that maps one of `inputs`.
+
+    Under vmap, JAX assumes that a `custom_jvp` function and its rule batch the same
+    outputs along the same axes. If they do not, gradients mix up the axes.
+    """
+    always = _true_for_each(lax.stop_gradient(inputs))
+    return jax.tree.map(lambda leaf: jnp.where(always, leaf, leaf), outputs)
+
+
+@custom_vmap
+def _true_for_each(_inputs: Any) -> Array:
+    return jnp.array(True)
+
+
+@_true_for_each.def_vmap
+def _true_for_each_rule(size: int, _batched: Any, inputs: Any) -> tuple[Array, bool]:
+    return jnp.broadcast_to(_true_for_each(inputs), (size,)), True
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
     """`value`, found by a faster or safer route, with the derivatives of `formula(*args)`.
@@ -79,17 +100,7 @@ def with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
     The formula is traced only if a derivative is taken, so it must not close over
     traced values.
     """
-    return jax.tree.map(_batch_first, value)
-
-
-def _batch_first(value: Any) -> Any:
-    """The same value, with the axis of any enclosing vmap moved to the front.
-
-    Older JAX takes a function and its derivative rule to put that axis in one place.
-    """
-    return (
-        jnp.expand_dims(value, 0).squeeze(0) if eqx.is_inexact_array(value) else value
-    )
+    return batched_like((value, args), value)
 
 
 @with_derivative_of.defjvp
@@ -100,9 +111,9 @@ def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tupl
     def carry(value: Any, twin: Any) -> Any:
         # Higher orders go through the formula's own operations, which no scan drops.
         return (
-            _batch_first(lax.stop_gradient(value) + _variation(twin))
+            lax.stop_gradient(value) + _variation(twin)
             if eqx.is_inexact_array(twin)
             else value
         )
 
-    return jax.tree.map(carry, primals[0], computed), tangent
+    return batched_like(primals, jax.tree.map(carry, primals[0], computed)), tangent
