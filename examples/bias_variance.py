@@ -10,7 +10,7 @@ import numpy as np
 
 import esljax as esl
 
-N_ROWS, N_COLUMNS = 60, 20
+N_ROWS, N_COLUMNS = 60, 30
 ALPHAS = np.geomspace(0.1, 1000, 25)
 
 

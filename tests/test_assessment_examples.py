@@ -16,9 +16,7 @@ from examples import (
 pytestmark = pytest.mark.usefixtures("x32")
 
 
-def test_smoothing_trades_variance_for_bias(tmp_path, monkeypatch):
-    # With half as many columns as rows, least squares has the variance for ridge to trade.
-    monkeypatch.setattr(bias_variance, "N_COLUMNS", 30)
+def test_smoothing_trades_variance_for_bias(tmp_path):
     knn, ridge, formula, simulated = bias_variance.main(
         (1, 8, 55), 200, tmp_path / "a.png"
     )

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import shared
+from checks import assert_derivatives
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
 from sklearn.svm import SVC
@@ -120,6 +121,13 @@ def test_wide_svm_matches_libsvm_and_finite_differences():
             value, libsvm(X, y, C).decision_function(direction)[0], atol=1e-6
         )
         assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5)
+
+
+def test_svm_has_a_gradient_in_c_alone_under_vmap():
+    X, y = rows(14, 40)
+    y[:] = np.arange(14) % 2
+    planes = jax.vmap(lambda C: esl.svm(X, y, C=C).coef)
+    assert_derivatives(lambda C: (planes(C) ** 2).sum(), np.array([0.01, 0.04]))
 
 
 def test_perceptron_takes_rosenblatts_steps():

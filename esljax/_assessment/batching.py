@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
-from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import PyTree
 
 from .._core.batching import batched
+from .._core.sharding import replicated
 from .._core.status import is_traced
 
 P = ParamSpec("P")
@@ -31,11 +31,7 @@ class Batching(NamedTuple):
         outputs = batched(
             function, 0, self.batch_size, mesh=self.mesh, progress=self.progress
         )(*members)
-        if self.mesh is None:
-            return outputs
-        # Inside jit, device_put would leave automatic axes to the compiler.
-        place = jax.reshard if self.mesh.explicit_axes else lax.with_sharding_constraint
-        return place(outputs, NamedSharding(self.mesh, PartitionSpec()))
+        return outputs if self.mesh is None else replicated(outputs, self.mesh)
 
 
 def takes_mesh(assess: Callable[P, T]) -> Callable[P, T]:

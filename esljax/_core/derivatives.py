@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .linalg import full_precision
@@ -65,6 +66,14 @@ def implicit(solution: T, equations: Callable[[T], T], inverse: Callable[[T], T]
 
 def linear_solve(matvec: Callable[[T], T], rhs: T, inverse: Callable[[T], T]) -> T:
     """Solve a symmetric system by `inverse`, and differentiate it through `matvec`."""
+    if len(jax.tree.leaves(rhs)) > 1:
+        # JAX cannot transpose a solve in which only some of the parts have a derivative.
+        flat, restore = ravel_pytree(rhs)
+
+        def on_flat(function: Callable[[T], T]) -> Callable[[Array], Array]:
+            return lambda vector: ravel_pytree(function(restore(vector)))[0]
+
+        return restore(linear_solve(on_flat(matvec), flat, on_flat(inverse)))
     return lax.custom_linear_solve(matvec, rhs, lambda _, b: inverse(b), symmetric=True)
 
 

@@ -83,6 +83,15 @@ def over_devices(many: Callable[[PyTree], T], members: PyTree, mesh: Mesh) -> T:
     )(members)
     if not extra:
         return outputs
-    return partitioned(
+    outputs = partitioned(
         lambda tree: jax.tree.map(lambda leaf: leaf[:count], tree), outputs
     )
+    # The compiler would otherwise try to divide a batch that does not divide.
+    return replicated(outputs, mesh)
+
+
+def replicated(tree: T, mesh: Mesh) -> T:
+    """A whole copy on each device."""
+    # Inside jit, device_put would leave automatic axes to the compiler.
+    place = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place(tree, NamedSharding(mesh, PartitionSpec()))
