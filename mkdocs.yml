@@ -22,6 +22,7 @@ nav:
       - precision.md
       - failures.md
       - saving.md
+      - scale.md
   - Methods:
       - linear-models.md
       - subsets-and-directions.md
