@@ -1,7 +1,7 @@
 """The seven rules that every fit keeps. A new fit is one row in `fits/`.
 
-Compiling is the cost, so each row makes four programs that the tests share: a float64
-fit, a float32 fit, a batch, and a batch of first and second derivatives.
+Rule 4 is in `test_contract_derivatives.py`. Compiling is the cost, so each row makes three
+programs that the tests share: a float64 fit, a float32 fit and a batch.
 """
 
 import dataclasses
@@ -14,81 +14,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from battery import (
+    N_CLASSES,
+    N,
+    arguments,
+    by_row,
+    changed,
+    fit,
+    inputs,
+    output,
+    queries,
+    stack,
+)
 from fits import all_rows
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import compilations, largest_array
 
 import esljax as esl
 
-N, N_FOLDS = 53, 3
-N_CLASSES = {"two_classes": 2, "classes": 3}
-STEP = 1e-5
-
 
 @pytest.fixture(scope="module", params=all_rows(), ids=lambda row: row.name)
 def row(request):
     yield request.param
-    derivatives.cache_clear()
     jax.clear_caches()
-
-
-def inputs(row, seed=0):
-    """A fit's differentiable arguments, and the others."""
-    rng = np.random.default_rng(seed)
-    X = rng.normal(size=(N, row.columns))
-    signal = X[:, 0] - X[:, -1] / 2 + rng.normal(size=N)
-    # No weight is 1, where leaving out one repeat and leaving out the row meet in a kink.
-    varying = {"X": X, "sample_weight": rng.uniform(0.6, 1.9, N)}
-    varying |= {name: np.asarray(value, float) for name, value in row.hyper.items()}
-    fixed = {"folds": np.arange(N) % N_FOLDS} if row.folds else {}
-    if row.task in N_CLASSES:
-        fixed["y"] = signal.argsort().argsort() * N_CLASSES[row.task] // N
-    elif row.task == "responses":
-        varying["y"] = np.column_stack([signal, X.sum(axis=1) + rng.normal(size=N)])
-    elif row.task == "regression":
-        varying["y"] = signal
-    return varying, fixed
-
-
-def arguments(row, seed=0):
-    varying, fixed = inputs(row, seed)
-    return varying | fixed
-
-
-def queries(row):
-    return np.random.default_rng(99).normal(size=(7, row.columns)) / 2
-
-
-def fit(row, args, declare_classes=True):
-    args = dict(args)
-    data = [args.pop(name) for name in ("X", "y") if name in args]
-    if row.task in N_CLASSES and declare_classes:
-        args["n_classes"] = N_CLASSES[row.task]
-    if row.folds:
-        args["n_folds"] = N_FOLDS
-    return row.fit(*data, **args)
-
-
-def output(row, args):
-    return row.output(esl.check(fit(row, args)), queries(row))
-
-
-def by_row(args, change):
-    per_row = ("X", "y", "sample_weight", "folds")
-    return {
-        name: change(value) if name in per_row else value
-        for name, value in args.items()
-    }
-
-
-def changed(args, name, place, value):
-    array = args[name].copy()
-    array[place] = value
-    return args | {name: array}
-
-
-def stack(members):
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *members)
 
 
 # 1. Pure and compiled.
@@ -105,13 +53,6 @@ def test_new_values_compile_nothing(row):
         again = fit(row, arguments(row))
     assert compiled == []
     assert eqx.tree_equal(first, again)
-
-
-def test_program_has_full_precision_and_no_callbacks(row):
-    text = derivatives(row)["program"]
-    products = [line for line in text.splitlines() if "dot_general" in line]
-    assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
-    assert "callback" not in text
 
 
 # 2. A model is a frozen module of arrays.
@@ -169,136 +110,7 @@ def test_weights_count_repeats_and_zero_hides_anything(row):
     assert_allclose(output(row, args), output(row, repeated), rtol=1e-6, atol=1e-7)
 
 
-# 4. Differentiable, and 5. failure is per fit.
-
-
-@functools.cache
-def derivatives(row):
-    """Value, gradient, and both differentiated forward, for each member of one batch."""
-    point, fixed = inputs(row)
-    rng = np.random.default_rng(3)
-
-    def along(*names):
-        return {
-            name: rng.normal(size=value.shape)
-            * (name in names)
-            * (value if name in row.hyper else 1)
-            for name, value in point.items()
-        }
-
-    def moved(direction, step):
-        return jax.tree.map(
-            lambda value, change: value + step * change, point, direction
-        )
-
-    directions = {name: along(name) for name in point} | {"all": along(*point)}
-    members = {"point": point}
-    for name, direction in directions.items():
-        members |= {(name, sign): moved(direction, sign * STEP) for sign in (1, -1)}
-    X = point["X"]
-    members |= {
-        "orthonormal": point
-        | {
-            "X": np.linalg.qr(X - X.mean(axis=0))[0] * N**0.5,
-            "sample_weight": np.ones(N),
-        },
-        "duplicate": changed(point, "X", np.s_[:, -1], X[:, 0]),
-        "constant": changed(point, "X", np.s_[:, -1], 0.7),
-        "masked": changed(changed(point, "X", 4, np.nan), "sample_weight", 4, 0),
-        "bad": changed(point, "X", 4, np.nan),
-        "empty": point | {"sample_weight": np.zeros(N)},
-    }
-
-    def loss(args):
-        # The queries depend on the arguments, as features from a shared network would.
-        model = fit(row, args | fixed)
-        shift = sum(args[name].sum() for name in row.hyper) / 1000
-        values = row.output(model, queries(row) + shift)
-        return jnp.sin(jnp.where(model.ok, values, 0)).sum()
-
-    def differentiate(args):
-        return jax.jvp(jax.value_and_grad(loss), (args,), (directions["all"],))
-
-    batch = stack(members.values())
-    lowered = jax.jit(jax.vmap(differentiate)).lower(batch)
-    (value, gradient), (slope, curvature) = jax.device_get(lowered.compile()(batch))
-    results = {
-        "value": value,
-        "gradient": gradient,
-        "slope": slope,
-        "curvature": curvature,
-    }
-    found = {
-        name: jax.tree.map(lambda leaf, i=i: leaf[i], results)
-        for i, name in enumerate(members)
-    }
-    return found | {"directions": directions, "program": lowered.as_text()}
-
-
-def difference(found, name, quantity):
-    ahead, behind = found[name, 1][quantity], found[name, -1][quantity]
-    return jax.tree.map(lambda a, b: (a - b) / (2 * STEP), ahead, behind)
-
-
-def test_first_derivatives_match_finite_differences(row):
-    found = derivatives(row)
-    assert found["point"]["value"] != 0
-    for name, direction in found["directions"].items():
-        reverse = sum(
-            np.vdot(found["point"]["gradient"][k], v) for k, v in direction.items()
-        )
-        assert_allclose(
-            reverse,
-            difference(found, name, "value"),
-            rtol=1e-4,
-            atol=1e-6,
-            err_msg=name,
-        )
-    assert_allclose(
-        found["point"]["slope"], difference(found, "all", "value"), rtol=1e-4, atol=1e-6
-    )
-
-
-def test_second_derivatives_match_finite_differences(row):
-    found = derivatives(row)
-    for name, expected in difference(found, "all", "gradient").items():
-        assert_allclose(
-            found["point"]["curvature"][name],
-            expected,
-            rtol=1e-3,
-            atol=1e-5,
-            err_msg=name,
-        )
-
-
-@pytest.mark.slow
-def test_gradient_of_a_batch_is_the_batch_of_gradients(row):
-    """Three members, as there are three columns, steps and classes: swapped axes would fit."""
-    point, fixed = inputs(row)
-    members = stack([point, point | {"X": point["X"] * 1.1}, point])
-
-    def loss(args):
-        models = jax.vmap(lambda member: fit(row, member | fixed))(args)
-        shifts = sum(args[name].reshape(3, -1).sum(axis=1) for name in row.hyper) / 1000
-        points = queries(row) + jnp.reshape(shifts + np.zeros(3), (3, 1, 1))
-        return jnp.sin(jax.vmap(row.output)(models, points)[2]).sum()
-
-    gradients = jax.jit(jax.grad(loss))(members)
-    for name, expected in derivatives(row)["point"]["gradient"].items():
-        assert_allclose(gradients[name][2], expected, rtol=1e-6, atol=1e-8)
-        assert not gradients[name][:2].any()
-
-
-def test_gradients_stay_finite_on_awkward_designs(row):
-    for design in ("orthonormal", "duplicate", "constant", "masked"):
-        for name, gradient in derivatives(row)[design]["gradient"].items():
-            assert np.all(np.abs(gradient) < 1e6), (design, name)
-
-
-def test_failed_member_adds_nothing_to_a_gradient(row):
-    for member in ("bad", "empty"):
-        for name, gradient in derivatives(row)[member]["gradient"].items():
-            assert_array_equal(gradient, 0, err_msg=f"{member}: {name}")
+# 5. Failure is per fit.
 
 
 def spoiled(row):

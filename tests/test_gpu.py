@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from battery import by_row, fit, inputs
 from fits import all_rows
 from jax.extend.core import Jaxpr
-from test_contract import by_row, fit, inputs
 
 BATCH, N, P = 64, 300, 40
 # The largest matrices for which CUDA has a batched kernel.
