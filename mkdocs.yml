@@ -23,6 +23,7 @@ nav:
       - failures.md
       - saving.md
       - scale.md
+      - performance.md
   - Methods:
       - linear-models.md
       - subsets-and-directions.md

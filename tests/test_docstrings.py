@@ -12,7 +12,11 @@ import pytest
 
 import esljax as esl
 
-FUNCTIONS = [name for name, value in vars(esl).items() if inspect.isfunction(value)]
+FUNCTIONS = [
+    name
+    for name, value in vars(esl).items()
+    if inspect.isfunction(value) and not name.startswith("_")
+]
 
 
 def namespace():

@@ -161,7 +161,8 @@ def _rows(start: int, count: int, leaf: Any) -> Any:
 def _affordable(one: Callable[[PyTree], Any], members: PyTree) -> int:
     """How many members fit the budget, judged by the largest array that one makes."""
     shapes = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), members
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype),
+        members,
     )
     largest = _largest_array(jax.make_jaxpr(one)(shapes).jaxpr)
     return max((2**29 if on_cpu() else 2**32) // (_LIVE_ARRAYS * largest), 1)
