@@ -98,7 +98,15 @@ class Hinge(NamedTuple):
             return following, select(better, now, best), count + 1
 
         _, best, count = lax.while_loop(unfinished, advance, (point, unsolved, zero))
-        return self._polished(best._replace(n_iter=count))
+        # Among many ties, the last and worst conditioned step can misplace a row.
+        touching = jnp.abs(self._shortfall(best.theta)) < 30 * eps(half)
+        on = best.on | (touching & (self.cost > 0) & ~best.inside)
+        return self._polished(best._replace(on=on, n_iter=count))
+
+    def _shortfall(self, theta: Float[Array, "q"]) -> Float[Array, "n"]:
+        """How far each row is inside the margin, relative to the terms of its score."""
+        shortfall = (1 - self.A @ theta) / (1 + jnp.abs(self.A) @ jnp.abs(theta))
+        return jnp.where(self.cost > 0, shortfall, 0)
 
     def _complementarity(self, point: Point) -> Array:
         return self.cost @ (point.pull * point.excess + point.spare * point.slack)
@@ -169,11 +177,11 @@ class Hinge(NamedTuple):
         theta, multipliers = unknowns
         pull = jnp.where(found.on, divide(multipliers, root), found.inside)
         pull = jnp.clip(pull, 0, 1)
-        shortfall = jnp.where(self.cost > 0, 1 - self.A @ theta, 0)
+        shortfall = self._shortfall(theta)
         misplaced = jnp.where(found.inside, -shortfall, shortfall)
         misplaced = jnp.where(found.on, jnp.abs(shortfall), misplaced)
         residual = jnp.maximum(
-            (misplaced / (1 + jnp.abs(self.A) @ jnp.abs(theta))).max(),
+            misplaced.max(),
             jnp.abs(self._imbalance(theta, pull)).max() / (self.cost @ pull),
         )
         exact = found._replace(theta=theta, pull=pull, residual=residual)
