@@ -27,12 +27,14 @@ def gpu_tiles(monkeypatch):
 
 def loops(jaxpr):
     """The factorisations with no batched kernel, except in branches taken on demand."""
+    used = {id(value) for equation in jaxpr.eqns for value in equation.invars}
+    used |= set(map(id, jaxpr.outvars))
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         if name in BATCHED_UP_TO:
             shape = equation.invars[0].aval.shape
             # Without Q, a QR factorisation stays batched.
-            needed = name == "svd" or repr(equation.outvars[0]) != "_"
+            needed = name == "svd" or id(equation.outvars[0]) in used
             many = np.prod(shape[:-2]) > 1
             if needed and many and max(shape[-2:]) > BATCHED_UP_TO[name]:
                 yield name, shape
