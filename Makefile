@@ -7,16 +7,16 @@ PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 # adelie needs an older NumPy than JAX does.
 ADELIE = .venv-adelie
 
-.PHONY: demo test test-slow lint docs bench bench-memory
+.PHONY: demo test test-all lint docs bench bench-memory
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m quick $(ARGS)
 
-test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow $(ARGS)
+test-all: $(VENV)/.dev
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

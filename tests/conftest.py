@@ -10,6 +10,7 @@ if version("jaxlib").startswith("0.9."):
     QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 os.environ.setdefault("MPLBACKEND", "Agg")
+QUICK_ROWS = ("ols", "lasso", "logistic")
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -40,3 +41,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         row = getattr(item, "callspec", None) and item.callspec.params.get("row")
         item.add_marker(pytest.mark.xdist_group(row.name if row else item.path.stem))
+        if row and row.name in QUICK_ROWS:
+            item.add_marker(pytest.mark.quick)

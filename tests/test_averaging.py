@@ -39,6 +39,7 @@ def on_simplex(gram):
     )
 
 
+@pytest.mark.quick
 def test_bag_averages_the_resamples_that_succeed():
     rows = positive_only_in([3, 4], X)
     with pytest.warns(esl.FitWarning, match="resamples failed"):

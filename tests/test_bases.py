@@ -34,6 +34,7 @@ def test_raw_polynomial_features_match_scikit_learn():
     assert_allclose(step.transform(X), expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "name", ["ns_df_5", "ns_knots", "bs_df_7", "bs_knots_cubic", "bs_knots_linear"]
 )

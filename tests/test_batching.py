@@ -17,6 +17,7 @@ ALPHAS = np.linspace(1, 50, 11)
 EXPECTED = Ridge(ALPHAS).fit(X, Y)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("batch_size", [None, 4])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_is_vmap_at_any_batch_size(batch_size, transform):

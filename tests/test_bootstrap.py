@@ -34,6 +34,7 @@ def weights(count=B, **options):
     return np.asarray(boot.samples)
 
 
+@pytest.mark.quick
 def test_each_sample_is_a_fit_on_rows_drawn_with_replacement():
     counts = weights()
     assert_array_equal(counts.sum(axis=1), 40)

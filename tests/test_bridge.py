@@ -15,6 +15,7 @@ def problem(n, p):
     return X - X.mean(axis=0), y - y.mean()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shape", SHAPES)
 def test_powers_one_and_two_are_the_lasso_and_ridge(shape):
     X, y = problem(*shape)

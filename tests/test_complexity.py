@@ -23,6 +23,7 @@ def hat_trace(X, alpha):
     return 1 + np.sum(squares / (squares + alpha))
 
 
+@pytest.mark.quick
 def test_exact_degrees_of_freedom():
     df = partial(esl.degrees_of_freedom, X=X, y=y)
     assert_allclose(df(partial(esl.ridge, alpha=20.0)), hat_trace(X, 20))

@@ -119,7 +119,6 @@ def test_second_derivatives_match_finite_differences(row):
         )
 
 
-@pytest.mark.slow
 def test_gradient_of_a_batch_is_the_batch_of_gradients(row):
     """Three members, as there are three columns, steps and classes: swapped axes would fit."""
     point, fixed = inputs(row)

@@ -20,6 +20,8 @@ from sklearn.neighbors import KernelDensity
 
 import esljax as esl
 
+pytestmark = pytest.mark.quick
+
 X, y = regression()
 _, labels = classification()
 KEY = jax.random.key(0)

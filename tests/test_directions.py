@@ -34,6 +34,7 @@ def pls_by_sklearn(X, y, k):
 ORACLES = {"pcr": pcr_by_svd, "pls": pls_by_sklearn}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "k"), [("pcr", 7), ("pls", 2)])
 def test_agrees_with_r_and_the_book(name, k):
     case = shared.reference("pcr_pls", f"prostate_{name}")

@@ -59,6 +59,7 @@ def assert_classifies_as(model, case):
     assert_array_equal(model.predict(case.data.X_new), case.outputs["class"])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "name",
     ["vowel", "vowel_dimen_2", "vowel_prior_dimen_3", "saheart", "saheart_prior"],

@@ -17,6 +17,8 @@ from sklearn.naive_bayes import GaussianNB
 
 import esljax as esl
 
+pytestmark = pytest.mark.quick
+
 X, y, w = linear_data(24, 3)
 X[:, 1], X[:, 2] = X[:, 1].round(), X[:, 2] > np.median(X[:, 2])
 w[-1] = 0

@@ -14,8 +14,6 @@ BATCHED_UP_TO = {"svd": 32, "qr": 128}
 # The fits that docs/scale.md lists as looping over the members of a batch.
 LOOPING = {"pcr", "svm"}
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def gpu_tiles(monkeypatch):

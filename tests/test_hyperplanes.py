@@ -33,6 +33,7 @@ def reference_rows(case):
     return case.data.X, case.data.y
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "name",
     [

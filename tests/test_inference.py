@@ -53,6 +53,7 @@ def close(actual, expected, rtol=1e-9):
     assert_allclose(actual, expected, rtol=rtol, atol=1e-13, equal_nan=False)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("case_id", ["ols", "precision_weights", "no_intercept"])
 def test_summary_matches_r(case_id):
     case = shared.reference("lm", case_id)

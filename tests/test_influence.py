@@ -15,6 +15,7 @@ X, y = regression()
 OLS = partial(own_ridge, alpha=0.0)
 
 
+@pytest.mark.quick
 def test_least_squares_has_its_closed_forms():
     peer = sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC0")
     deleted = peer.get_influence()

@@ -14,6 +14,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import esljax as esl
 
+pytestmark = pytest.mark.quick
+
 X, y, w = linear_data(40, 3)
 codes = (y + 2 * np.sin(np.arange(40)) > np.median(y)).astype(int)
 predicted = LogisticRegression(C=1 / 4).fit(X, codes).predict(X)

@@ -51,6 +51,7 @@ def test_constant_column_has_no_default_bandwidth():
         esl.kernel_density(np.full(90, 0.7), kernel="tricube")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("naive", [False, True])
 def test_classifier_is_bayes_rule_and_an_absent_class_gets_zero(naive):
     priors, p = np.array([0.2, 0.3, 0.4, 0.1]), 1 if naive else 2

@@ -61,6 +61,7 @@ def test_loess_matches_r(case_id):
         assert_allclose(model.df, case.outputs["trace_hat"], rtol=1e-10)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("kernel", "degree"), [("epanechnikov", 1), ("tricube", 0), ("gaussian", 2)]
 )

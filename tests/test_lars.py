@@ -37,6 +37,7 @@ def assert_lasso_between_knots(X, y, path, factor=1.0, atol=1e-10):
     assert knots(path, "alphas")[-1] == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("method", METHODS)
 def test_agrees_with_r(method):
     case = shared.reference("lars", f"diabetes_{method}")

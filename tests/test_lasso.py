@@ -9,6 +9,8 @@ from sklearn.linear_model import ElasticNet, lasso_path
 
 import esljax as esl
 
+pytestmark = pytest.mark.quick
+
 TALL, WIDE = linear_data(67, 8), linear_data(40, 300)
 
 

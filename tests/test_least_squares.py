@@ -9,6 +9,8 @@ from sklearn.linear_model import LinearRegression
 
 import esljax as esl
 
+pytestmark = pytest.mark.quick
+
 X, y, w = linear_data(67, 8)
 NIST = ["Norris", "Pontius", "NoInt1", "NoInt2", "Longley", "Filip"] + [
     f"Wampler{i}" for i in range(1, 6)

@@ -15,6 +15,8 @@ from sklearn.linear_model import LogisticRegression
 import esljax as esl
 from esljax import Status
 
+pytestmark = pytest.mark.quick
+
 
 def class_data(n, p, K):
     X, y, w = linear_data(n, p)

@@ -35,6 +35,7 @@ def close(actual, expected, rtol=1e-6):
     assert_allclose(actual, expected, rtol=rtol, atol=1e-10, equal_nan=False)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("case_id", ["table_4_2", "frequency_weights"])
 def test_summary_matches_r(case_id):
     case = shared.reference("logistic", case_id)

@@ -37,6 +37,7 @@ def glm(rows=slice(None), **options):
     )
 
 
+@pytest.mark.quick
 def test_poisson_regression_matches_statsmodels_in_any_units():
     fit, peer = esl.maximum_likelihood(log_linear, START, (X, COUNTS)), glm()
     assert_allclose(flat(fit.params), peer.params)

@@ -27,6 +27,7 @@ def peer_fit(X, count, kind="full", tol=1e-14, max_iter=2000):
     return peer.fit(X), np.argsort(peer.means_[:, 0])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("covariance", ["full", "diagonal", "tied"])
 def test_mixture_matches_scikit_learn_and_samples_from_itself(covariance):
     X = clusters()

@@ -38,6 +38,7 @@ def assert_same_fit(model, peer, X=X, y=y, weight=weight, atol=1e-9):
     assert_allclose(model.predict(X), peer.predict(X.astype(float)), atol=atol)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("fit", "peer"),
     [
@@ -52,7 +53,6 @@ def test_regressions_match_scikit_learn(fit, peer):
     assert_same_fit(fit(streamed(X, y)), peer)
 
 
-@pytest.mark.slow
 def test_several_responses_with_standardised_penalties():
     Y, alpha = np.column_stack([y, X[:, 2] ** 2]), np.array([5.0, 50.0])
     model = streamed(X, Y, n_responses=2).ridge(alpha=alpha, standardize=True)
@@ -132,7 +132,6 @@ def test_float32_keeps_counting_after_a_huge_chunk_at_a_large_offset():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("task", ["ridge", "lda"])
 def test_derivatives_reach_the_rows_through_a_scan(task):
     def loss(X, weight, amount):
@@ -198,7 +197,6 @@ def test_misuse_is_named(misuse, message):
         misuse(esl.Moments.empty(P), esl.Moments.empty(P, classes=["a", "b"]))
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("x32")
 def test_the_example_agrees_with_float64():
     assert streaming.main(n_rows=300_000) < 1e-5

@@ -43,6 +43,7 @@ def cloud(kind, n=7040, p=9):
     return rows[40:], rows[:40]
 
 
+@pytest.mark.quick
 @pytest.mark.usefixtures("x32")
 @pytest.mark.parametrize(
     "kind", ["plain", "distant clusters", "tiny", "huge", "outlier", "ties", "pixels"]

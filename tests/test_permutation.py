@@ -17,6 +17,7 @@ OLS = partial(own_ridge, alpha=0.0)
 WEAK = y / 8 + np.random.default_rng(5).normal(size=40)
 
 
+@pytest.mark.quick
 def test_p_values_are_near_those_of_the_f_and_t_tests():
     peer = sm.OLS(WEAK, sm.add_constant(X)).fit()
     test = esl.permutation_test(OLS, X, WEAK, KEY, B)

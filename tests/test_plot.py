@@ -75,6 +75,7 @@ def test_wide_path_names_only_the_largest_columns(ax):
     assert len(ax.collections[0].get_segments()) == 2
 
 
+@pytest.mark.quick
 def test_cv_curve_marks_both_penalties(ax):
     esl.plot.cv_curve(esl.ridge_cv(X, y, alphas=ALPHAS), ax=ax)
     alphas = np.sort(ALPHAS)
@@ -229,7 +230,6 @@ def test_what_cannot_be_drawn_is_refused_before_a_figure_opens():
     assert plt.get_fignums() == figures
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("x32")
 def test_overview_is_drawn(tmp_path):
     overview.main(tmp_path)

@@ -18,6 +18,8 @@ from esljax._core.data import Schema
 from esljax._core.labels import Labels
 from esljax._core.status import Result
 
+pytestmark = pytest.mark.quick
+
 
 def saved(name):
     """On the host, where a property compiles nothing."""

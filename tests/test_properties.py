@@ -76,6 +76,7 @@ def outputs(name, X, y, w, queries=QUERIES):
 assert_close = partial(assert_allclose, rtol=1e-6, atol=1e-6, equal_nan=False)
 
 
+@pytest.mark.quick
 @each_fit
 @seeded
 @given(problems, st.permutations(range(N)))

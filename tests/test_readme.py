@@ -37,6 +37,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.quick
 def test_readme_runs():
     names = run(ROOT / "README.md", {})
     assert names["models"].ok.all()
@@ -44,7 +45,6 @@ def test_readme_runs():
     assert names["slope"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in sorted(DOCS.rglob("*.md")) if any(blocks(page))],

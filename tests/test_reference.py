@@ -10,6 +10,8 @@ import pytest
 
 import esljax as esl
 
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parents[1]
 EXTRAS = {"plot", "sklearn"}
 DOCUMENTED = [

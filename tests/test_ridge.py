@@ -9,6 +9,8 @@ from sklearn.model_selection import KFold, cross_val_score
 
 import esljax as esl
 
+pytestmark = pytest.mark.quick
+
 TALL, WIDE = linear_data(67, 8), linear_data(15, 40)
 ALPHAS = np.array([1.0, 0.1, 1000.0, 10.0, 24.0])
 both_shapes = pytest.mark.parametrize("data", [TALL, WIDE], ids=["tall", "wide"])

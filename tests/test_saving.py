@@ -20,6 +20,8 @@ import esljax as esl
 from esljax._core.status import Result
 from esljax._edges.kinds import KINDS
 
+pytestmark = pytest.mark.quick
+
 FILES = sorted(path.stem for path in FOLDER.glob("*.npz"))
 # Bases, of which no function returns an instance.
 NEVER_SAVED = """

@@ -33,31 +33,26 @@ def run_together(*argument_lists):
             assert process.returncode == 0, errors
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("axis_type", "check"),
     [
         ("Auto", "rows_stay_on_their_devices"),
-        slow("Explicit", "rows_stay_on_their_devices"),
-        slow("Auto", "eager_fits"),
-        slow("Explicit", "eager_fits"),
-        slow("Explicit", "moments_of_sharded_rows"),
-        slow("Auto", "gradient_over_sharded_rows"),
-        slow("Explicit", "gradient_over_sharded_rows"),
-        slow("Auto", "members_over_devices"),
-        ("Explicit", "members_over_devices"),
-        slow("Auto", "members_in_any_number"),
-        slow("Explicit", "members_in_any_number"),
+        ("Explicit", "rows_stay_on_their_devices"),
+        ("Auto", "eager_fits"),
+        ("Explicit", "eager_fits"),
+        ("Explicit", "moments_of_sharded_rows"),
+        ("Auto", "gradient_over_sharded_rows"),
+        ("Explicit", "gradient_over_sharded_rows"),
+        ("Auto", "members_over_devices"),
+        pytest.param("Explicit", "members_over_devices", marks=pytest.mark.quick),
+        ("Auto", "members_in_any_number"),
+        ("Explicit", "members_in_any_number"),
     ],
 )
 def test_on_four_devices(axis_type, check):
     run_together((axis_type, check))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_in_two_processes(axis_type):
     # Gloo listens at the address of the host's name, and JAX has no setting for it.

@@ -44,8 +44,11 @@ CANNOT_APPLY = {
     "Perceptron": (AssertionError, "not equivalent"),
 }
 QUICKER = {"LogisticCV": {"n_alphas": 5}}
+# Checking an estimator takes about a minute. These cover the code that all of them share.
+IN_CI = ("Ridge", "RidgeCV", "LDA", "KNNClassifier")
 
 
+@pytest.mark.quick
 def test_grid_search_over_a_pipeline_agrees_with_scikit_learn():
     ours, theirs = (
         model_selection.GridSearchCV(
@@ -115,7 +118,6 @@ def test_the_manual_lists_every_estimator_and_exemption():
     )
 
 
-@pytest.mark.slow
 def test_tuned_lasso_agrees_with_scikit_learn():
     cv = model_selection.KFold(3, shuffle=True, random_state=0)
     options = {"alphas": np.geomspace(1, 0.01, 100), "cv": cv}
@@ -132,12 +134,17 @@ def release():
     jax.clear_caches()
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.usefixtures("release")
 @pytest.mark.filterwarnings("ignore::esljax.FitWarning")
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
-@pytest.mark.parametrize("name", adapter.__all__)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in adapter.__all__
+    ],
+)
 def test_estimator_checks(name):
     estimator, failures = getattr(adapter, name)(**QUICKER.get(name, {})), []
     for instance, check in estimator_checks.estimator_checks_generator(estimator):

@@ -36,6 +36,7 @@ def smoother_matrix(x, alpha):
     return np.linalg.inv(np.eye(len(x)) + alpha * K)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["df_4", "df_12", "df_25", "lambda_1"])
 def test_matches_r_on_tied_unsorted_rows(name):
     case, (x, y, x_new) = shared.reference("smooth_spline", f"exact_{name}"), bone()

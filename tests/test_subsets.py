@@ -37,6 +37,7 @@ def tangled(seed, n=N, p=P):
     return X, X @ rng.normal(size=p) + rng.normal(size=n)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("method", METHODS)
 def test_agrees_with_leaps(method):
     case = shared.reference("leaps", f"diabetes_{method}")

@@ -7,6 +7,8 @@ from scipy import special, stats
 
 from esljax._core import tails
 
+pytestmark = pytest.mark.quick
+
 DF = np.array([1, 2, 3.5, 10, 19, 21, 58, 1e3, 1e4, 1e6, 1e7, 1e8])
 P = np.array([0.9999, 0.9, 0.6, 0.5, 0.4, 0.3, 0.05, 1e-3, 1e-8, 1e-15])
 # Every call is padded to this length, so that each function compiles once per dtype.

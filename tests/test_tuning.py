@@ -28,6 +28,7 @@ def peer_losses(alpha, count=3):
     return -cross_val_score(Ridge(alpha), X[:, :count], y, cv=4, scoring=scoring)
 
 
+@pytest.mark.quick
 def test_grid_matches_scikit_learn_and_compiles_once():
     search = esl.grid_search(own_ridge, X, y, {"alpha": ALPHAS}, 4)
     peer = GridSearchCV(
