@@ -60,10 +60,10 @@ def beside_a_tree(rng):
 
 
 def spline_race(rng, shape, alpha, atol):
-    """The peer needs sorted, distinct x, and its GCV search suits gaps near one."""
+    """The peer needs sorted, distinct x, and its GCV search stops at a penalty of n."""
     n = shape[-1]
     x = np.arange(n) + rng.uniform(-0.3, 0.3, shape)
-    y = np.sin(x / 8) + rng.normal(size=shape) / 3
+    y = np.sin(x / 4) + rng.normal(size=shape) / 3
     at = np.linspace(1, n - 2, 200)
     count = len(x) if x.ndim > 1 else 1
     looped = max(round(count * LOOP_SHARE), 1)
