@@ -4,6 +4,7 @@ import importlib
 import os
 import pkgutil
 import sys
+import warnings
 from pathlib import Path
 
 # These pin OpenBLAS to a slow kernel, and are read when NumPy is first imported.
@@ -15,6 +16,8 @@ import jax  # noqa: E402
 from . import harness  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
+# A looping peer would print its deprecation notices for every member.
+warnings.simplefilter("ignore", FutureWarning)
 
 for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
     if module.name != "__main__":

@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from .tiling import only_if, reduce_rows, sum_tiles, tile_size
+from .tiling import on_cpu, only_if, reduce_rows, sum_tiles, tile_size
 
 # Below this many weight vectors, forming each row's outer product does not pay.
 _SHARED_GRAM_BATCH = 32
@@ -22,6 +22,16 @@ GRAM_ROWS = 512
 def full_precision() -> contextlib.AbstractContextManager:
     """Keep matmuls out of TF32. Every custom derivative rule must enter this again."""
     return jax.default_matmul_precision("highest")
+
+
+def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:
+    """`row @ matrix`, for hot loops.
+
+    At full precision, JAX 0.12 on a CPU takes five times as long for one row as for two.
+    """
+    if not on_cpu() or jax.__version_info__ < (0, 10) or matrix.size < 2**12:
+        return row @ matrix
+    return (jnp.stack([row, row]) @ matrix).mean(axis=0)
 
 
 def eps(array: Array) -> float:

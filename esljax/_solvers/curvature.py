@@ -14,6 +14,7 @@ from .._core.linalg import (
     divide,
     eps,
     pseudo_solve,
+    row_times,
     unit_diagonal,
 )
 from .._core.tiling import batch_max, n_bytes
@@ -49,13 +50,15 @@ class Dense:
         return self.squares + self.ridge
 
     def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
-        return self.gram @ vector + self.ridge * vector
+        return row_times(vector, self.gram) + self.ridge * vector
 
     def roughly_times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
         """`times`, to single precision: enough for a small change to a gradient."""
         if self.rough is None:
             return self.times(vector)
-        return self.rough @ vector.astype(self.rough.dtype) + self.ridge * vector
+        return (
+            row_times(vector.astype(self.rough.dtype), self.rough) + self.ridge * vector
+        )
 
     @property
     def capacities(self) -> tuple[int, ...]:
@@ -67,7 +70,7 @@ class Dense:
 
     def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
         """`times`, for a vector that is zero outside `index`."""
-        return vector[index] @ self.gram[index] + self.ridge * vector
+        return row_times(vector[index], self.gram[index]) + self.ridge * vector
 
     def whole(self) -> "Dense":
         return self
