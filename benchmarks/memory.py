@@ -7,9 +7,7 @@ counts Python, JAX, the compiler and the data.
 """
 
 import os
-import resource
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -18,6 +16,9 @@ import jax
 import numpy as np
 
 import esljax as esl
+from examples.streaming import peak_megabytes
+
+from .harness import timed
 
 LIMIT_MB = 2000
 
@@ -140,19 +141,8 @@ FAMILIES = {
 }
 
 
-def seconds(job):
-    start = time.perf_counter()
-    jax.block_until_ready(job())
-    return time.perf_counter() - start
-
-
-def peak_megabytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
-
-
 def large_row(name):
-    elapsed, peak = seconds(LARGE[name]()), peak_megabytes()
+    elapsed, peak = timed(LARGE[name]())[0], peak_megabytes()
     return f"{elapsed:.1f} | {peak:,.0f}" + " over the limit" * (peak > LIMIT_MB)
 
 
@@ -160,8 +150,8 @@ def growth_row(name):
     (usual, setup), times, peaks = FAMILIES[name], [], []
     for size in (usual, 10 * usual):
         job = setup(size)
-        seconds(job)
-        times.append(seconds(job))
+        timed(job)
+        times.append(timed(job)[0])
         peaks.append(peak_megabytes())
     return (
         f"{usual:,} | {times[0]:.3g} | {times[1]:.3g} | {times[1] / times[0]:.1f}× "
