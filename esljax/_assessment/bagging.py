@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.batching import batched
-from .._core.linalg import divide, full_precision
+from .._core.linalg import divide, standard_arithmetic
 from .._core.model import fill
 from .._core.settings import random_key, size
 from .._core.status import Status, worst
@@ -29,7 +29,7 @@ from .refits import (
     unless_too_few,
     warn_of_failures,
 )
-from .resamples import draw_weights
+from .resamples import draw_weights, warn_if_self_tuned
 
 # A member's own queries may each fill a tile.
 _MOST_AT_ONCE = 32
@@ -67,6 +67,7 @@ class BaggedClassifier(Bagged, EnsembleClassifier):
     """The mean of the members' probabilities, or their shares of the vote."""
 
 
+@standard_arithmetic()
 def bag(
     fit: Fit,
     X: Any,
@@ -93,13 +94,13 @@ def bag(
     refits = supervised("bag", fit, X, y, sample_weight)
     keys = jax.random.split(random_key(key), size("n_resamples", n_resamples))
     groups = None if groups is None else row_codes("groups", groups, refits.sample)
-    with full_precision():
-        models = batched(
-            lambda key: refits(draw_weights(key, refits, groups)),
-            0,
-            batch_size,
-            progress=progress,
-        )(keys)
+    warn_if_self_tuned(refits)
+    models = batched(
+        lambda key: refits(draw_weights(key, refits, groups)),
+        0,
+        batch_size,
+        progress=progress,
+    )(keys)
     require_one_model("bag", models)
     # Resamples that miss a bad row succeed, but the input is still bad.
     rows = Scored.of(models, refits.X, refits.y, refits.weight)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from .._core.arrays import as_matrix, as_numbers, cast, column_names, working_dtype
 from .._core.batching import batched
-from .._core.linalg import divide, full_precision, safe_sqrt
+from .._core.linalg import divide, safe_sqrt, standard_arithmetic
 from .._core.model import fill
 from .._core.settings import bounded, random_key, size
 from .._core.status import Result, Status, flag, is_traced, report, worst
@@ -57,6 +57,7 @@ class BiasVariance(Result):
         return super()._advice(status)
 
 
+@standard_arithmetic()
 def bias_variance(
     fit: Fit,
     simulate: Callable[[Array, Array], Array],
@@ -112,11 +113,10 @@ def bias_variance(
             )
         return predicted, new.astype(predicted.dtype), model.status
 
-    with full_precision():
-        predicted, new, statuses = batched(one, 0, batch_size, progress=progress)(keys)
-        if truth is not None:
-            values = truth(points) if callable(truth) else truth
-            truth = bounded("truth", values, [new.shape[1:]]).value
+    predicted, new, statuses = batched(one, 0, batch_size, progress=progress)(keys)
+    if truth is not None:
+        values = truth(points) if callable(truth) else truth
+        truth = bounded("truth", values, [new.shape[1:]]).value
     result = _decompose(predicted, new, truth, statuses)
     if not is_traced(result.status) and int(result.status) >= Status.TOO_FEW_ROWS:
         training_set(keys[0]).on_all_rows()
@@ -184,6 +184,7 @@ def _hypot(a: Array, b: Any) -> Array:
     return total * safe_sqrt(divide(a, total) ** 2 + divide(b, total) ** 2)
 
 
+@standard_arithmetic()
 def median_nearest_distance(n: Any, p: Any) -> Array:
     """`(1 − 2^(−1/n))^(1/p)`, the curse of dimensionality (ESL 2.24).
 

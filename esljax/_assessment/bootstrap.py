@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, PyTree
 
-from .._core.linalg import full_precision
+from .._core.linalg import standard_arithmetic
 from .._core.model import fill
 from .._core.settings import choice, fraction, random_key, size, switch
 from .._core.status import Result, Status, flag, is_traced, report, worst
 from .batching import Batching, takes_mesh
 from .folds import row_codes
-from .intervals import METHODS, interval, jackknife_acceleration
+from .intervals import METHODS, interval, jackknife_acceleration, warn_if_undefined
 from .losses import Loss
 from .out_of_bag import BootstrapError, with_out_of_bag
 from .refits import (
@@ -27,7 +27,7 @@ from .refits import (
     unless_too_few,
     warn_of_failures,
 )
-from .resamples import draw_weights, live_groups, simulator
+from .resamples import draw_weights, live_groups, simulator, warn_if_self_tuned
 
 _SCHEMES = ("pairs", "bayesian", "residual", "parametric")
 
@@ -51,6 +51,7 @@ class Bootstrap(Result):
     def n_failed(self) -> Int[Array, ""]:
         return jnp.count_nonzero(self.resample_status, axis=-1)
 
+    @standard_arithmetic()
     def interval(
         self, level: Any = 0.95, method: str = "percentile"
     ) -> tuple[PyTree, PyTree]:
@@ -60,7 +61,7 @@ class Bootstrap(Result):
             raise ValueError(
                 "A BCa interval needs a jackknife: pass bca=True to bootstrap."
             )
-        return interval(
+        low, high = interval(
             self.samples,
             self.estimate,
             self.acceleration,
@@ -68,9 +69,13 @@ class Bootstrap(Result):
             fraction("level", level),
             method,
         )
+        if method == "bca":
+            warn_if_undefined(low, self.status)
+        return low, high
 
 
 @takes_mesh
+@standard_arithmetic()
 def bootstrap(
     fit: Fit,
     X: Any,
@@ -132,22 +137,23 @@ def bootstrap(
     def weights(key: Array) -> Array:
         return draw_weights(key, refits, groups, method == "bayesian")
 
-    with full_precision():
-        model, error, acceleration = refits.on_all_rows(), None, None
-        estimate, status = measured(model)
-        if out_of_bag:
-            (samples, statuses), error = with_out_of_bag(
-                refits, model, weights, measured, keys, loss, batching
-            )
-        else:
-            refit = (
-                (lambda key: refits(weights(key)))
-                if by_weights
-                else simulator(refits, model, method == "parametric")
-            )
-            samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
-        if bca:
-            acceleration = jackknife_acceleration(refits, measured, groups, batching)
+    model, error, acceleration = refits.on_all_rows(), None, None
+    estimate, status = measured(model)
+    if by_weights:
+        warn_if_self_tuned(refits)
+    if out_of_bag:
+        (samples, statuses), error = with_out_of_bag(
+            refits, model, weights, measured, keys, loss, batching
+        )
+    else:
+        refit = (
+            (lambda key: refits(weights(key)))
+            if by_weights
+            else simulator(refits, model, method == "parametric")
+        )
+        samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
+    if bca:
+        acceleration = jackknife_acceleration(refits, measured, groups, batching)
     result = Bootstrap(status, estimate, samples, None, statuses, acceleration, error)
     result = _summarize(result, refits.weight, groups)
     if not is_traced(status) and status != Status.OK:

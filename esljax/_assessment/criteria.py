@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.arrays import as_matrix
-from .._core.linalg import divide, eps, full_precision
+from .._core.arrays import as_matrix, warn_if_misaligned
+from .._core.data import weight_beyond
+from .._core.linalg import divide, standard_arithmetic
 from .._core.model import fill
 from .._core.path import Path
 from .._core.settings import Setting, nonnegative, positive
 from .._core.status import Result, Status, flag, report, worst
+from .._core.sums import long_dot
 from .degrees_of_freedom import degrees_of_freedom
 from .diagonal import require_affordable
 from .losses import Scored, checked_sample, is_classifier, mean_loss
@@ -33,6 +35,7 @@ class Criteria(Result):
     noise_variance: Float[Array, "*t"] | None = None
 
 
+@standard_arithmetic()
 def information_criteria(
     fit: Any,
     X: Any,
@@ -59,6 +62,7 @@ def information_criteria(
     """
     fitted = hasattr(fit, "status")
     if fitted:
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         X = as_matrix("X", X, getattr(fit, "feature_names", None))
     function = (lambda *_, **__: fit) if fitted else fit
     refits = supervised("information_criteria", function, X, y, sample_weight)
@@ -74,8 +78,7 @@ def information_criteria(
     rows = Scored.of(model, refits.X, refits.y, refits.weight)
     if fitted:
         checked_sample(model, X, y, sample_weight)
-    with full_precision():
-        error = _training_error(model, rows)
+    error = _training_error(model, rows)
     status = worst(model.status, rows.status)
     if df is None:
         remedy = 'Pass df, as from degrees_of_freedom(method="probes").'
@@ -117,7 +120,7 @@ def _training_error(model: Any, rows: Scored) -> Array:
 def _mean_square(predicted: Array, rows: Scored) -> Array:
     residual = jnp.where(jnp.isnan(predicted), 0, rows.target - predicted)
     axis, share = -rows.target.ndim, divide(rows.weight, rows.weight.sum())
-    mean = jnp.moveaxis(residual**2, axis, -1) @ share
+    mean = long_dot(jnp.moveaxis(residual**2, axis, -1), share)
     return jnp.where(jnp.isnan(predicted).any(axis=axis), jnp.nan, mean)
 
 
@@ -150,7 +153,7 @@ def _from_squared_error(
 ) -> Criteria:
     df, valid = given_df.cleaned(error.dtype)
     df = jnp.broadcast_to(df, error.shape)
-    spare = n - df > 100 * eps(error) * n
+    spare = weight_beyond(n, df) > 0
     left = jnp.where(spare, n - df, 1)
     if noise is None:
         variance, enough = n * error / left, spare

@@ -10,13 +10,21 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from .._core.labels import NO_CLASS, Labels
-from .._core.linalg import full_precision
+from .._core.labels import NO_CLASS, Labels, as_labels, encode
+from .._core.linalg import standard_arithmetic
 from .._core.path import Path
-from .._core.settings import size
+from .._core.settings import size, switch
 from .._core.status import Status, is_traced, worst
 from .batching import Batching, takes_mesh
-from .folds import Folds, HeldOut, arranged, checked_folds, pool_folds
+from .folds import (
+    Folds,
+    HeldOut,
+    arranged,
+    checked_folds,
+    periods_in_order,
+    pool_folds,
+    warn_of_absent_classes,
+)
 from .losses import Loss, Scored, cleaned, labels_of, score, targets, weighted_mean
 from .refits import Fit, Refits, keep
 
@@ -60,6 +68,7 @@ class CrossValidation(HeldOut):
 
 
 @takes_mesh
+@standard_arithmetic()
 def cross_validate(
     fit: Fit,
     X: Any,
@@ -128,6 +137,8 @@ class Split:
 
     layout: _Layout
     forward: bool
+    # A search validates many fits, and should warn of each set of classes once.
+    checked: set[Labels] = dataclasses.field(default_factory=set)
 
     @classmethod
     def of(
@@ -141,6 +152,8 @@ class Split:
         forward: bool = False,
         gap: int = 0,
     ) -> "Split":
+        if switch("forward", forward):
+            folds = periods_in_order(folds, refits.sample)
         plain = checked_folds(refits.sample, folds, key, n_folds)
         split = arranged(plain, refits.sample, refits.y, stratify, groups, forward)
         if size("gap", gap, least=0) and not forward:
@@ -156,6 +169,7 @@ class Split:
         def assess(fold: Array, rows: Array, start: Array) -> _Fold:
             trains = place < start if self.forward else ids != fold
             model = refits(jnp.where(trains, refits.weight, 0))
+            self._check_classes(labels_of(model), refits.y)
             target = targets(model, refits.y, refits.X.dtype)
             test = _gather(refits.X, target, refits.weight, rows)
 
@@ -172,9 +186,16 @@ class Split:
             labels = labels_of(model) if method == "predict" else None
             return _Fold(*scores, test.weight.sum(), test.status, labels)
 
-        with full_precision():
+        with standard_arithmetic():
             assessed = batching.map(assess, np.arange(len(rows)), rows, start)
         return _collect(assessed, self.layout)
+
+    def _check_classes(self, labels: Labels | None, y: Any) -> None:
+        if labels is None or y is None or self.forward or labels in self.checked:
+            return
+        self.checked.add(labels)
+        codes, _ = encode(as_labels(y), labels.array)
+        warn_of_absent_classes(self.layout.ids, codes, labels.array)
 
 
 class _Fold(eqx.Module):
@@ -216,7 +237,7 @@ def _collect(folds: _Fold, layout: _Layout) -> CrossValidation:
     # A fold of nothing but bad rows has no weight left, yet is not an empty fold.
     bad_rows = keep(folds.rows_status == Status.BAD_INPUT.value, folds.rows_status)
     status = worst(layout.status, bad_rows)
-    with full_precision():
+    with standard_arithmetic():
         pooled, fold_loss, fold_status = pool_folds(
             folds.loss, jnp.maximum(folds.status, status), folds.weight
         )

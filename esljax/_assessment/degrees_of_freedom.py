@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.batching import batched
-from .._core.linalg import divide, full_precision, safe_sqrt
+from .._core.linalg import divide, safe_sqrt, standard_arithmetic
 from .._core.model import fill
 from .._core.settings import choice, positive, random_key, size, switch
 from .._core.status import Result, Status, flag, worst
@@ -37,6 +37,7 @@ class DegreesOfFreedom(Result):
     n_failed: Int[Array, ""]
 
 
+@standard_arithmetic()
 def degrees_of_freedom(
     fit: Fit,
     X: Any,
@@ -79,17 +80,16 @@ def degrees_of_freedom(
         model = refits(refits.weight, y)
         return model.predict(rows.X), worst(model.status, rows.status)
 
-    with full_precision():
-        if method == "exact":
-            result = _trace(fitted, rows, None, batch_size)
+    if method == "exact":
+        result = _trace(fitted, rows, None, batch_size)
+    else:
+        count = _DRAWS[method] if n_draws is None else n_draws
+        keys = jax.random.split(random_key(key), size("n_draws", count, least=2))
+        if method == "probes":
+            result = _trace(fitted, rows, keys, batch_size)
         else:
-            count = _DRAWS[method] if n_draws is None else n_draws
-            keys = jax.random.split(random_key(key), size("n_draws", count, least=2))
-            if method == "probes":
-                result = _trace(fitted, rows, keys, batch_size)
-            else:
-                noise = positive("noise_std", noise_std, {(), response.shape[1:]})
-                result = _covariance(fitted, rows, keys, noise, batch_size)
+            noise = positive("noise_std", noise_std, {(), response.shape[1:]})
+            result = _covariance(fitted, rows, keys, noise, batch_size)
     refits.reported(result)
     return result if switch("full_output", full_output) else result.df
 
@@ -123,7 +123,9 @@ def _trace(
         return _inner(direction, jacobian(direction), rows.weight)
 
     def probe(key: Array) -> Array:
-        return quadratic(jax.random.rademacher(key, y.shape, y.dtype))
+        return quadratic(
+            jnp.zeros_like(y) + jax.random.rademacher(key, y.shape, y.dtype)
+        )
 
     # A row with no fitted value has no derivative either.
     undefined = _inner(jnp.zeros_like(y), values, rows.weight)

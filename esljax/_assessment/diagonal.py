@@ -27,7 +27,7 @@ def along_each_entry(
     """`function(entry, direction)` for each entry of `like` and its unit direction."""
 
     def one(entry: Array) -> Any:
-        direction = (jnp.arange(like.size) == entry).astype(like.dtype)
-        return function(entry, direction.reshape(like.shape))
+        unit = (jnp.arange(like.size) == entry).reshape(like.shape)
+        return function(entry, jnp.zeros_like(like) + unit)
 
     return batched(one, 0, batch_size)(np.arange(like.size))

@@ -10,13 +10,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.arrays import as_array, require
+from .._classification.bayes import name_classes
+from .._core.arrays import as_array, category_ranks, require
 from .._core.data import Sample, require_rows
 from .._core.labels import NO_CLASS, as_labels, distinct_codes, encode
 from .._core.linalg import divide, safe_sqrt
 from .._core.moments import root_mean_square
 from .._core.settings import random_key, size, switch
-from .._core.status import Result, Status, flag, is_traced, worst
+from .._core.status import Result, Status, flag, is_traced, warn, worst
+from .._core.sums import long_dot
 
 NO_FOLD = -1
 
@@ -122,12 +124,35 @@ def checked_folds(sample: Sample, folds: Any, key: Any, n_folds: int | None) -> 
                 "Traced folds must be integers 0..K-1, with n_folds=K given."
             )
         return Folds(ids, None, size("n_folds", n_folds, least=2), n)
-    codes = row_codes("folds", ids, sample)
+    codes = row_codes("folds", folds, sample)
     if (count := int(codes.max()) + 1) < 2:
         raise ValueError("folds must hold at least two different ids.")
     if n_folds is not None and count > n_folds:
         raise ValueError(f"n_folds is {n_folds}, but folds holds {count} ids.")
     return Folds(codes, None, count, min(_room_for_largest(codes), n))
+
+
+def periods_in_order(folds: Any, sample: Sample) -> Any:
+    """The ids of forward folds, in a form whose sorted order is that of time."""
+    if (ranks := category_ranks(folds)) is not None:
+        sample.beside("folds", folds)
+        return ranks
+    ids = as_array("folds", folds)
+    if (
+        ids.ndim == 1
+        and ids.size
+        and ids.dtype.kind in "OU"
+        and isinstance(ids[0], str)
+    ):
+        names, codes = distinct_codes("folds", np.asarray(ids))
+        steps = np.diff(codes[codes != NO_CLASS])
+        in_blocks = np.count_nonzero(steps) == len(names) - 1
+        if in_blocks and steps.min(initial=0) < 0 < steps.max():
+            warn(
+                f"Periods that are text run in alphabetical order, {names}, but the rows "
+                "follow another. Pass an ordered categorical, dates or numbers."
+            )
+    return folds
 
 
 def _room_for_largest(codes: np.ndarray) -> int:
@@ -141,6 +166,7 @@ def row_codes(name: str, values: Any, sample: Sample) -> Any:
     if ids.ndim != 1:
         raise ValueError(f"{name} must hold an id for each row, not shape {ids.shape}.")
     require_rows(name, ids, sample)
+    sample.beside(name, values)
     if is_traced(ids):
         _, codes = jnp.unique(ids, return_inverse=True, size=len(ids))
         return jnp.where(jnp.isfinite(ids), codes, NO_CLASS)
@@ -202,6 +228,26 @@ def _class_codes(y: Any) -> Any:
         ) from error
 
 
+def warn_of_absent_classes(ids: Any, codes: Any, classes: np.ndarray) -> None:
+    """A class that lies wholly in one fold is never learned when it is tested."""
+    if is_traced(ids, codes):
+        return
+    ids, codes = np.asarray(ids), np.asarray(codes)
+    counted = (ids != NO_FOLD) & (codes != NO_CLASS)
+    ids, codes = ids[counted], codes[counted]
+    one_fold = np.zeros(len(classes), ids.dtype)
+    one_fold[codes] = ids
+    rows = np.bincount(codes, minlength=len(classes))
+    elsewhere = np.bincount(codes[ids != one_fold[codes]], minlength=len(classes))
+    # No choice of folds could help a class of one row.
+    if (absent := (rows > 1) & (elsewhere == 0)).any():
+        warn(
+            f"One fold holds every row of {name_classes(classes, absent)}, which its fit "
+            "then never sees, so the loss is too high. Pass stratify=True, shuffle with "
+            "key=, or choose groups or fold ids that spread each class."
+        )
+
+
 class Pooled(NamedTuple):
     mean_loss: Float[Array, "..."]
     std_error: Float[Array, "..."]
@@ -218,7 +264,7 @@ def pool(
     finite = jnp.isfinite(loss)
     undefined = (~finite.T & (share > 0)).T.any(axis=0)
     loss = jnp.where(finite, loss, 0)
-    mean = jnp.tensordot(share, loss, 1)
+    mean = long_dot(share, loss)
     spread = root_mean_square((loss - mean).reshape(len(loss), -1), share)
     error = divide(spread, safe_sqrt((count - 1).astype(loss.dtype)))
     return Pooled(

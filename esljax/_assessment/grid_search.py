@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from tqdm.auto import tqdm
 
 from .._core.arrays import as_array
+from .._core.linalg import eps, standard_arithmetic
 from .._core.selected import Selected
 from .._core.settings import choice, switch
 from .._core.status import Status, is_traced, report, worst
@@ -147,6 +148,7 @@ class GridSearch(Selected, HeldOut):
 
 
 @takes_mesh
+@standard_arithmetic()
 def grid_search(
     fit: Fit,
     X: Any,
@@ -256,7 +258,8 @@ def _choose(
 ) -> tuple[Array, Array, Array]:
     """The status, and the indices of the best candidate and of the one chosen."""
     mean = jnp.where(statuses == Status.OK.value, mean_loss, jnp.inf).ravel()
-    best = chosen = mean.argmin()
+    # Equal error counts, spread differently over the folds, are rounded differently.
+    best = chosen = (mean <= mean.min() + 4 * eps(mean) * jnp.abs(mean.min())).argmax()
     if ranks is not None:
         too_high = mean > mean[best] + jnp.nan_to_num(std_error.ravel()[best])
         chosen = jnp.lexsort((mean, *reversed(ranks), too_high))[0]

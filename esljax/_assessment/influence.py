@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from .._core.linalg import divide, full_precision
+from .._core.linalg import divide, standard_arithmetic
 from .._core.model import fill
 from .._core.moments import centered, root_mean_square
 from .._core.settings import switch
+from .._core.sharding import varying_like
 from .._core.status import Result, Status, flag, worst
 from .diagonal import along_each_entry, require_affordable
 from .losses import (
@@ -48,6 +49,7 @@ class Influence(Result):
         return super()._advice(status)
 
 
+@standard_arithmetic()
 def influence(
     fit: Fit,
     X: Any,
@@ -88,17 +90,18 @@ def influence(
         model = refits(weight)
         return measure(model, statistic, refits.X.dtype, prediction_error), model
 
-    with full_precision():
-        estimate, backward, model = jax.vjp(measured, refits.weight, has_aux=True)
-        flat, unravel = ravel_pytree(estimate)
-        gradients = None
-        if flat.size:
-            gradients = along_each_entry(
-                lambda _, unit: backward(unravel(unit))[0], flat, batch_size
-            )
-        result = Influence(model.status, estimate, None, None, None)
-        if prediction_error:
-            result = _with_losses(result, refits, model, loss, batch_size)
+    weight = varying_like(refits.weight, lambda: measured(refits.weight))
+    refits = dataclasses.replace(refits, weight=weight)
+    estimate, backward, model = jax.vjp(measured, refits.weight, has_aux=True)
+    flat, unravel = ravel_pytree(estimate)
+    gradients = None
+    if flat.size:
+        gradients = along_each_entry(
+            lambda _, unit: backward(unravel(unit))[0], flat, batch_size
+        )
+    result = Influence(model.status, estimate, None, None, None)
+    if prediction_error:
+        result = _with_losses(result, refits, model, loss, batch_size)
     return refits.reported(_summarize(result, gradients, refits.weight))
 
 
@@ -155,7 +158,7 @@ def _summarize(
         flat, unravel = ravel_pytree(result.estimate)
         slopes = keep(weight > 0, gradients.T).astype(flat.dtype)
         share = divide(weight, weight.sum())
-        with full_precision():
+        with standard_arithmetic():
             spread = root_mean_square(centered(slopes, share).values, share)
         result = dataclasses.replace(
             result,

@@ -10,13 +10,14 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._core.linalg import divide, full_precision
+from .._core.linalg import divide, standard_arithmetic
 from .._core.moments import centered, root_mean_square
 from .._core.settings import Setting
 from .._core.status import Status, is_traced, warn
 from .batching import Batching
 from .refits import Refits, keep
 from .resamples import live_groups
+from .ties import at_most_and_at_least
 
 METHODS = ("percentile", "basic", "bca")
 
@@ -61,7 +62,8 @@ def _corrected(
     count: Array,
 ) -> Array:
     """Efron's BCa level. It is NaN if the estimate lies outside all the samples."""
-    twice_below = (values < estimate).sum(axis=0) + (values <= estimate).sum(axis=0)
+    at_most, at_least = at_most_and_at_least(values, estimate)
+    twice_below = (at_most & ~at_least).sum(axis=0) + at_most.sum(axis=0)
     bias = ndtri((twice_below / (2 * count)).astype(values.dtype))
     defined = jnp.isfinite(bias + acceleration)
     bias, acceleration = keep(defined, bias), keep(defined, acceleration)
@@ -70,6 +72,18 @@ def _corrected(
     # Past the pole of the correction, the level has reached zero or one.
     level = jnp.where(jnp.isinf(z) | (shrink <= 0), z > 0, ndtr(bias + z / shrink))
     return jnp.where(defined, level, jnp.nan)
+
+
+def warn_if_undefined(bounds: PyTree, status: Array) -> None:
+    """A BCa interval can be NaN when the bootstrap itself is sound."""
+    if is_traced(bounds, status) or status != Status.OK:
+        return
+    if count := sum(np.isnan(leaf).sum() for leaf in jax.tree.leaves(bounds)):
+        warn(
+            f"The BCa interval is undefined, and NaN, for {count} of the statistic's values: "
+            "the estimate lies outside all the samples, or a sample or jackknife value is "
+            'not finite. Use more resamples, or the "percentile" interval.'
+        )
 
 
 def jackknife_acceleration(
@@ -114,5 +128,5 @@ def _acceleration(left_out: PyTree, units: Float[Array, "n"]) -> PyTree:
         third = jnp.where(units.sum() > 0, third, jnp.nan)
         return third.reshape(values.shape[1:]).astype(values.dtype)
 
-    with full_precision():
+    with standard_arithmetic():
         return jax.tree.map(skewness, left_out)

@@ -38,7 +38,9 @@ def is_classifier(model: Any) -> bool:
 
 
 def is_density(model: Any) -> bool:
-    return hasattr(model, "log_density") and not hasattr(model, "predict")
+    """A mixture predicts too, but its own components, and not a response."""
+    clusters = hasattr(model, "predict_proba") and not is_classifier(model)
+    return hasattr(model, "log_density") and (clusters or not hasattr(model, "predict"))
 
 
 def has_probabilities(model: Any) -> bool:

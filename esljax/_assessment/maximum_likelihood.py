@@ -13,20 +13,22 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._core.arrays import as_numbers, cast, require, warn_if_collapsed, working_dtype
+from .._core.arrays import as_numbers, cast, require, warn_if_misaligned, working_dtype
 from .._core.data import unlabelled_sample
 from .._core.derivatives import implicit
 from .._core.linalg import (
     cholesky_inverse,
     divide,
-    full_precision,
     pseudo_solve,
     rounding_level,
     safe_sqrt,
+    standard_arithmetic,
     unit_diagonal,
 )
 from .._core.model import fill
+from .._core.resolution import warn_if_collapsed
 from .._core.settings import Setting, choice, stopping
+from .._core.sharding import varying_like
 from .._core.status import Result, Status, flag, is_traced, report, worst
 from .._core.tiling import n_bytes, tile_size
 from .._solvers.likelihood import MeanLoss, Solution, first_order, flattens_out, newton
@@ -72,6 +74,7 @@ class MaximumLikelihood(Result):
         return _ADVICE.get(status) or super()._advice(status)
 
 
+@standard_arithmetic()
 def maximum_likelihood(
     log_density: LogDensity,
     init: PyTree,
@@ -125,16 +128,17 @@ def maximum_likelihood(
 def _arrays(name: str, tree: PyTree, change: Callable[[str, Any], Any]) -> PyTree:
     """`change(name, array)` at each leaf. A list of numbers is one array."""
 
-    def is_list(node: Any) -> bool:
-        return isinstance(node, list) and all(
-            np.isscalar(x) or is_list(x) for x in node
-        )
-
     def at(path: Any, leaf: Any) -> Any:
         place = name + jax.tree_util.keystr(path)
         return change(place, as_numbers(place, leaf))
 
-    return jax.tree.map_with_path(at, tree, is_leaf=is_list)
+    return jax.tree.map_with_path(at, tree, is_leaf=_is_number_list)
+
+
+def _is_number_list(node: Any) -> bool:
+    return isinstance(node, list) and all(
+        np.isscalar(x) or _is_number_list(x) for x in node
+    )
 
 
 def _require_finite(dead: Any, name: str, values: Any) -> None:
@@ -145,6 +149,9 @@ def _require_finite(dead: Any, name: str, values: Any) -> None:
 def _checked_data(data: PyTree, sample_weight: Any) -> tuple[PyTree, Any]:
     """Floats in the working dtype, integers as they are, and a weight for each row."""
     rows = _arrays("data", data, lambda _, leaf: leaf)
+    given = jax.tree.leaves_with_path(data, is_leaf=_is_number_list)
+    named = {"data" + jax.tree_util.keystr(path): leaf for path, leaf in given}
+    warn_if_misaligned(**named, sample_weight=sample_weight)
     leaves = jax.tree.leaves(rows)
     lengths = {leaf.shape[:1] for leaf in leaves}
     if len(lengths) != 1 or lengths & {(), (0,)}:
@@ -189,6 +196,10 @@ def _fit(
     optimizer: optax.GradientTransformation | None,
     sandwich: bool,
 ) -> MaximumLikelihood:
+    init, data, weight, limits = varying_like(
+        (init, data, weight, limits),
+        lambda: log_density(init, jax.tree.map(lambda leaf: leaf[0], data)),
+    )
     rows, weight, status = with_stand_ins(data, weight)
     start, unravel = ravel_pytree(lax.stop_gradient(init))
     (tol, valid), (max_iter, bounded) = (limit.cleaned(start.dtype) for limit in limits)
@@ -207,9 +218,9 @@ def _fit(
             )
         return -jnp.asarray(value, theta.dtype)
 
-    with full_precision():
+    with standard_arithmetic():
         # Tracing lays bare what log_density closes over, so that it too can be frozen.
-        program = jax.make_jaxpr(row_loss)(start, jnp.arange(1)[0])
+        program = jax.make_jaxpr(row_loss)(start, jnp.zeros_like(weight[0], int))
         member = n_bytes(rows) // len(weight) + n_bytes(start)
         tile = max(tile_size(len(start) * member), _FEWEST_TILED_ROWS)
 

@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.batching import batched
-from .._core.linalg import divide, full_precision
+from .._core.linalg import divide, standard_arithmetic
 from .._core.moments import centered
 from .._core.status import Status, is_traced
+from .._core.sums import long_dot
 from .batching import Batching
 from .losses import (
     Loss,
@@ -128,9 +129,11 @@ def _no_information(model: Any, rows: Scored, predicted: Array, loss: Loss) -> A
 @jax.jit
 def _mean_squared_difference(y: Array, predicted: Array, weight: Array) -> Array:
     share = divide(weight, weight.sum())
-    with full_precision():
-        spread = sum(share @ centered(v, share).values ** 2 for v in (y, predicted))
-        return (spread + (share @ (y - predicted)) ** 2).mean()
+    with standard_arithmetic():
+        spread = sum(
+            long_dot(share, centered(v, share).values ** 2) for v in (y, predicted)
+        )
+        return (spread + long_dot(share, y - predicted) ** 2).mean()
 
 
 @jax.jit

@@ -8,9 +8,10 @@ from jaxtyping import Array, Float
 
 from .._classification.logistic import controls as logistic_controls
 from .._classification.logistic_problem import Logistic, LogisticModel
-from .._core.data import Data, classification_sample, regression_sample
+from .._core.data import Data, classification_sample, regression_sample, weight_beyond
 from .._core.grid import grid_ratio, penalty_grid
 from .._core.linalg import divide
+from .._core.programs import self_tuned
 from .._core.run import run
 from .._core.settings import choice, design_options, size, switch
 from .._core.status import Status, flag, worst
@@ -233,11 +234,11 @@ def _tune_ridge(
             grid,
             tile,
         )
-        unresolved = smoother.spectrum.unresolved(per_row(grid, data))
+        losses = losses._replace(mean_loss=self_tuned(losses.mean_loss))
         undefined = jnp.isnan(losses.mean_loss).all(axis=0)
         status = worst(
-            flag(Status.SINGULAR, unresolved),
-            flag(Status.TOO_FEW_ROWS, undefined | (data.n <= 1)),
+            flag(Status.SINGULAR, smoother.singular(per_row(grid, data))),
+            flag(Status.TOO_FEW_ROWS, undefined | (weight_beyond(data.n, 1) <= 0)),
         )
     else:
 

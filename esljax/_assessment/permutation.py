@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from .._core.arrays import require
+from .._core.arrays import as_array, require
 from .._core.batching import batched
 from .._core.labels import NO_CLASS
-from .._core.linalg import eps, full_precision
+from .._core.linalg import standard_arithmetic
 from .._core.model import fill
 from .._core.settings import choice, random_key, size
 from .._core.status import Result, Status, flag, is_traced, report, worst
@@ -31,6 +31,7 @@ from .refits import (
     unless_too_few,
     warn_of_failures,
 )
+from .ties import at_most_and_at_least
 
 _ALTERNATIVES = ("two-sided", "less", "greater")
 _MOST_REPEATS = 10**7
@@ -52,6 +53,7 @@ class PermutationTest(Result):
         return jnp.count_nonzero(self.permutation_status, axis=-1)
 
 
+@standard_arithmetic()
 def permutation_test(
     fit: Fit,
     X: Any,
@@ -95,7 +97,7 @@ def permutation_test(
     if (rows := _repeats(refits)) is not None:
         refits = Refits.of(fit, refits.X[rows], refits.y[rows], None)
         within = None if within is None else within[rows]
-        folds = folds if np.ndim(folds) == 0 else np.asarray(folds)[rows]
+        folds = folds if np.ndim(folds) == 0 else as_array("folds", folds)[rows]
     split = None if folds is None else Split.of(refits, folds, None, n_folds)
     if statistic is None:
         require_one_model("The default statistic", model)
@@ -121,9 +123,8 @@ def permutation_test(
             return measured(dataclasses.replace(refits, X=refits.X[order]))
         return measured(dataclasses.replace(refits, y=numbers[order]))
 
-    with full_precision():
-        observed, status = measured(refits)
-        null, statuses = batched(permuted, 0, batch_size, progress=progress)(keys)
+    observed, status = measured(refits)
+    null, statuses = batched(permuted, 0, batch_size, progress=progress)(keys)
     test = PermutationTest(status, observed, null, None, statuses)
     test = _compare(test, refits.weight, within, alternative)
     warn_of_failures(test, statuses, "permutations")
@@ -168,10 +169,8 @@ def _compare(
         )
 
     def p_value(observed: Array, null: Array) -> Array:
-        # Refits that are equal but for rounding count as ties.
-        slack = 16 * eps(null) * jnp.nan_to_num(jnp.abs(observed), posinf=0)
-        less = tail(null <= observed + slack, null)
-        greater = tail(null >= observed - slack, null)
+        sides = at_most_and_at_least(keep(ok, null, jnp.nan), observed)
+        less, greater = (tail(side, null) for side in sides)
         both = jnp.minimum(2 * jnp.minimum(less, greater), 1)
         value = {"two-sided": both, "less": less, "greater": greater}[alternative]
         undefined = jnp.isnan(observed) | jnp.isnan(keep(ok, null)).any(axis=0)

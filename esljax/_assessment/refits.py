@@ -13,10 +13,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._core.arrays import as_array
 from .._core.data import Sample, require_rows, unlabelled_sample
-from .._core.linalg import divide, full_precision
+from .._core.linalg import divide, standard_arithmetic
 from .._core.moments import centered, root_mean_square
 from .._core.path import Path
-from .._core.status import Result, ResultT, Status, is_traced, report, warn
+from .._core.status import Result, ResultT, Status, explain, is_traced, report, warn
 
 Fit = Callable[..., Any]
 Statistic = Callable[[Any], PyTree] | None
@@ -49,7 +49,7 @@ class Refits:
         sample = unlabelled_sample(X, sample_weight)
         given = (X,) if y is None else (X, y)
         if y is not None:
-            y = as_array("y", y)
+            sample, y = sample.beside("y", y), as_array("y", y)
             require_rows("y", y, sample)
             y = y if is_traced(y) else np.asarray(y)
         weight = (
@@ -144,10 +144,11 @@ def warn_of_failures(result: Result, statuses: Array, members: str) -> None:
         return
     codes = np.asarray(statuses).ravel()
     if failed := np.count_nonzero(codes):
-        commonest = Status(int(np.bincount(codes)[1:].argmax()) + 1)
+        kinds, counts = np.unique(codes[codes != Status.OK], return_counts=True)
+        name, advice = explain(result, kinds[counts.argmax()])
         warn(
             f"{failed} of {len(codes)} {members} failed and are left out. "
-            f"Most are {commonest.name}: {result._advice(commonest)}"
+            f"Most are {name}: {advice}"
         )
 
 
@@ -170,7 +171,7 @@ def mean_and_deviation(
     """The mean and the standard deviation of the members that are ok."""
     count = ok.sum().astype(values.dtype)
     share, flat = divide(ok, count), keep(ok, values).reshape(len(values), -1)
-    with full_precision():
+    with standard_arithmetic():
         columns = centered(flat, share)
         deviations, mean = columns.values, columns.center
         spread = root_mean_square(deviations, share)

@@ -11,10 +11,26 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.labels import NO_CLASS
-from .._core.linalg import cholesky, divide, full_precision, rounding_level, safe_sqrt
+from .._core.linalg import (
+    cholesky,
+    divide,
+    rounding_level,
+    safe_sqrt,
+    standard_arithmetic,
+)
 from .._core.moments import centered, column_scale
+from .._core.programs import is_self_tuned
+from .._core.status import warn
+from .._core.sums import long_dot
 from .._core.tiling import batch_max
-from .losses import Scored, has_probabilities, is_classifier, log_probabilities
+from .draws import multinomial, uniform_rows, weighted_rows
+from .losses import (
+    Scored,
+    has_probabilities,
+    is_classifier,
+    is_density,
+    log_probabilities,
+)
 from .refits import Refits, keep, require_one_model
 
 # Above this mean weight, a binomial draw per row is cheaper than a draw per repeat.
@@ -32,17 +48,20 @@ def draw_weights(
     return (_draw_dirichlet if bayesian else _draw_weighted)(key, refits.weight)
 
 
+def warn_if_self_tuned(refits: Refits) -> None:
+    """Leaving out one repeat of a row leaves its copies in, which rewards interpolation."""
+    program = jax.make_jaxpr(lambda weight: refits(weight))(refits.weight)
+    if is_self_tuned(program.jaxpr):
+        warn(
+            "This fit tunes itself by GCV or leave-one-out error. Resamples repeat rows, so "
+            "they are smoothed too little and vary too much. Fix df, alpha or the bandwidth "
+            'at its tuned value, tune with folds, or bootstrap with method="residual".'
+        )
+
+
 @jax.jit
 def _draw(key: Array, ones: Float[Array, "n"]) -> Float[Array, "n"]:
-    rows = jax.random.randint(key, ones.shape, 0, len(ones), jnp.int32)
-    return jnp.zeros_like(ones).at[rows].add(1)
-
-
-def _draw_rows(key: Array, share: Float[Array, "n"]) -> Int[Array, "n"]:
-    """n rows by their shares. Summed in float32, a million would be visibly uneven."""
-    ends = jnp.cumsum(jnp.round(share * 2**30).astype(jnp.int32))
-    draws = jax.random.randint(key, share.shape, 0, ends[-1], jnp.int32)
-    return jnp.searchsorted(ends, draws, side="right")
+    return jnp.zeros_like(ones).at[uniform_rows(key, len(ones))].add(1)
 
 
 @jax.jit
@@ -55,18 +74,18 @@ def _draw_weighted(key: Array, weight: Float[Array, "n"]) -> Float[Array, "n"]:
 
     def by_repeats() -> Array:
         def draw_n(round_: Array, counts: Array) -> Array:
-            rows = _draw_rows(jax.random.fold_in(key, round_), share)
-            return counts.at[rows].add(
-                (round_ * n + jnp.arange(n) < total).astype(counts.dtype)
-            )
+            rows = weighted_rows(jax.random.fold_in(key, round_), share)
+            wanted = jnp.arange(n) < jnp.minimum(total - round_ * n, n).astype(int)
+            return counts.at[rows].add(wanted.astype(counts.dtype))
 
         rounds = jnp.ceil(total / n).astype(jnp.int32)
-        return lax.fori_loop(
-            jnp.zeros_like(rounds), rounds, draw_n, jnp.zeros_like(weight)
-        )
+        # As integers, since a float32 count stops at 2²⁴.
+        none = jnp.zeros_like(weight, jnp.int32)
+        counts = lax.fori_loop(jnp.zeros_like(rounds), rounds, draw_n, none)
+        return counts.astype(weight.dtype)
 
     def by_rows() -> Array:
-        return jax.random.multinomial(key, total, share, dtype=weight.dtype)
+        return multinomial(key, total, share)
 
     counts = lax.cond(batch_max(total > _MANY_REPEATS * n), by_rows, by_repeats)
     return jnp.where(valid & (weight > 0), counts, weight)
@@ -108,7 +127,8 @@ def _draw_groups(
 def simulator(refits: Refits, model: Any, parametric: bool) -> Callable[[Array], Any]:
     """A function of a key that refits on responses drawn from `model`."""
     require_one_model("A residual or parametric bootstrap", model)
-    if refits.y is None or not (is_classifier(model) or hasattr(model, "predict")):
+    predicts = is_classifier(model) or hasattr(model, "predict")
+    if refits.y is None or is_density(model) or not predicts:
         raise ValueError("A residual or parametric bootstrap needs y and predictions.")
     rows = Scored.of(model, refits.X, refits.y, refits.weight)
     if not is_classifier(model):
@@ -134,7 +154,7 @@ def simulator(refits: Refits, model: Any, parametric: bool) -> Callable[[Array],
 @jax.jit
 def _residuals(fitted: Array, rows: Scored) -> tuple[Array, Array]:
     share = divide(rows.weight, rows.weight.sum())
-    with full_precision():
+    with standard_arithmetic():
         return fitted, centered(rows.target - fitted, share).values
 
 
@@ -147,7 +167,7 @@ def _plus_noise(fitted: Array, noise: Array, weight: Float[Array, "n"]) -> Array
 def _draw_residuals(
     key: Array, fitted: Array, residuals: Array, weight: Array
 ) -> Array:
-    rows = _draw_rows(key, lax.stop_gradient(divide(weight, weight.sum())))
+    rows = weighted_rows(key, lax.stop_gradient(divide(weight, weight.sum())))
     return _plus_noise(fitted, residuals[rows], weight)
 
 
@@ -155,7 +175,7 @@ def _draw_residuals(
 def _draw_gaussian(key: Array, fitted: Array, residuals: Array, weight: Array) -> Array:
     """Noise with the covariance of the residuals, whose divisor is n as in ESL 8.2.1."""
     share, columns = divide(weight, weight.sum()), residuals.reshape(len(weight), -1)
-    with full_precision():
+    with standard_arithmetic():
         scale = column_scale(columns, share)
         unit = columns / scale
         damping = (
@@ -164,7 +184,7 @@ def _draw_gaussian(key: Array, fitted: Array, residuals: Array, weight: Array) -
             * len(scale)
             * jnp.eye(len(scale), dtype=unit.dtype)
         )
-        root = cholesky((unit.T * share) @ unit + damping)
+        root = cholesky(long_dot(unit.T * share, unit) + damping)
         noise = jax.random.normal(key, columns.shape, columns.dtype) @ root.T
     noise = jnp.where((columns != 0).any(axis=0), noise * scale, 0)
     return _plus_noise(fitted, noise.reshape(fitted.shape), weight)
@@ -184,7 +204,7 @@ def _draw_classes(
     proba = jnp.exp(log_proba).astype(weight.dtype)
     counts += lax.cond(
         batch_max(whole.any()),
-        lambda: jax.random.multinomial(others, whole, proba, dtype=weight.dtype),
+        lambda: multinomial(others, whole, proba),
         lambda: jnp.zeros_like(counts),
     )
     return jnp.where(jnp.isnan(log_proba), jnp.nan, counts).ravel()

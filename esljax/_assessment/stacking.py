@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.linalg import divide, full_precision
+from .._core.linalg import divide, standard_arithmetic
 from .._core.model import fill
 from .._core.status import Status, flag, report, worst
+from .._core.sums import long_dot
 from .._solvers.simplex import least_on_simplex
 from .batching import Batching
 from .cross_validation import Split
@@ -56,6 +57,7 @@ class StackedClassifier(Stacked, EnsembleClassifier):
     """A weighted mean of the members' probabilities."""
 
 
+@standard_arithmetic()
 def stack(
     fits: Sequence[Fit],
     X: Any,
@@ -133,8 +135,9 @@ def _weigh(
     # The size of the errors cancels in the weights, and its square could overflow.
     unit = jax.lax.stop_gradient(jnp.abs(errors).max())
     errors = divide(errors, unit)
-    with full_precision():
-        gram = jnp.einsum("aik,i,bik->ab", errors, divide(weight, weight.sum()), errors)
+    with standard_arithmetic():
+        weighted = errors * divide(weight, weight.sum())[:, None]
+        gram = long_dot(weighted.reshape(len(ok), -1), errors.reshape(len(ok), -1).T)
         weights, converged = least_on_simplex(gram, ok)
     status = worst(
         rows.status,

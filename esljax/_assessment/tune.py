@@ -11,10 +11,11 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._core.arrays import as_matrix, as_numbers, cast, require
-from .._core.linalg import full_precision
+from .._core.arrays import as_matrix, as_numbers, cast, require, warn_if_misaligned
+from .._core.linalg import standard_arithmetic
 from .._core.selected import Selected
 from .._core.settings import size
+from .._core.sharding import varying_alike, varying_like
 from .._core.status import Status, flag, is_traced, report, warn, worst
 from .._core.tiling import select
 from .batching import Batching
@@ -57,6 +58,7 @@ class Tuning(Selected, HeldOut):
         return jnp.count_nonzero(self.history.status, axis=-1)
 
 
+@standard_arithmetic()
 def tune(
     fit: Fit,
     X: Any,
@@ -125,7 +127,7 @@ def tune(
 
     @jax.jit
     def search(start: PyTree) -> tuple[Array, PyTree, Array, History, dict[str, Array]]:
-        with full_precision():
+        with standard_arithmetic():
             history, sloped = _descend(objective, start, logged, optimizer, n_steps)
         best = jnp.nan_to_num(history.loss, nan=jnp.inf).argmin()
         params = jax.tree.map(lambda leaf: leaf[best], history.params)
@@ -137,7 +139,9 @@ def tune(
             sloped,
         )
 
-    status, params, least, history, sloped = search(start)
+    status, params, least, history, sloped = search(
+        varying_like(start, lambda: objective(start))
+    )
     _warn_if_flat(status, sloped)
     report(Tuning(status, None, params, least, history))
     model = refits.at(params).on_all_rows()
@@ -201,6 +205,7 @@ def _validation_rows(validation: Any, model: Any, refits: Refits) -> Scored:
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
         raise ValueError("validation must be (X, y) or (X, y, sample_weight).")
     X, y, weight = (*validation, None)[:3]
+    warn_if_misaligned(X=X, y=y, sample_weight=weight)
     try:
         X = cast(as_matrix("X", X, refits.sample.schema.feature_names), refits.X.dtype)
         sample = checked_sample(model, X, y, weight)
@@ -263,4 +268,4 @@ def _descend(
     point = where_logged(jnp.log, start)
     memory, one = optimizer.init(point), jnp.ones((), jax.tree.leaves(start)[0].dtype)
     first = _State(point, memory, (point, memory), one * jnp.inf, one, one)
-    return lax.scan(advance, first, length=n_steps + 1)[1]
+    return lax.scan(advance, varying_alike(first), length=n_steps + 1)[1]

@@ -12,6 +12,7 @@ from .._core.data import Data
 from .._core.path import each_step
 from .._core.selected import Selected
 from .._core.status import worst
+from .._core.sums import long_dot
 from .._core.tiling import n_bytes, tile_size
 from .folds import Folds, HeldOut, Pooled, pool_folds
 
@@ -74,7 +75,7 @@ def held_out_losses(
         def mean_loss(model: Any) -> Array:
             loss = row_loss(model, test)
             infinite = (jnp.isinf(loss).T & test.live).any(axis=-1)
-            mean = test.share @ jnp.where(jnp.isinf(loss), 0, loss)
+            mean = long_dot(test.share, jnp.where(jnp.isinf(loss), 0, loss))
             return jnp.where(infinite, jnp.inf, mean)
 
         tile = tile_size(n_bytes(test.y) * 2 * (data.n_classes or 1))

@@ -40,9 +40,12 @@ def prior_setting(priors: Any, sample: Sample) -> Setting | None:
     """Check a `priors` argument, which has an entry for each sorted class."""
     if priors is None:
         return None
-    assert sample.schema.labels is not None
-    priors = by_label("priors", priors, sample.schema.labels.values)
-    setting = nonnegative("priors", priors, [(sample.n_classes,)])
+    labels = sample.schema.labels
+    assert labels is not None
+    ordered = by_label("priors", priors, labels.values)
+    setting = nonnegative("priors", ordered, [(sample.n_classes,)])
+    if ordered is priors:
+        labels.warn_if_reordered("priors", setting.value)
     if not is_traced(setting.value) and not np.any(setting.value):
         raise ValueError("priors must not all be zero.")
     return setting

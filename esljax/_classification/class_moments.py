@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.data import Data, finite, mask_rows
+from .._core.data import Data, finite, mask_rows, weight_beyond
 from .._core.derivatives import with_derivative_of
 from .._core.linalg import GRAM_ROWS, divide, safe_sqrt
+from .._core.sums import long_dot
 from .._core.tiling import (
     map_tiles,
     n_bytes,
@@ -44,7 +45,7 @@ class ClassMoments(NamedTuple):
     def of(cls, data: Data) -> "ClassMoments":
         X, K, (n,) = data.given_X, data.n_classes, data.weight.shape
         assert K is not None
-        counts = jnp.where(data.y == jnp.arange(K)[:, None], data.weight, 0).sum(axis=1)
+        counts = data.counts
         most = jax.ops.segment_max(lax.stop_gradient(data.weight), data.y, K)
         candidates = jnp.where(data.weight == most[data.y], jnp.arange(n), n - 1)
         heaviest = jax.ops.segment_min(candidates, data.y, K)
@@ -55,8 +56,8 @@ class ClassMoments(NamedTuple):
         rough = cls(shares, counts, anchors, zero, jnp.ones_like(anchors[0]))
 
         def sums(rows: Array, codes: Array, share: Array) -> Array:
-            means = jax.ops.segment_sum(share[:, None] * rows, codes, K)
-            return jnp.vstack([means, (share / K) @ jnp.abs(rows)])
+            means = _class_sums(rows, codes, share, K)
+            return jnp.vstack([means, long_dot(share / K, jnp.abs(rows))])
 
         offsets, (sizes,) = jnp.split(rough.sum(sums), [K])
         within = lax.stop_gradient(sizes)
@@ -71,13 +72,18 @@ class ClassMoments(NamedTuple):
     @property
     def degrees_of_freedom(self) -> Float[Array, ""]:
         """n − K, over the classes that are present."""
-        return jnp.maximum(self.counts.sum() - self.present.sum(), 0)
+        return jnp.maximum(weight_beyond(self.counts.sum(), self.present.sum()), 0)
+
+    def divisors(self, ddof: Any) -> Float[Array, "K"]:
+        """n_k − ddof, or zero where that is not positive."""
+        return jnp.maximum(weight_beyond(self.counts, ddof), 0)
 
     @property
     def _rows(self) -> tuple[Array, Array, Array]:
         return self.data.given_X, self.data.y, self.data.weight
 
-    def _deviations(self, X: Array, codes: Array, weight: Array) -> Array:
+    def deviations(self, X: Array, codes: Array, weight: Array) -> Array:
+        """Some rows less the means of their classes, in units of `scale`."""
         deviations = (X - self.anchors[codes]) - self.offsets[codes]
         return mask_rows(weight > 0, deviations) / self.scale
 
@@ -89,7 +95,7 @@ class ClassMoments(NamedTuple):
 
         def on_tile(moments: ClassMoments, rows: Any, weight: Array) -> Array:
             X, codes = rows
-            return term(moments._deviations(X, codes, weight), codes, weight)
+            return term(moments.deviations(X, codes, weight), codes, weight)
 
         def by_reshaping(moments: ClassMoments) -> Array:
             *rows, weight = moments._rows
@@ -106,7 +112,7 @@ class ClassMoments(NamedTuple):
 
     def residuals(self) -> Float[Array, "n p"]:
         """Each row less the mean of its class."""
-        return self._deviations(*self._rows)
+        return self.deviations(*self._rows)
 
     def spread_of_means(
         self, shares: Float[Array, "K"]
@@ -122,9 +128,7 @@ class ClassMoments(NamedTuple):
     def sums_of_squares(self) -> Float[Array, "K p"]:
         K = len(self.counts)
         return self.sum(
-            lambda rows, codes, weight: jax.ops.segment_sum(
-                weight[:, None] * rows**2, codes, K
-            )
+            lambda rows, codes, weight: _class_sums(rows**2, codes, weight, K)
         )
 
     def scatters(self) -> Float[Array, "K p p"]:
@@ -137,13 +141,14 @@ class ClassMoments(NamedTuple):
         def scatter(rows: Int[Array, "size"], owner: Int[Array, ""]) -> Array:
             w = weight.at[rows].get(mode="fill", fill_value=0)
             block = X.at[rows].get(mode="clip")
-            return _scatter(self._deviations(block, owner, w), w)
+            return _scatter(self.deviations(block, owner, w), w)
 
         parts = map_tiles(
             lambda blocks: jax.vmap(scatter)(*blocks),
             (members, owners),
             tile_size(2 * size * n_bytes(self.scale)),
         )
+        # A class has at most 8K blocks, too few for this sum to drift.
         return jax.ops.segment_sum(parts, owners, K)
 
     def spherical(self, variances: Float[Array, "p"]) -> Float[Array, "p"]:
@@ -158,10 +163,25 @@ class ClassMoments(NamedTuple):
         return jnp.clip(divide(self.scale, largest), least, 1 / least)
 
 
+def _class_sums(
+    rows: Float[Array, "m p"], codes: Int[Array, "m"], weight: Array, n_classes: int
+) -> Float[Array, "K p"]:
+    """By a product with the indicators. `segment_sum` adds one row at a time, and drifts."""
+
+    def on_tile(tile: tuple[Array, Array, Array]) -> Array:
+        rows, codes, weight = tile
+        return long_dot(
+            jnp.where(codes == jnp.arange(n_classes)[:, None], weight, 0), rows
+        )
+
+    size = max(tile_size(n_classes * rows.itemsize), GRAM_ROWS)
+    return sum_tiles(on_tile, (rows, codes, weight), size)
+
+
 def _scatter(rows: Float[Array, "m p"], weight: Float[Array, "m"]) -> Array:
     rows = rows * safe_sqrt(weight)[:, None]
     if rows.shape[1] < _SPLIT_COLUMNS:
-        return rows.T @ rows
+        return long_dot(rows.T, rows)
     # A CPU multiplies faster with the transpose written out, and symmetry saves a block.
     half, rows = rows.shape[1] // 2, lax.optimization_barrier(rows)
     columns = lax.optimization_barrier(rows.T)

@@ -18,7 +18,7 @@ from .._core.linalg import (
 )
 from .._core.run import run
 from .._core.settings import fraction, nonnegative, positive
-from .._core.status import Status, flag, worst
+from .._core.status import RESCALE_WEIGHTS, Status, flag, worst
 from .._solvers.gaussians import (
     diagonals,
     log_gaussians,
@@ -66,7 +66,8 @@ class QuadraticModel(GaussianClasses):
         return (
             f"singular covariance in {name_classes(self.classes, self.singular)}: no more "
             "rows than columns, or columns that are constant or collinear there. Use rda "
-            "with pooling > 0 (and shrinkage > 0 if every class is singular), or lda."
+            "with pooling > 0 (and shrinkage > 0 if every class is singular), or lda. "
+            + RESCALE_WEIGHTS
         )
 
 
@@ -80,7 +81,8 @@ class NaiveBayesModel(GaussianClasses):
             return super()._advice(status)
         return (
             f"no more rows than ddof in {name_classes(self.classes, self.singular)}, so "
-            "only the variance floor is left. Use ddof=0, or add rows."
+            "only the variance floor is left. Use ddof=0, or add rows. "
+            + RESCALE_WEIGHTS
         )
 
 
@@ -191,7 +193,7 @@ def _fit_quadratic(
 ) -> QuadraticModel:
     moments = ClassMoments.of(data)
     scatters, scale = moments.scatters(), moments.scale
-    own = divide(scatters, jnp.maximum(moments.counts - 1, 0)[:, None, None])
+    own = divide(scatters, moments.divisors(1)[:, None, None])
     pooled = divide(scatters.sum(axis=0), moments.degrees_of_freedom)
     sphere = jnp.diag(moments.spherical(jnp.diagonal(pooled)))
     shared = (1 - shrinkage) * pooled + shrinkage * sphere
@@ -215,7 +217,7 @@ def _fit_naive(
     data: Data, ddof: Array, floor: Array, given: Array | None
 ) -> NaiveBayesModel:
     moments = ClassMoments.of(data)
-    squares, divisors = moments.sums_of_squares(), jnp.maximum(moments.counts - ddof, 0)
+    squares, divisors = moments.sums_of_squares(), moments.divisors(ddof)
     typical = _typical_variances(moments, squares)
     variances = jnp.maximum(divide(squares, divisors[:, None]), floor * typical)
     whitening = whitening_of(jnp.where(typical > 0, variances, 1))

@@ -39,7 +39,7 @@ def _fit(data: Data) -> IndicatorModel:
     Y = data.indicators
     fit = fit_ols(Data(data.unmasked_X, Y, data.weight), fit_intercept=True)
     return IndicatorModel(
-        flag(Status.ONE_CLASS, (data.weight @ Y > 0).sum() < 2),
+        flag(Status.ONE_CLASS, (data.counts > 0).sum() < 2),
         coef=fit.coef,
         center=fit.center,
         level=fit.level,

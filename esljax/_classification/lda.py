@@ -19,6 +19,8 @@ from .pooled_covariance import PooledCovariance
 
 # Each step of `_follow_eigenvectors` makes one more order of derivative exact.
 _DERIVATIVE_ORDERS = 3
+# Fisher's coordinates come from the eigenvectors of a K×K matrix.
+_MOST_CLASSES = 10_000
 
 
 class LDAModel(BayesClassifier):
@@ -114,6 +116,11 @@ def lda_settings(
     sample: Sample, shrinkage: Any, priors: Any, n_components: int | None
 ) -> tuple[Setting | None, Setting | None, int]:
     """The arguments, checked. A shrinkage of None is to be estimated."""
+    if (sample.n_classes or 0) > _MOST_CLASSES:
+        raise ValueError(
+            f"y has {sample.n_classes:,} classes, and lda takes at most {_MOST_CLASSES:,}. "
+            "Use naive_bayes or knn_classifier, or a regression if y is a response."
+        )
     most = min((sample.n_classes or 0) - 1, sample.n_columns)
     if isinstance(shrinkage, str):
         choice("shrinkage", shrinkage, ("ledoit_wolf", "auto"))
@@ -138,13 +145,14 @@ def discriminant(
     shrinkage: Array,
     given: Array | None,
     n_components: int,
+    has_rows: bool = True,
 ) -> LDAModel:
     """The model for this covariance and its class means, with any `given` priors."""
     moments = covariance.moments
     priors, status = class_priors(moments.counts, given)
     origin, middle, spread = moments.spread_of_means(priors)
     M = (spread / moments.scale).T
-    B, singular = covariance.solve(shrinkage, M)
+    B, singular = covariance.solve(shrinkage, M, has_rows)
 
     # Fisher's problem, Bv = λWv, has the eigenvalues of this K×K matrix.
     root = safe_sqrt(priors)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.data import Data, finite
 from .._core.grid import from_largest, sparse_grid
+from .._core.linalg import divide
 from .._core.linear import Linear
 from .._core.model import ProbabilisticClassifier
 from .._core.moments import Centered, Design, mean_deviation, scaled_design
@@ -54,9 +55,8 @@ class LogisticModel(Linear, ProbabilisticClassifier):
         # Under an L1 term `coef` need not sum to zero, so neither would the intercepts.
         if self.coef.ndim == self.center.ndim:
             return jnp.zeros_like(self.level)
-        return self.present * super().intercept.mean(
-            axis=-1, keepdims=True, where=self.present
-        )
+        mean = super().intercept.mean(axis=-1, keepdims=True, where=self.present)
+        return jnp.where(self.present, mean, 0)
 
     def _output(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
         return self._contrasts(X) - self._common_intercept()
@@ -144,7 +144,13 @@ class Logistic:
         )
         A = jnp.pad(design.Z, ((0, 0), (0, fit_intercept * 1)), constant_values=1)
         return cls(
-            design, A, share, data.y, share @ data.indicators, control, fit_intercept
+            design,
+            A,
+            share,
+            data.y,
+            divide(data.counts, data.n),
+            control,
+            fit_intercept,
         )
 
     @property
@@ -221,7 +227,10 @@ class Logistic:
 
             return only_if(unpenalized, all_right, jnp.zeros_like(scores[0, 0], bool))
 
-        return newton(loss, l1, separates, start, self.control.tol, max_iter)
+        columns = self._per_row(jnp.ones_like(self.design.scale)) > 0
+        return newton(
+            loss, l1, separates, free & columns, start, self.control.tol, max_iter
+        )
 
     def solve(
         self,

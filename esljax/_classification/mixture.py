@@ -10,12 +10,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.data import Data, Sample, classification_sample, unlabelled_sample
-from .._core.linalg import divide, full_precision
-from .._core.model import Model
+from .._core.linalg import divide, standard_arithmetic
+from .._core.model import Model, best_index
 from .._core.moments import Design, centered, scaled_design
 from .._core.run import run
 from .._core.settings import choice, positive, random_key, size, stopping
+from .._core.sharding import varying_alike
 from .._core.status import Status, flag, worst
+from .._core.sums import long_dot
 from .._solvers.em import Components, Mixture
 from .._solvers.gaussians import (
     log_gaussians,
@@ -67,12 +69,15 @@ class GaussianMixture(Model):
     @property
     def bic(self) -> Float[Array, ""]:
         """−2·log_likelihood + n_parameters·log n. Lower is better."""
-        return -2 * self.log_likelihood + self.n_parameters * jnp.log(self.n)
+        return self._penalized(jnp.log(self.n))
 
     @property
     def aic(self) -> Float[Array, ""]:
         """−2·log_likelihood + 2·n_parameters."""
-        return -2 * self.log_likelihood + 2 * self.n_parameters
+        return self._penalized(2)
+
+    def _penalized(self, cost: Array | int) -> Float[Array, ""]:
+        return -2 * self.log_likelihood + cost * self.n_parameters.astype(self.n.dtype)
 
     def log_density(self, X: Any) -> Float[Array, "m"]:
         """The log density at each row."""
@@ -81,6 +86,14 @@ class GaussianMixture(Model):
     def responsibilities(self, X: Any) -> Float[Array, "m K"]:
         """The probability that each row came from each component."""
         return self._evaluate(GaussianMixture._responsibilities, X)
+
+    def predict_proba(self, X: Any) -> Float[Array, "m K"]:
+        """The `responsibilities`, under scikit-learn's name."""
+        return self.responsibilities(X)
+
+    def predict(self, X: Any) -> Int[Array, "m"]:
+        """The index of each row's likeliest component; -1 where the row is not finite."""
+        return best_index(self.responsibilities(X))
 
     def sample(self, key: Array, n: int) -> Float[Array, "n p"]:
         """Draw `n` new rows."""
@@ -104,7 +117,9 @@ class GaussianMixture(Model):
 
 
 @functools.partial(jax.jit, static_argnums=2)
+@standard_arithmetic()
 def _draw(model: GaussianMixture, key: Array, n: int) -> Float[Array, "n p"]:
+    model, key = varying_alike((model, key))
     pick, noise = jax.random.split(key)
     chosen = jax.random.categorical(pick, model.logits, shape=(n,))[:, None]
     white = jax.random.normal(noise, (n, model.n_features), model.means.dtype)
@@ -114,8 +129,7 @@ def _draw(model: GaussianMixture, key: Array, n: int) -> Float[Array, "n p"]:
         spread = white / W if W.ndim == 1 else lax.linalg.triangular_solve(W, white)
         return jnp.where(chosen == k, model.means[k] + spread, rows), None
 
-    with full_precision():
-        return lax.scan(add, white, jnp.arange(len(model.logits)))[0]
+    return lax.scan(add, white, jnp.arange(len(model.logits)))[0]
 
 
 class MixtureClassifier(BayesClassifier):
@@ -310,7 +324,7 @@ def _fit_classes(
 def _standardized(data: Data) -> tuple[Design, Float[Array, "p"]]:
     """Columns of unit size, and their variances: one in value, but they move with X."""
     design = scaled_design(centered(data.X, data.share), data.share, standardize=False)
-    variances = data.share @ design.Z**2
+    variances = long_dot(data.share, design.Z**2)
     return design, jnp.where(variances > 0, variances, 1)
 
 

@@ -12,6 +12,7 @@ from .._core.moments import centered, root_mean_square, scaled_design
 from .._core.run import run
 from .._core.settings import stopping
 from .._core.status import Status, flag, worst
+from .._core.sums import long_dot
 from .hyperplanes import Hyperplanes, plane_fields, scaled_planes, starting_planes
 
 # However heavy a row is, one pass corrects it at most this often.
@@ -65,7 +66,7 @@ def perceptron(
 
 
 def _fit(data: Data, max_iter: Array, init: Any) -> PerceptronModel:
-    present, weight = data.weight @ data.indicators > 0, data.weight
+    present, weight = data.counts > 0, data.weight
     columns = centered(data.X, data.share)
     design = scaled_design(columns, data.share, standardize=False)
     # The answer depends on the scale, so here the scale must carry its gradient.
@@ -81,7 +82,7 @@ def _fit(data: Data, max_iter: Array, init: Any) -> PerceptronModel:
         *lax.stop_gradient((start, A, data.y, weight, present, max_iter))
     )
     amount = tally.amount + tally.slope * (weight - lax.stop_gradient(weight))[:, None]
-    twin = start + amount.T @ A
+    twin = start + long_dot(amount.T, A)
     planes = found + (twin - lax.stop_gradient(twin))
 
     _, wrong = jax.vmap(_rival, (0, 0, None))(A @ found.T, data.y, present)
@@ -94,7 +95,7 @@ def _fit(data: Data, max_iter: Array, init: Any) -> PerceptronModel:
         **plane_fields(planes[1:] if two else planes, design),
         present=present,
         n_iter=n_iter,
-        residual=data.share @ wrong,
+        residual=long_dot(data.share, wrong),
     )
 
 

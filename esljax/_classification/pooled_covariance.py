@@ -8,7 +8,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._core.derivatives import linear_solve
-from .._core.linalg import divide, eps, rounding_level, safe_sqrt
+from .._core.linalg import divide, eps, rounding_level, safe_sqrt, svd
+from .._core.sums import long_dot
+from .._core.tiling import only_if, reduce_rows
 from .class_moments import ClassMoments
 
 
@@ -47,17 +49,17 @@ class PooledCovariance(NamedTuple):
         S = S * divide(self.moments.degrees_of_freedom, data.n)
         squares = (S**2).sum()
         lengths = ((self.moments.residuals() * ratio) ** 2).sum(axis=1)
-        noise = divide(data.share @ lengths**2 - squares, data.n)
+        noise = divide(long_dot(data.share, lengths**2) - squares, data.n)
         distance = jnp.maximum(squares - jnp.trace(S) ** 2 / len(ratio), 0)
         return jnp.clip(divide(noise, distance), 0, 1)
 
     def solve(
-        self, shrinkage: Float[Array, ""], rhs: Float[Array, "p K"]
+        self, shrinkage: Float[Array, ""], rhs: Float[Array, "p K"], has_rows: bool
     ) -> tuple[Float[Array, "p K"], Bool[Array, ""]]:
         """Σ⁺·rhs for Σ = (1 − shrinkage)·S + shrinkage·σ̂²I, and whether to doubt it.
 
         Directions with no variance are left out. That is harmless unless `rhs` has a part
-        along them.
+        along them. If the moments still have their rows, those refine the solution.
         """
         ridge = shrinkage * self.moments.spherical(self.variances)
 
@@ -67,21 +69,42 @@ class PooledCovariance(NamedTuple):
             return (1 - shrinkage) * product + ridge[:, None] * b
 
         frozen, *values = lax.stop_gradient((self, shrinkage, ridge, rhs))
-        inverse, doubtful = frozen._inverse(*values)
-        return linear_solve(times, rhs, inverse), doubtful
+        inverse, doubtful, rough = frozen._inverse(*values)
+        if not has_rows:
+            return linear_solve(times, rhs, inverse), doubtful | rough
+
+        def refined(b: Array) -> Array:
+            def improved() -> Array:
+                product = (1 - values[0]) * frozen._by_rows(x) + values[1][:, None] * x
+                return x + inverse(b - product)
+
+            x = inverse(b)
+            return only_if(rough, improved, x)
+
+        return linear_solve(times, rhs, inverse if self.wide else refined), doubtful
+
+    def _by_rows(self, b: Float[Array, "p K"]) -> Float[Array, "p K"]:
+        """S·b, without the rounding of S."""
+
+        def on_tile(rows: tuple[Array, Array], weight: Array) -> Array:
+            deviations = self.moments.deviations(*rows, weight)
+            return long_dot(deviations.T, weight[:, None] * (deviations @ b))
+
+        data = self.moments.data
+        total = reduce_rows(on_tile, (data.given_X, data.y), data.weight)
+        return divide(total, self.moments.degrees_of_freedom)
 
     def _inverse(
         self, shrinkage: Array, ridge: Array, rhs: Array
-    ) -> tuple[Callable[[Array], Array], Bool[Array, ""]]:
+    ) -> tuple[Callable[[Array], Array], Bool[Array, ""], Bool[Array, ""]]:
+        """Σ⁺, whether it is doubtful, and whether it has fewer than three good digits."""
         diagonal = (1 - shrinkage) * self.variances + ridge
         if self.wide:
             # In these units the ridge is the same in every direction, so an SVD takes it.
             diagonal = jnp.where(shrinkage > 0, divide(ridge, shrinkage), diagonal)
         factor = divide(1, safe_sqrt(diagonal))[:, None]
         if self.wide:
-            vectors, roots, _ = jnp.linalg.svd(
-                factor * self.matrix.T, full_matrices=False
-            )
+            vectors, roots, _ = svd(factor * self.matrix.T)
             values, elsewhere = (1 - shrinkage) * roots**2 + shrinkage, shrinkage
             level = rounding_level(roots) ** 2 * values.max()
             resolved = 1e4 * level
@@ -112,4 +135,4 @@ class PooledCovariance(NamedTuple):
             | ((factor == 0) & (rhs != 0)).any()
             | ((values > 0) & (values < resolved)).any()
         )
-        return inverse, doubtful
+        return inverse, doubtful, ((values > 0) & (values < 200 * level)).any()

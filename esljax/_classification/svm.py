@@ -6,14 +6,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.arrays import warn_if_misaligned
 from .._core.data import Data, classification_sample, mask_rows
 from .._core.labels import NO_CLASS, as_labels, encode
-from .._core.linalg import divide, eps, safe_sqrt
+from .._core.linalg import divide, eps, safe_sqrt, standard_arithmetic
 from .._core.linear import Linear
 from .._core.moments import Design, centered, root_mean_square, scaled_design
 from .._core.run import run
 from .._core.settings import bounded, stopping
 from .._core.status import Status, flag, is_traced, worst
+from .._core.sums import long_dot
 from .._core.tiling import n_bytes, tile_size, tiled_vmap
 from .._solvers.hinge import Hinge, Solution
 from .hyperplanes import Hyperplanes, plane_fields, scaled_planes, starting_planes
@@ -41,8 +43,10 @@ class SVMModel(Hyperplanes):
         """The constant in `X @ coef + intercept`. For K > 2 classes these sum to zero."""
         return super().intercept - self._common_intercept()
 
+    @standard_arithmetic()
     def support(self, X: Any, y: Any) -> Bool[Array, "m *K"]:
         """Whether each row is on the margin or violates it, as the support vectors do."""
+        warn_if_misaligned(X=X, y=y)
         labels = as_labels(y)
         codes, _ = encode(labels, self.classes)
         scores, rounding = self._evaluate(SVMModel._planes, X)
@@ -74,7 +78,7 @@ class SVMModel(Hyperplanes):
         if self.coef.ndim == self.center.ndim:
             return jnp.zeros_like(self.level)
         mean = super().intercept.mean(axis=-1, keepdims=True, where=self.present)
-        return self.present * mean
+        return jnp.where(self.present, mean, 0)
 
     def _contrasts(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
         return super()._output(X)
@@ -130,7 +134,7 @@ def _fit(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMMod
     cost = jnp.where(hard, equal, data.share)
     penalty = _penalty(design.scale, jnp.where(hard, 0, divide(1 / C, data.n)), live)
 
-    present = data.weight @ data.indicators > 0
+    present = data.counts > 0
     signs, fitted = 2 * data.indicators.T - 1, present & (present.sum() >= 2)
     if len(present) == 2:
         signs, fitted = signs[1:], fitted[1:]
@@ -152,7 +156,9 @@ def _fit(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMMod
     violating = fitted[:, None] & live & (found.inside | ~converged)
     shortfall = jnp.where(violating, shortfall, 0)
     objective = ((found.theta[:, :-1] / design.scale) ** 2).sum(axis=1) / 2
-    objective += jnp.where(hard, 0, C * (jnp.maximum(shortfall, 0) @ data.weight))
+    objective += jnp.where(
+        hard, 0, C * long_dot(jnp.maximum(shortfall, 0), data.weight)
+    )
     return SVMModel(
         worst(
             flag(Status.NOT_CONVERGED, ~converged),

@@ -1,5 +1,6 @@
 """From what users hold (lists, frames, arrays of any type) to floating arrays."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,13 +15,11 @@ from .status import is_traced, warn
 AnyArray = np.ndarray | jax.Array
 Names = tuple[str, ...] | None
 
-# Rounding a column by more than this share of its range visibly changes a fit.
-_VISIBLE_ROUNDING = 3e-4
 _EXACT_IN_FLOAT32 = (nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16)
 
 
 def _tabular(name: str, values: Any) -> nw.DataFrame | nw.Series | None:
-    if isinstance(values, AnyArray | list | tuple | int | float):
+    if isinstance(values, AnyArray | list | tuple | int | float | None):
         return None
     try:
         table = nw.from_native(values, pass_through=True, allow_series=True)
@@ -75,6 +74,49 @@ def index_labels(name: str, values: Any) -> list[Any] | None:
     return None if index is None else index.tolist()
 
 
+def row_index(values: Any) -> Any:
+    """The index of a pandas frame or Series, and None for anything else."""
+    table = _tabular("X", values)
+    return None if table is None else nw.maybe_get_index(table)
+
+
+def warn_if_misaligned(**arguments: Any) -> None:
+    """pandas would match these rows by index, and a fit matches them by position."""
+    indexes = {name: row_index(values) for name, values in arguments.items()}
+    indexed = [(name, index) for name, index in indexes.items() if index is not None]
+    for (first, expected), (name, index) in itertools.pairwise(indexed):
+        if len(index) == len(expected) and not index.equals(expected):
+            warn(
+                f"The index of {name} differs from that of {first}, and rows are matched "
+                f"by position. To match them by index, pass {name}.loc[{first}.index]. "
+                f"If the order is right, pass {name}.to_numpy()."
+            )
+            return
+
+
+def category_order(values: Any) -> list[Any] | None:
+    """The levels of an ordered categorical, and None for anything else."""
+    table = _tabular("y", values)
+    if not isinstance(table, nw.Series):
+        return list(values.categories) if getattr(values, "ordered", False) else None
+    if table.dtype == nw.Categorical and hasattr(
+        getattr(values, "dtype", 0), "pyarrow_dtype"
+    ):
+        # pandas has no `.cat` for an Arrow dictionary.
+        return category_order(table.to_frame().to_arrow().column(0))
+    ordered = nw.is_ordered_categorical(table)
+    return table.cat.get_categories().to_list() if ordered else None
+
+
+def category_ranks(values: Any) -> np.ndarray | None:
+    """Each entry's place among the levels of an ordered categorical. A null's is NaN."""
+    if (levels := category_order(values)) is None:
+        return None
+    table, ranks = _tabular("y", values), {level: i for i, level in enumerate(levels)}
+    entries = table.to_list() if isinstance(table, nw.Series) else values
+    return np.array([ranks.get(entry, np.nan) for entry in entries])
+
+
 def by_label(name: str, values: Any, labels: Sequence[Any] | None) -> Any:
     """A dict's or a pandas Series' entries in the order of `labels`; else `values`."""
     is_dict = isinstance(values, Mapping)
@@ -97,11 +139,13 @@ def as_array(name: str, values: Any) -> AnyArray:
     """An array of any type. Nulls become NaN, or None among text."""
     table = _tabular(name, values)
     if isinstance(table, nw.Series):
-        return _objects(table) if table.null_count() else table.to_numpy()
+        # NumPy's dates have no time zone.
+        as_objects = table.null_count() or getattr(table.dtype, "time_zone", None)
+        return _objects(table) if as_objects else _plain(table.to_numpy())
     if table is not None:
         if table.shape[1] == 1:
             return as_array(name, table[:, 0])[:, None]
-        return table.to_numpy()
+        return _plain(table.to_numpy())
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return _with_none(values.data.astype(object), values.mask)
     if isinstance(values, jax.Array):
@@ -109,9 +153,28 @@ def as_array(name: str, values: Any) -> AnyArray:
     if is_traced(values):
         return jnp.asarray(values)
     try:
-        return np.asarray(values)
+        return _plain(np.asarray(without_masks(values)))
     except ValueError as error:
         raise ValueError(f"{name} is not rectangular: {error}") from None
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """In this machine's byte order, which JAX needs, and with variable text as objects."""
+    if array.dtype.kind == "T":
+        return array.astype(object)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def without_masks(values: Any) -> Any:
+    """Nested lists with None for each masked entry. NumPy would read what is under it."""
+    if np.ma.isMaskedArray(values):
+        return values.tolist()
+    if not isinstance(values, list | tuple):
+        return values
+    nested = (np.ma.MaskedArray, list, tuple)
+    if not any(issubclass(kind, nested) for kind in set(map(type, values))):
+        return values
+    return list(map(without_masks, values))
 
 
 def _objects(series: nw.Series) -> np.ndarray:
@@ -146,9 +209,13 @@ def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
 
 def _object_numbers(name: str, objects: np.ndarray) -> np.ndarray:
     # NumPy would read the text "1" as a number.
-    if any(issubclass(kind, str | bytes) for kind in set(map(type, objects.flat))):
+    kinds = set(map(type, objects.flat))
+    if any(issubclass(kind, str | bytes) for kind in kinds):
         text = next(entry for entry in objects.flat if isinstance(entry, str | bytes))
         raise ValueError(f"{name} must hold real numbers, not text such as {text!r}.")
+    if kinds & {np.datetime64, np.timedelta64}:
+        # It would read NaT, which alone with NaN differs from itself, as -9e18.
+        objects = _with_none(objects.copy(), objects != objects)
     try:
         return objects.astype(np.float64)
     except (TypeError, ValueError) as error:
@@ -168,7 +235,7 @@ def _column_numbers(name: str, column: nw.Series) -> np.ndarray:
         raise ValueError(f"{where} holds {dtype}, not numbers. Encode it, or drop it.")
     in_numpy = dtype not in (nw.Decimal, nw.Int128, nw.UInt128)
     if in_numpy and (array := column.to_numpy()).dtype != object:
-        return array
+        return _plain(array)
     return column.cast(nw.Float64).to_numpy()
 
 
@@ -221,42 +288,6 @@ def cast(array: AnyArray, dtype: np.dtype) -> AnyArray:
         return array
     with np.errstate(over="ignore"):
         return array.astype(dtype)
-
-
-def warn_if_collapsed(
-    name: str,
-    array: AnyArray,
-    dtype: np.dtype,
-    live: AnyArray | None,
-    names: Names = None,
-) -> None:
-    """Warn where float32 cannot hold a column's values apart, or hold them at all."""
-    lossless = array.dtype == dtype or array.dtype.itemsize < dtype.itemsize
-    if lossless or dtype != np.float32 or is_traced(array, live):
-        return
-    values = np.asarray(array).reshape(len(array), -1)
-    values = values if live is None else values[np.asarray(live)]
-    if not values.size:
-        return
-    low = np.fmin.reduce(values).astype(np.float64)
-    high = np.fmax.reduce(values).astype(np.float64)
-    with np.errstate(invalid="ignore", over="ignore"):
-        size, visible = np.maximum(-low, high), _VISIBLE_ROUNDING * (high - low)
-        limits = np.finfo(np.float32)
-        at_risk = (
-            (limits.eps * size > visible) | (size > limits.max) | (size < limits.tiny)
-        )
-        for j in np.flatnonzero(at_risk & (visible > 0)):
-            column = values[:, j].astype(np.float64)
-            rounding = np.fmax.reduce(np.abs(column.astype(np.float32) - column))
-            if rounding > visible[j] or size[j] < limits.tiny:
-                where = f"Column {names[j]!r}" if names else f"Column {j}"
-                warn(
-                    f"{where} of {name} spans {low[j]:.10g} to {high[j]:.10g}, which "
-                    "float32 cannot resolve. Centre or rescale it first, or enable x64 "
-                    "(JAX_ENABLE_X64=1) and pass float64."
-                )
-                return
 
 
 def require(name: str, values: Any, valid: Any, rule: str, names: Names = None) -> None:

@@ -2,19 +2,20 @@
 
 import functools
 import math
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
+from .arrays import as_array, working_dtype
+from .programs import largest_array
+from .resolution import warn_if_members_collapsed
 from .settings import size, switch
 from .sharding import over_devices
 from .status import is_traced
@@ -22,8 +23,6 @@ from .tiling import on_cpu, tiled_vmap
 
 # A member is taken to hold this many arrays the size of its largest at once.
 _LIVE_ARRAYS = 4
-
-_largest_cache: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
 
 
 def batched(
@@ -55,6 +54,7 @@ def batched(
     @functools.wraps(fn, updated=())
     def batched_fn(*args: Any, **kwargs: Any) -> Any:
         members, shared = _separate(in_axes, args, kwargs)
+        _warn_of_rounding(members)
 
         def one(member: PyTree) -> Any:
             args, kwargs = eqx.combine(member, shared)
@@ -113,6 +113,10 @@ def _batch_first(leaf: Any, axis: int) -> Any:
             f"Cannot map axis {axis} of a {type(leaf).__name__} of shape {np.shape(leaf)}. "
             "Give it in_axes=None or, for a keyword, fix it with functools.partial."
         )
+    if np.ma.is_masked(leaf):
+        # NaN is bad input to the member that holds it, unless its row has no weight.
+        leaf = leaf.astype(np.result_type(leaf, 1.0)).filled(np.nan)
+    leaf = as_array("A mapped argument", leaf) if isinstance(leaf, np.ndarray) else leaf
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.size:
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
         if leaf.min() < limits.min or leaf.max() > limits.max:
@@ -126,6 +130,19 @@ def _batch_first(leaf: Any, axis: int) -> Any:
         if first
         else leaf
     )
+
+
+def _warn_of_rounding(members: PyTree) -> None:
+    """A mapped array is narrowed to float32 before any fit can look at it."""
+    args, kwargs = members
+    weight = kwargs.get("sample_weight")
+    live = weight != 0 if isinstance(weight, np.ndarray) else None
+    named = {f"argument {i}": value for i, value in enumerate(args)} | kwargs
+    named.pop("sample_weight", None)
+    for name, value in named.items():
+        for leaf in jax.tree.leaves(value):
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "if":
+                warn_if_members_collapsed(name, leaf, working_dtype(leaf), live)
 
 
 def _host_loop(
@@ -164,26 +181,5 @@ def _affordable(one: Callable[[PyTree], Any], members: PyTree) -> int:
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype),
         members,
     )
-    largest = _largest_array(jax.make_jaxpr(one)(shapes).jaxpr)
-    return max((2**29 if on_cpu() else 2**32) // (_LIVE_ARRAYS * largest), 1)
-
-
-def _largest_array(jaxpr: Jaxpr) -> int:
-    if jaxpr not in _largest_cache:
-        sizes = [1]
-        for equation in jaxpr.eqns:
-            arrays: list[Any] = [variable.aval for variable in equation.outvars]
-            sizes += [a.size * a.dtype.itemsize for a in arrays if hasattr(a, "dtype")]
-            sizes += map(
-                _largest_array, _inner_programs(tuple(equation.params.values()))
-            )
-        _largest_cache[jaxpr] = max(sizes)
-    return _largest_cache[jaxpr]
-
-
-def _inner_programs(parameter: Any) -> Iterator[Jaxpr]:
-    if isinstance(parameter, tuple):
-        for part in parameter:
-            yield from _inner_programs(part)
-    elif isinstance(inner := getattr(parameter, "jaxpr", parameter), Jaxpr):
-        yield inner
+    largest = largest_array(jax.make_jaxpr(one)(shapes).jaxpr)
+    return max((2**29 if on_cpu() else 2**32) // (_LIVE_ARRAYS * max(largest, 1)), 1)

@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from .derivatives import batched_like
-from .linalg import full_precision
+from .linalg import standard_arithmetic
 from .tiling import tiled_vmap
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
         mapped, shared = eqx.partition(list(inputs), list(batched))
         # A loop over a sharded batch would gather it onto one device.
         chunk = size if jax.device_count() > 1 else chunk_size(size, mapped, shared)
-        with full_precision():
+        with standard_arithmetic():
             out = tiled_vmap(
                 lambda member: function(*eqx.combine(member, shared)), mapped, chunk
             )
@@ -46,7 +46,7 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
     def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
         varies = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
         moving, fixed = eqx.partition(primals, varies)
-        with full_precision():
+        with standard_arithmetic():
             out, tangent = jax.jvp(
                 lambda part: function(*eqx.combine(part, fixed)),
                 (moving,),

@@ -15,12 +15,14 @@ from .arrays import (
     as_matrix,
     as_numbers,
     cast,
+    category_order,
     column_names,
     require,
-    warn_if_collapsed,
+    warn_if_misaligned,
     working_dtype,
 )
 from .labels import NO_CLASS, Labels, as_labels, encode
+from .resolution import warn_if_collapsed
 from .sharding import in_this_process, spans_processes
 from .status import Status, flag, is_traced, worst
 
@@ -35,13 +37,17 @@ class Schema:
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """A user's data in the working dtype. Its shapes are right; its values may not be."""
+    """A user's data in the working dtype. Its shapes are right; its values may not be.
+
+    `arguments` holds the data as they were passed, for any pandas index that they have.
+    """
 
     X: AnyArray
     y: AnyArray | None
     weight: AnyArray | None
     schema: Schema
     given_labels: AnyArray | None = None
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def dtype(self) -> np.dtype:
@@ -59,6 +65,12 @@ class Sample:
     def response_shape(self) -> tuple[int, ...]:
         """(t,) for t responses, and () otherwise."""
         return () if self.y is None else self.y.shape[1:]
+
+    def beside(self, name: str, values: Any) -> "Sample":
+        """This sample, having checked the index of one more argument with an entry per row."""
+        arguments = self.arguments | {name: values}
+        warn_if_misaligned(**arguments)
+        return dataclasses.replace(self, arguments=arguments)
 
     def raise_if_bad(self) -> None:
         """Name the first bad value among those that are concrete."""
@@ -100,7 +112,8 @@ def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
             )
     if rows.dtype != dtype and not spans_processes(rows, weight):
         warn_if_collapsed("X", rows, dtype, _live(weight), names)
-    return Sample(cast(rows, dtype), None, weight, Schema(names))
+    sample = Sample(cast(rows, dtype), None, weight, Schema(names), arguments={"X": X})
+    return sample if weight is None else sample.beside("sample_weight", sample_weight)
 
 
 def regression_sample(X: Any, y: Any, sample_weight: Any) -> Sample:
@@ -111,7 +124,7 @@ def regression_sample(X: Any, y: Any, sample_weight: Any) -> Sample:
     require_rows("y", response, sample)
     if response.dtype != sample.dtype and not spans_processes(response, sample.weight):
         warn_if_collapsed("y", response, sample.dtype, _live(sample.weight))
-    return dataclasses.replace(sample, y=cast(response, sample.dtype))
+    return dataclasses.replace(sample.beside("y", y), y=cast(response, sample.dtype))
 
 
 def classification_sample(
@@ -130,8 +143,12 @@ def classification_sample(
             f"y needs at least two classes, but has only {labels.array}. "
             "Pass classes= to declare those that are absent."
         )
+    if (declared := category_order(y) if classes is None else classes) is not None:
+        labels = labels.declared_as(declared)
     schema = Schema(sample.schema.feature_names, labels)
-    return Sample(sample.X, codes, sample.weight, schema, given)
+    return dataclasses.replace(
+        sample.beside("y", y), y=codes, schema=schema, given_labels=given
+    )
 
 
 def require_rows(name: str, values: AnyArray, sample: Sample) -> None:
@@ -149,6 +166,17 @@ def _live(weight: AnyArray | None) -> AnyArray | None:
 def mask_rows(keep: Bool[Array, "n"], values: Array) -> Array:
     """Zero the rows that are not kept."""
     return jnp.where(keep.reshape(-1, *[1] * (values.ndim - 1)), values, 0)
+
+
+def weight_beyond(total: Array, needed: Any) -> Array:
+    """`total − needed` for a sum of weights, or exactly zero if that is only rounding.
+
+    Weights that were normalised sum to one only roughly, and must not pass a test of
+    `total > 1` by chance. They may have been normalised in float32, whatever their dtype.
+    """
+    surplus = total - needed
+    rounding = jnp.minimum(100 * float(jnp.finfo(jnp.float32).eps) * total, 0.25)
+    return jnp.where(jnp.abs(surplus) <= rounding, 0, surplus)
 
 
 def finite(values: Array) -> Array:
@@ -203,6 +231,13 @@ class Data:
         """One-hot class codes."""
         assert self.n_classes is not None
         return jax.nn.one_hot(self.y, self.n_classes, dtype=self.weight.dtype)
+
+    @property
+    def counts(self) -> Float[Array, "K"]:
+        """The weight in each class."""
+        assert self.n_classes is not None
+        members = self.y == jnp.arange(self.n_classes)[:, None]
+        return jnp.where(members, self.weight, 0).sum(axis=1)
 
     def reweighted(self, weight: Float[Array, "n"]) -> "Data":
         return dataclasses.replace(self, weight=weight)

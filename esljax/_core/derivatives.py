@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from .linalg import full_precision
+from .linalg import standard_arithmetic
 from .tiling import only_if
 
 T = TypeVar("T")
@@ -114,7 +114,7 @@ def with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
 
 @with_derivative_of.defjvp
 def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:
-    with full_precision():
+    with standard_arithmetic():
         computed, tangent = jax.jvp(formula, tuple(primals[1:]), tuple(tangents[1:]))
 
     def carry(value: Any, twin: Any) -> Any:

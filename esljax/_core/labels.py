@@ -9,22 +9,44 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import AnyArray, as_array
+from .linalg import standard_arithmetic
 from .settings import size
-from .status import is_traced
+from .status import is_traced, warn
 
 NO_CLASS = -1
+# With fewer than two rows to a class, more classes than this are taken for a mistake.
+_MOST_THIN_CLASSES = 5000
 
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """Sorted labels, hashable. The dtype tells (False, True) from (0, 1)."""
+    """Sorted labels, hashable. The dtype tells (False, True) from (0, 1).
+
+    `reordered` says that the user declared them in another order. It only prompts warnings.
+    """
 
     values: tuple[Any, ...]
     dtype: str
+    reordered: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, classes: np.ndarray) -> "Labels":
         return cls(tuple(classes.tolist()), classes.dtype.str)
+
+    def declared_as(self, classes: Any) -> "Labels":
+        _, codes = distinct_codes("classes", np.asarray(as_array("classes", classes)))
+        return dataclasses.replace(self, reordered=bool(np.any(np.diff(codes) < 0)))
+
+    def warn_if_reordered(self, name: str, values: Any) -> None:
+        """`values` has an entry for each class, and the user may mean another order."""
+        if not self.reordered:
+            return
+        if is_traced(values) or np.any(np.asarray(values) != np.asarray(values)[0]):
+            warn(
+                f"{name} follows the sorted classes, {self.array}, but the classes were "
+                f"declared in another order. Declare them sorted, and order {name} to "
+                "match. For priors, a dict from label to value is always right."
+            )
 
     @property
     def array(self) -> np.ndarray:
@@ -71,7 +93,7 @@ def as_labels(y: Any) -> AnyArray:
     if isinstance(y, list | tuple) and labels.dtype.kind == "U":
         # NumPy would spell a NaN among text as the class "nan".
         objects = np.array(y, object)
-        labels = objects if _missing(objects).any() else labels
+        labels = objects if missing(objects).any() else labels
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
@@ -92,13 +114,14 @@ def encode(
         return _encode_traced(y, known)
     seen, codes = distinct_codes("y", np.asarray(y))
     if known is None:
-        _refuse_response(seen, len(y))
+        refuse_response(seen, len(y))
         return codes, Labels.of(seen)
     lookup = {label: code for code, label in enumerate(known.tolist())}
     translated = [lookup.get(label, NO_CLASS) for label in seen.tolist()]
     return np.array([*translated, NO_CLASS], np.int32)[codes], Labels.of(known)
 
 
+@standard_arithmetic()
 def _encode_traced(y: AnyArray, known: np.ndarray | None) -> tuple[AnyArray, Labels]:
     if known is None:
         raise ValueError(
@@ -127,7 +150,7 @@ def _declared(classes: Any, n_classes: int | None) -> np.ndarray | None:
     if is_traced(classes):
         raise ValueError("classes must be concrete: it fixes the shape of the model.")
     given = np.asarray(as_array("classes", classes))
-    if given.ndim != 1 or _missing(given).any():
+    if given.ndim != 1 or missing(given).any():
         raise ValueError("classes must be a sequence of labels, without NaN or None.")
     known, _ = distinct_codes("classes", given)
     if len(known) != len(given):
@@ -143,7 +166,8 @@ def _is_missing(label: Any) -> bool:
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def _missing(y: np.ndarray) -> np.ndarray:
+def missing(y: np.ndarray) -> np.ndarray:
+    """Which entries are None, NaT or not finite."""
     if y.dtype == object:
         return np.fromiter(map(_is_missing, y.flat), bool, y.size).reshape(y.shape)
     return ~np.isfinite(y) if jnp.issubdtype(y.dtype, jnp.floating) else y != y
@@ -153,7 +177,7 @@ def distinct_codes(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """The sorted labels, and each row's index in them, or `NO_CLASS` if it has none."""
     if labels.dtype == object:
         return _distinct_objects(name, labels.tolist())
-    present, codes = ~_missing(labels), np.full(len(labels), NO_CLASS, np.int32)
+    present, codes = ~missing(labels), np.full(len(labels), NO_CLASS, np.int32)
     distinct, codes[present] = np.unique(labels[present], return_inverse=True)
     return distinct, codes
 
@@ -175,11 +199,17 @@ def _distinct_objects(name: str, labels: list[Any]) -> tuple[np.ndarray, np.ndar
     return np.fromiter(distinct, object, len(distinct)), codes
 
 
-def _refuse_response(classes: np.ndarray, n_rows: int) -> None:
-    """A continuous response would ask for a class per row, and so for n×n memory."""
-    fractional = classes.dtype.kind == "f" and np.any(classes % 1 != 0)
-    if fractional and len(classes) > max(n_rows // 2, 10):
+def refuse_response(classes: np.ndarray, n_rows: int) -> None:
+    """A response taken for labels would ask for a class per row, and so for n×n memory."""
+    if len(classes) <= max(n_rows // 2, 10):
+        return
+    found = f"{len(classes):,} distinct values in {n_rows:,} rows"
+    remedy = "Use a regression, or pass classes= if these are labels."
+    if classes.dtype.kind == "f" and np.any(classes % 1 != 0):
+        raise ValueError(f"y looks continuous: it has {found}. {remedy}")
+    if len(classes) > _MOST_THIN_CLASSES:
         raise ValueError(
-            f"y looks continuous: it has {len(classes)} distinct values in {n_rows} "
-            "rows. Use a regression, or pass classes= if these are labels."
+            f"y looks like a response or an id: it has {found}, and the limit for so "
+            f"few rows each is {_MOST_THIN_CLASSES:,} classes. {remedy}"
         )
+    warn(f"y has {found}, and each becomes a class. {remedy}")

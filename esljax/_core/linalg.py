@@ -1,7 +1,7 @@
 """Linear algebra on symmetric positive semi-definite matrices, free of units."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,17 +11,29 @@ from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from .sums import long_dot
 from .tiling import on_cpu, only_if, reduce_rows, sum_tiles, tile_size
 
 # Below this many weight vectors, forming each row's outer product does not pay.
 _SHARED_GRAM_BATCH = 32
 # Fewer rows than this at a time leave a matmul short of its full speed.
 GRAM_ROWS = 512
+# Up to this size, LAPACK's SVD uses QR iteration anyway.
+_LARGEST_UNDIVIDED = 25
 
 
-def full_precision() -> contextlib.AbstractContextManager:
-    """Keep matmuls out of TF32. Every custom derivative rule must enter this again."""
-    return jax.default_matmul_precision("highest")
+@contextlib.contextmanager
+def standard_arithmetic() -> Iterator[None]:
+    """Matmuls out of TF32, and NumPy's broadcasting and promotion, whatever the caller set.
+
+    It is a decorator too. Every custom derivative rule must enter it again.
+    """
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:
@@ -53,7 +65,7 @@ def safe_sqrt(values: Array) -> Array:
 def _gram(rows: Array, weight: Array) -> Array:
     def on_tile(tile: Array, tile_weight: Array) -> Array:
         # XLA would fold the transpose into the product, which then runs at half the speed.
-        return lax.optimization_barrier(tile.T * tile_weight) @ tile
+        return long_dot(lax.optimization_barrier(tile.T * tile_weight), tile)
 
     return reduce_rows(on_tile, rows, weight, least=GRAM_ROWS)
 
@@ -68,7 +80,7 @@ def gram(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "
 def _gram_rule(
     size: int, batched: Any, rows: Array, weight: Array
 ) -> tuple[Array, bool]:
-    with full_precision():
+    with standard_arithmetic():
         if batched[0] or size < max(_SHARED_GRAM_BATCH, 2 * rows.shape[1]):
             axes = [0 if mapped else None for mapped in batched]
             return jax.vmap(_gram, axes)(rows, weight), True
@@ -76,7 +88,7 @@ def _gram_rule(
 
         def weighted_products(tile: tuple[Array, Array]) -> Array:
             x, w = tile
-            return w.T @ (x[:, :, None] * x[:, None, :]).reshape(-1, p * p)
+            return long_dot(w.T, (x[:, :, None] * x[:, None, :]).reshape(-1, p * p))
 
         tile = max(tile_size(p * p * rows.itemsize), 64)
         return sum_tiles(weighted_products, (rows, weight.T), tile).reshape(
@@ -108,6 +120,25 @@ def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     return root.T @ root
 
 
+def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
+    """The thin SVD, without derivatives.
+
+    LAPACK's divide and conquer can fail, with NaN, on clustered singular values. QR
+    iteration is slower, and takes over.
+    """
+    matrix = lax.stop_gradient(matrix)
+
+    def by(algorithm: lax.linalg.SvdAlgorithm | None) -> Any:
+        return lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
+
+    quick = by(None)
+    if not on_cpu() or min(matrix.shape) <= _LARGEST_UNDIVIDED:
+        return quick
+    return only_if(
+        jnp.isnan(quick[1][0]), lambda: by(lax.linalg.SvdAlgorithm.QR), quick
+    )
+
+
 def rounding_level(values: Array) -> float:
     """The size of a zero eigenvalue, in a unit-diagonal matrix with `len(values)` rows."""
     return 4 * eps(values) * len(values) ** 0.5
@@ -129,23 +160,49 @@ def damped_cholesky(unit: Float[Array, "p p"]) -> Float[Array, "p p"]:
 
 def smallest_eigenvalue(lower: Float[Array, "p p"]) -> Float[Array, ""]:
     """An estimate, from above, by inverse iteration on a Cholesky factor."""
-    vector = jnp.cos(jnp.arange(len(lower), dtype=lower.dtype) ** 2)
+    vector = _arbitrary(lower)
     for _ in range(2):
         vector = cho_solve((lower, True), vector / jnp.linalg.norm(vector))
     return 1 / jnp.linalg.norm(vector)
 
 
-def pseudo_solve(
-    matrix: Float[Array, "p p"], keep: Bool[Array, "p"], rhs: Float[Array, "p"]
+def weakest_direction(
+    lower: Float[Array, "p p"], keep: Bool[Array, "p"]
 ) -> Float[Array, "p"]:
-    """Solve on the kept coordinates, leaving out directions lost to rounding."""
+    """A unit vector near the last eigenvector of the kept coordinates, likewise."""
+    vector = jnp.where(keep, _arbitrary(lower), 0)
+    for _ in range(4):
+        vector = cho_solve((lower, True), vector)
+        vector = divide(vector, jnp.linalg.norm(vector))
+    return vector
+
+
+def _arbitrary(matrix: Float[Array, "p p"]) -> Float[Array, "p"]:
+    return jnp.cos(jnp.arange(len(matrix), dtype=matrix.dtype) ** 2)
+
+
+def pseudo_solve(
+    matrix: Float[Array, "p p"],
+    keep: Bool[Array, "p"],
+    rhs: Float[Array, "p"],
+    times: Callable[[Array], Array] | None = None,
+) -> Float[Array, "p"]:
+    """Solve on the kept coordinates, leaving out directions lost to rounding.
+
+    Nearly singular systems are refined, by `times` if that is a more accurate product.
+    """
     unit, factor = unit_diagonal(matrix, keep)
     lower, level = cholesky(unit), rounding_level(unit)
 
     def by_eigenvalues() -> Array:
         values, vectors = jnp.linalg.eigh(unit)
         kept = jnp.where(values > level + eps(unit) * values[-1], values, 0)
-        return vectors @ divide(vectors.T @ (factor * rhs), kept)
+
+        def refine(_: Array, x: Array) -> Array:
+            product = matrix @ (factor * x) if times is None else times(factor * x)
+            return x + vectors @ divide(vectors.T @ (factor * (rhs - product)), kept)
+
+        return lax.fori_loop(0, 3, refine, jnp.zeros_like(factor * rhs))
 
     singular = ~(smallest_eigenvalue(lower) > 10 * level)
     return factor * only_if(

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from .arrays import AnyArray, Names, as_matrix, as_row, cast
 from .data import Schema, mask_rows
 from .labels import NO_CLASS, Labels
-from .linalg import full_precision
+from .linalg import standard_arithmetic
 from .sharding import partitioned
 from .status import Result, Status
 
@@ -80,7 +80,7 @@ def _guarded(method: Callable[[Any, Array], Any], model: Model, X: Array) -> Any
     # NaN goes in last: through a product it would reach the other factor's gradient.
     failed = model.status >= Status.TOO_FEW_ROWS
     finite = jnp.isfinite(X).all(axis=1)
-    with full_precision():
+    with standard_arithmetic():
         output = method(model._without_nan(failed), mask_rows(finite, X))
     return jax.vmap(lambda row, undefined: fill(row, undefined, jnp.nan))(
         output, failed | ~finite
@@ -129,7 +129,7 @@ class Classifier(Model):
 
     def predict_index(self, X: Any) -> Int[Array, "m"]:
         """The index in `classes` of the best class; -1 where the scores are NaN."""
-        return _best_class(self._evaluate(type(self)._contrasts, X))
+        return best_index(self._evaluate(type(self)._contrasts, X))
 
     def predict(self, X: Any) -> AnyArray:
         """The label of the best class; ties go to the lowest."""
@@ -137,7 +137,7 @@ class Classifier(Model):
 
 
 @jax.jit
-def _best_class(scores: Float[Array, "m K"]) -> Int[Array, "m"]:
+def best_index(scores: Float[Array, "m K"]) -> Int[Array, "m"]:
     return jnp.where(jnp.isnan(scores).any(axis=1), NO_CLASS, scores.argmax(axis=1))
 
 

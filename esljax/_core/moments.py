@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from .data import finite, mask_rows
 from .derivatives import with_derivative_of
 from .linalg import divide, safe_sqrt
+from .sums import long_dot
 from .tiling import reduce_rows, row_tile
 
 
@@ -48,7 +49,7 @@ class Centered(NamedTuple):
 
 
 def _mean_deviation(values: Array, share: Array, origin: Array) -> Array:
-    return share @ mask_rows(share > 0, values - origin)
+    return long_dot(share, mask_rows(share > 0, values - origin))
 
 
 def mean_deviation(
@@ -82,7 +83,7 @@ def root_mean_square(
 ) -> Float[Array, "*p"]:
     """The weighted size of each column, with no square that could overflow."""
     largest = lax.stop_gradient(jnp.abs(values).max(axis=0))
-    return largest * safe_sqrt(share @ divide(values, largest) ** 2)
+    return largest * safe_sqrt(long_dot(share, divide(values, largest) ** 2))
 
 
 def column_scale(
@@ -116,6 +117,6 @@ def scaled_design(
     scale = columns.scale() if scale is None else scale
     Z, unit = columns.values / scale, 1 / scale
     if standardize:
-        deviation = safe_sqrt(share @ centered(Z, share).values ** 2)
+        deviation = safe_sqrt(long_dot(share, centered(Z, share).values ** 2))
         unit = jnp.where(deviation > 0, deviation, unit)
     return Design(Z, columns.center, columns.remainder, scale, unit)

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from .chunks import in_chunks
 from .data import Sample, clean
-from .linalg import full_precision
+from .linalg import standard_arithmetic
 from .model import fill, trainable, with_schema
 from .settings import Setting
 from .sharding import partitioned
@@ -48,7 +48,7 @@ def _compile(
     static: tuple[tuple[str, Hashable], ...],
 ) -> Callable[..., Any]:
     def guarded(X: Array, y: Array | None, weight: Array | None, args: Any) -> Result:
-        with full_precision():
+        with standard_arithmetic():
             data, status = clean(X, y, weight, n_classes)
             args, valid = _clean_settings(args, X.dtype)
             result = body(data, *args, **dict(static))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
@@ -20,6 +21,7 @@ def partitioned(function: Callable[..., T], *args: Any, like_rows_of: Any = None
     Under explicit mesh axes every product over rows would have to name its output's
     sharding. The result is replicated, or has its rows placed `like_rows_of` an array.
     """
+    args = varying_alike(args)
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
@@ -33,6 +35,37 @@ def partitioned(function: Callable[..., T], *args: Any, like_rows_of: Any = None
         return jax.sharding.auto_axes(function, out_sharding=PartitionSpec(*rows))(
             *args
         )
+
+
+def varying_alike(tree: T) -> T:
+    """Inside `shard_map`, every leaf marked as varying between devices if any is.
+
+    The branches of a `cond` and the ends of a loop must agree on that, and would not if
+    one came from shared rows and the other from a device's own response.
+    """
+    own = list(map(_varying_axes, jax.tree.leaves(tree)))
+    if not (union := frozenset().union(*own)):
+        return tree
+    return jax.tree.map(
+        lambda leaf: lax.pcast(leaf, tuple(union - _varying_axes(leaf)), to="varying"),
+        tree,
+    )
+
+
+def varying_like(tree: T, compute: Callable[[], Any]) -> T:
+    """`tree`, marked as varying wherever the result of `compute` does.
+
+    Inside `shard_map`, a gradient in a shared value would be summed over the devices.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    return varying_alike((tree, compute()))[0]
+
+
+def _varying_axes(leaf: Array) -> frozenset[Any]:
+    kind = jax.typeof(leaf)
+    # JAX 0.9 calls them `vma`.
+    return kind.vma if hasattr(kind, "vma") else kind.manual_axis_type.varying
 
 
 def row_shards(n_rows: int) -> int:

@@ -1,5 +1,6 @@
 """How a fit reports failure: a code per fit, a warning, or an error on request."""
 
+import contextlib
 import enum
 import inspect
 import warnings
@@ -15,7 +16,8 @@ from jaxtyping import Array, Bool, Int
 
 from .printing import describe
 
-_PACKAGE = str(Path(__file__).parent.parent)
+# Decorators that enter a context add a frame of their own.
+_OWN_FILES = str(Path(__file__).parent.parent), contextlib.__file__
 _MEMBERS_NAMED = 10
 
 
@@ -46,6 +48,10 @@ class Status(enum.IntEnum):
     BAD_INPUT = 70
 
 
+RESCALE_WEIGHTS = (
+    "Weights count repeats, so n is their sum. If yours were normalised, rescale them to "
+    "sum to the number of rows, as in w * len(w) / w.sum()."
+)
 _ADVICE = {
     Status.NOT_CONVERGED: "not converged. Raise max_iter, or loosen tol.",
     Status.COLLAPSED: (
@@ -65,10 +71,7 @@ _ADVICE = {
     ),
     Status.ONE_CLASS: "only one class has any weight. Include rows of another class.",
     Status.NOT_FINITE: "the result is not finite. Rescale the data, or use float64.",
-    Status.TOO_FEW_ROWS: (
-        "too few rows. Weights count repeats, so n is their sum: add rows, or scale "
-        "the weights up."
-    ),
+    Status.TOO_FEW_ROWS: "too few rows to leave any degrees of freedom. Add rows.",
     Status.BAD_INPUT: (
         "bad input: NaN, infinity, a negative weight, an unknown label or a "
         "hyperparameter out of range. Call the fit outside jit and vmap to see where."
@@ -100,6 +103,11 @@ class Result(eqx.Module):
         )
         return "\n".join(describe(self, outcome or "empty") + advice_lines(self))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        arrays = (leaf for leaf in jax.tree.leaves(self) if isinstance(leaf, jax.Array))
+        has_float64 = any(array.dtype == np.float64 for array in arrays)
+        return _blank_result, (type(self), has_float64), vars(self)
+
     def _advice(self, status: Status) -> str:
         """Cause and remedy. `self` is concrete here, and may be a batch."""
         return _ADVICE[status]
@@ -113,6 +121,16 @@ class Result(eqx.Module):
 
 
 ResultT = TypeVar("ResultT", bound=Result)
+
+
+def _blank_result(cls: type[ResultT], has_float64: bool) -> ResultT:
+    """Pickles name this function, so it must stay importable from here."""
+    if has_float64 and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        warn(
+            f"This {cls.__name__} was float64, and is rounded to float32 because x64 is "
+            "off. Enable it (JAX_ENABLE_X64=1) before unpickling."
+        )
+    return object.__new__(cls)
 
 
 def flag(status: Status, where: ArrayLike) -> Int[Array, "..."]:
@@ -144,27 +162,38 @@ def is_readable(result: Result) -> bool:
     )
 
 
-def advice_lines(result: Result) -> list[str]:
+def explain(result: Any, code: int) -> tuple[str, str]:
+    """The name of a failure, and its cause and remedy. The result may be the user's own."""
+    if code not in list(Status):
+        return f"status {code}", "this is the fit's own code, and not an esljax.Status."
+    status = Status(code)
+    advice = result._advice(status) if isinstance(result, Result) else _ADVICE[status]
+    if status == Status.TOO_FEW_ROWS:
+        advice = f"{advice} {RESCALE_WEIGHTS}"
+    return status.name, advice
+
+
+def advice_lines(result: Any) -> list[str]:
     """Each kind of failure in a concrete result, with the members that have it."""
-    codes = np.asarray(result.status)
-    return [
-        f"{status.name}{_members(codes == status)}: {result._advice(status)}"
-        for status in map(Status, np.unique(codes[codes != Status.OK]))
-    ]
+    codes, lines = np.asarray(result.status), []
+    for code in np.unique(codes[codes != Status.OK]):
+        name, advice = explain(result, code)
+        lines.append(f"{name}{_members(codes == code)}: {advice}")
+    return lines
 
 
 def warn(message: str) -> None:
     """Emit a `FitWarning` that points at the caller's line."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_OWN_FILES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FitWarning, stacklevel=level)
 
 
 def report(result: ResultT) -> ResultT:
     """Warn about a single concrete result that is not ok."""
-    if not is_traced(result.status) and (status := Status(int(result.status))):
-        warn(f"{status.name}: {result._advice(status)}")
+    if not is_traced(result.status) and (code := int(result.status)):
+        warn(": ".join(explain(result, code)))
     return result
 
 

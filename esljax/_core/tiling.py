@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .sharding import row_shards
+from .sharding import row_shards, varying_alike
 
 T = TypeVar("T")
 
@@ -51,6 +51,7 @@ def select(condition: Bool[Array, ""], chosen: T, otherwise: T) -> T:
 
 def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if needed. Under vmap it runs only when some member needs it."""
+    needed, otherwise = varying_alike((needed, otherwise))
     return lax.cond(
         batch_max(needed),
         lambda: select(needed, compute(), otherwise),
@@ -80,7 +81,7 @@ def _split(items: PyTree, size: int, mode: str) -> PyTree:
     return jax.tree.map(split, items)
 
 
-def _split_shards(rows: PyTree, size: int) -> PyTree:
+def split_rows(rows: PyTree, size: int) -> PyTree:
     """Tiles that draw equally on each device's block of rows, so that no row moves."""
     shards = row_shards(len(jax.tree.leaves(rows)[0]))
     blocks = jax.tree.map(
@@ -164,7 +165,7 @@ def sum_tiles(function: Callable[[Any], Array], rows: PyTree, size: int) -> Arra
     """Add up a function over tiles of rows. Rows of zeros must add nothing."""
     if len(jax.tree.leaves(rows)[0]) <= size:
         return function(rows)
-    tiles = _split_shards(rows, size)
+    tiles = split_rows(rows, size)
     start = _zeros(function, jax.tree.map(lambda leaf: leaf[0], tiles), rows)
     term = jax.checkpoint(function, prevent_cse=False)
     return lax.scan(lambda total, tile: (total + term(tile), None), start, tiles)[0]

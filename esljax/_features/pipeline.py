@@ -126,7 +126,7 @@ class Pipeline:
     def __call__(
         self, X: Any, y: Any = None, *, sample_weight: Any = None, **options: Any
     ) -> Any:
-        sample = unlabelled_sample(X, sample_weight)
+        sample = unlabelled_sample(X, sample_weight).beside("y", y)
         fitted: list[Any] = []
         for learn in self.steps:
             step = learn(X, sample_weight=sample_weight)

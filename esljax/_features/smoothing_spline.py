@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._core.data import Data, regression_sample
+from .._core.data import Data, regression_sample, weight_beyond
 from .._core.linalg import divide, safe_sqrt
 from .._core.model import Regressor
 from .._core.moments import centered, column_scale
+from .._core.programs import self_tuned
 from .._core.run import run
 from .._core.settings import bounded
 from .._core.status import Status, flag
@@ -66,7 +67,7 @@ class SmoothingSpline(Regressor):
         if status == Status.TOO_FEW_ROWS:
             return (
                 "too few rows. A spline needs two distinct x, and no fewer than its df. "
-                "For GCV the weights, which count repeats, must sum to more than 2."
+                "For GCV the weights must sum to more than 2."
             )
         return super()._advice(status)
 
@@ -188,7 +189,7 @@ def _fit(data: Data, df: Array | None, alpha: Array | None) -> SmoothingSpline:
         rescaled = jnp.where(defined, fields[name], 0) * y_unit**power
         fields[name] = jnp.where(defined, rescaled, jnp.nan)
     too_few = (1 + apart.sum() < (2 if df is None else df.max())) | (
-        (data.n <= 2) & (df is None and alpha is None)
+        (weight_beyond(data.n, 2) <= 0) & (df is None and alpha is None)
     )
     return SmoothingSpline(
         flag(Status.TOO_FEW_ROWS, too_few),
@@ -206,7 +207,7 @@ def _smooth(
 ) -> dict[str, Any]:
     """The fields of one response. `log_unit` takes a log penalty to the user's units."""
     if alpha is None:
-        log_penalty = for_gcv(series) if df is None else for_df(series, df)
+        log_penalty = self_tuned(for_gcv(series)) if df is None else for_df(series, df)
         line = jnp.isinf(log_penalty)
         alpha = jnp.where(
             line, jnp.inf, jnp.exp(jnp.where(line, 0, log_penalty) + log_unit)

@@ -70,8 +70,8 @@ class SplineBasis(Step):
     def _advice(self, status: Status) -> str:
         if status == Status.TOO_FEW_ROWS:
             return (
-                "too few rows inside the boundary to place knots among. Weights count "
-                "repeats: scale them up, widen the boundary, or pass knots."
+                "too few rows inside the boundary to place knots among. Widen the "
+                "boundary, or pass knots."
             )
         return super()._advice(status)
 

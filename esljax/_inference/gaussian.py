@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._core.data import Data, mask_rows
 from .._core.linalg import divide, eps
 from .._core.model import fill
 from .._core.moments import root_mean_square
 from .._core.status import Status, flag, worst
+from .._core.sums import long_dot
 from .._core.tiling import n_bytes, tile_size, tiled_vmap
 from .._regression.least_squares import LeastSquaresModel
 from .geometry import Geometry
@@ -18,6 +19,17 @@ from .inputs import Counts
 
 # A fit this many standard errors from the optimum was not made on these data.
 OFF_OPTIMUM = 0.1
+
+
+class Noise(NamedTuple):
+    """The standard error of a coordinate, and one rounding of a fitted value."""
+
+    error: Float[Array, "t"]
+    rounding: Float[Array, "t"]
+
+    def hides(self, effect: Float[Array, "... t"]) -> Bool[Array, "... t"]:
+        """Whether an effect and its error are both rounding, so that their ratio is too."""
+        return (self.error <= self.rounding) & (effect <= 30 * self.rounding)
 
 
 class GaussianFit(NamedTuple):
@@ -29,6 +41,7 @@ class GaussianFit(NamedTuple):
     geometry: Geometry
     residual: Float[Array, "n t"]
     rms: Float[Array, "t"]
+    rounding: Float[Array, "t"]
     df: Float[Array, ""]
     status: Int[Array, ""]
 
@@ -58,11 +71,13 @@ class GaussianFit(NamedTuple):
         rms = root_mean_square(residual, data.share)
         df, too_few = counts.spare(geometry.rank)
 
-        size = jnp.abs(model.level) + geometry.scale @ jnp.abs(coef)
+        terms = geometry.scale @ jnp.abs(coef)
+        size = jnp.abs(model.level) + terms
         allowed = (OFF_OPTIMUM / jnp.sqrt(df) + geometry.accuracy) * rms
         astray = (jnp.abs(step) > allowed + 100 * eps(rms) * size).any()
         status = worst(model.status, too_few, flag(Status.NOT_CONVERGED, astray))
-        return cls(data, counts, model, geometry, residual, rms, df, status)
+        rounding = eps(rms) * terms
+        return cls(data, counts, model, geometry, residual, rms, rounding, df, status)
 
     @property
     def estimate(self) -> Float[Array, "q t"]:
@@ -80,6 +95,10 @@ class GaussianFit(NamedTuple):
         return self.rms / jnp.sqrt(self.df)
 
     @property
+    def noise(self) -> Noise:
+        return Noise(self.coordinate_error, self.rounding)
+
+    @property
     def sigma(self) -> Float[Array, "t"]:
         """σ̂ (ESL 3.8), for an observation of weight one."""
         return self.coordinate_error * jnp.sqrt(self.data.n)
@@ -89,7 +108,8 @@ class GaussianFit(NamedTuple):
         n, (copies, precision) = self.counts.n, self.counts
         log_variance = 2 * jnp.log(self.rms) + jnp.log(self.data.n / n)
         return (
-            copies @ jnp.log(precision) - n * (math.log(math.tau) + 1 + log_variance)
+            long_dot(copies, jnp.log(precision))
+            - n * (math.log(math.tau) + 1 + log_variance)
         ) / 2
 
     def rows(self) -> tuple[Float[Array, "n r"], Float[Array, "n"]]:
@@ -107,7 +127,7 @@ class GaussianFit(NamedTuple):
         if power:
             weight = weight / unexplained(leverage, self.geometry) ** (2 * power)
         return tiled_vmap(
-            lambda residual: (Z.T * (weight * residual**2)) @ Z,
+            lambda residual: long_dot(Z.T * (weight * residual**2), Z),
             divide(self.residual, self.rms).T,
             tile_size(n_bytes(Z)),
         )

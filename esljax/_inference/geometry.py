@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._core.data import Data, mask_rows
 from .._core.derivatives import with_derivative_of
 from .._core.linalg import cholesky, divide, eps, gram, safe_sqrt
+from .._core.sums import long_dot
 from .._core.tiling import only_if
 from .._solvers.ridge_problem import RidgeProblem
 from .._solvers.spectrum import decompose
@@ -154,7 +155,7 @@ class Geometry:
 
         def products(rows: Array, origin: Array) -> Array:
             offset = origin - self.center - self.remainder
-            return weighted @ rows + jnp.outer(total, offset)
+            return long_dot(weighted, rows) + jnp.outer(total, offset)
 
         slopes = self.with_rows(data, products) / self.scale @ self.root
         return self._after_intercept(total, slopes).T
@@ -218,8 +219,8 @@ def _following_data(found: Geometry, data: Data) -> tuple[Array, Array]:
     """`remainder` and `root` again, by a formula whose derivatives are finite."""
     found, share = lax.stop_gradient(found), data.share
     rows = mask_rows(data.live, data.X - found.center)
-    remainder = share @ rows * found.fit_intercept
+    remainder = long_dot(share, rows) * found.fit_intercept
     Z = (rows - remainder) / found.scale @ found.root
     unused = jnp.diag(~found.root.any(axis=0))
-    lower = cholesky((Z.T * share) @ Z + unused)
+    lower = cholesky(long_dot(Z.T * share, Z) + unused)
     return remainder, solve_triangular(lower, found.root.T, lower=True).T

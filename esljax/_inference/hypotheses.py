@@ -14,13 +14,14 @@ from .._classification.logistic_problem import Controls
 from .._core import tails
 from .._core.arrays import AnyArray, as_numbers
 from .._core.data import Data, Sample, classification_sample, regression_sample
-from .._core.linalg import cholesky_inverse, divide, eps
+from .._core.linalg import cholesky_inverse, divide, eps, svd
 from .._core.moments import root_mean_square
 from .._core.run import run
 from .._core.settings import bounded, switch
-from .._core.status import Result, Status, flag, is_traced, worst
+from .._core.status import Result, Status, flag, is_traced, warn, worst
+from .._core.sums import long_dot
 from .._regression.least_squares import fit_ols
-from .gaussian import GaussianFit
+from .gaussian import GaussianFit, Noise
 from .geometry import Geometry
 from .inputs import Counts, are_precisions
 from .multinomial import log_probabilities, own_class
@@ -69,10 +70,11 @@ def f_test(
 
     `F = ((RSS₀ − RSS₁) / df) / (RSS₁ / df_residual)`, where `df` is the rank that is lost.
     `drop` holds column indices or a frame's names, or is a boolean mask (p,), which may
-    be traced. Instead of `drop`, pass `contrast` to test `contrast @ estimate = value`
-    (zero by default): it has a row for each restriction and a column for each
-    coefficient, intercept first, or for the slopes alone. A `y` of shape (n, t) gives t
-    tests. They are differentiable in the data, the weights and the contrast.
+    be traced. An integer is an index if it can be one. Instead of `drop`, pass `contrast`
+    to test `contrast @ estimate = value` (zero by default): it has a row for each
+    restriction and a column for each coefficient, intercept first, or for the slopes
+    alone. A `y` of shape (n, t) gives t tests. They are differentiable in the data, the
+    weights and the contrast.
 
     >>> print(esl.f_test(X, y, drop=[0, 1]).p_value < 0.001)
     True
@@ -146,18 +148,28 @@ def _dropped(drop: Any, sample: Sample) -> AnyArray:
     else:
         mask = np.zeros(p, bool)
         for column in columns:
-            if isinstance(column, str) and column in names:
-                mask[names.index(column)] = True
-            elif type(column) is int and -p <= column < p:
-                mask[column] = True
-            else:
-                raise ValueError(
-                    f"drop holds {column!r}, which is not a column of X. Give indices "
-                    f"below {p}, a boolean mask of that length, or a frame's names."
-                )
+            mask[_position(column, p, names)] = True
     if not mask.any():
         raise ValueError("drop must name at least one column.")
     return mask
+
+
+def _position(column: Any, p: int, names: tuple[str, ...]) -> int:
+    """Names are kept as text, so an integer may be a name, a position or both."""
+    named = names.index(str(column)) if str(column) in names else None
+    if type(column) is int and -p <= column < p:
+        if named not in (None, column % p):
+            warn(
+                f"drop holds {column}, which is taken as a position: the column named "
+                f"{names[column]}. For the column named {column}, pass the text '{column}'."
+            )
+        return column
+    if named is None:
+        raise ValueError(
+            f"drop holds {column!r}, which is not a column of X. Give indices "
+            f"below {p}, a boolean mask of that length, or a frame's names."
+        )
+    return named
 
 
 def _without(data: Data, dropped: Bool[Array, "p"]) -> Data:
@@ -172,17 +184,19 @@ def _none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:
 def _nested_f(
     data: Data, dropped: Array, *, precisions: bool, fit_intercept: bool
 ) -> HypothesisTest:
-    def fit_without(mask: Array) -> tuple[Array, ...]:
+    def fit_without(mask: Array) -> tuple[Any, ...]:
         part = _without(data, mask)
         fit = GaussianFit.of(
             part, fit_ols(part, fit_intercept=fit_intercept), precisions
         )
-        return fit.residual, fit.coordinate_error, fit.geometry.rank, fit.df, fit.status
+        return fit.residual, fit.noise, fit.geometry.rank, fit.df, fit.status
 
-    residual, error, rank, df, status = lax.map(fit_without, _none_then(dropped))
+    residual, noise, rank, df, status = lax.map(fit_without, _none_then(dropped))
+    larger = Noise(*(values[0] for values in noise))
     # The distance between the two fits is RSS₀ − RSS₁, without the cancellation.
     distance = root_mean_square(residual[1] - residual[0], data.share)
-    squares = ((distance / error[0]) ** 2).reshape(data.y.shape[1:])
+    squares = jnp.where(larger.hides(distance), jnp.nan, (distance / larger.error) ** 2)
+    squares = squares.reshape(data.y.shape[1:])
     return _outcome(worst(status), squares, rank[0] - rank[1], df[0], law="F")
 
 
@@ -204,12 +218,11 @@ def _contrast_f(
     # Combine the restrictions into `count` that are orthonormal in these coordinates.
     count = _rank(contrast)
     size = lax.stop_gradient(jnp.abs(M).max(axis=1, keepdims=True))
-    U, singular, _ = jnp.linalg.svd(
-        lax.stop_gradient(divide(M, size)), full_matrices=False
-    )
+    U, singular, _ = svd(divide(M, size))
     kept = (jnp.arange(len(singular)) < count) & (singular > 100 * eps(M) * singular[0])
     combine = divide(U, jnp.where(kept, singular, 0)).T
     M, miss = combine @ divide(M, size), combine @ divide(miss, size)
+    hidden = fit.noise.hides(jnp.abs(miss).max(axis=0))
     miss = miss / fit.coordinate_error
     squares = (miss * (cholesky_inverse(M @ M.T + jnp.diag(~kept)) @ miss)).sum(axis=0)
 
@@ -218,7 +231,7 @@ def _contrast_f(
         & (_rank(jnp.hstack([contrast, value])) == count)
         & (kept.sum() == count)
     )
-    squares = squares.reshape(data.y.shape[1:])
+    squares = jnp.where(hidden, jnp.nan, squares).reshape(data.y.shape[1:])
     return _outcome(fit.status, squares, count * testable, fit.df, law="F")
 
 
@@ -255,8 +268,8 @@ def _likelihood_ratio(
         return own_class(part, log_proba), rank, model.status
 
     log_likelihood, rank, status = lax.map(fit_without, _none_then(dropped))
-    rise = 2 * data.weight @ (log_likelihood[0] - log_likelihood[1])
-    odds = jnp.sum(data.share @ data.indicators > 0, dtype=jnp.int32) - 1
+    rise = long_dot(2 * data.weight, log_likelihood[0] - log_likelihood[1])
+    odds = jnp.sum(data.counts > 0, dtype=jnp.int32) - 1
     df, too_few = Counts.of(data, precisions).spare(rank[0])
     count = odds * (rank[0] - rank[1])
     return _outcome(

@@ -8,8 +8,15 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._classification.logistic_problem import LogisticModel
-from .._core.data import Data, Sample, Schema, classification_sample, regression_sample
-from .._core.linalg import eps
+from .._core.arrays import warn_if_misaligned
+from .._core.data import (
+    Data,
+    Sample,
+    Schema,
+    classification_sample,
+    regression_sample,
+    weight_beyond,
+)
 from .._core.model import with_schema
 from .._core.settings import Setting, bounded, choice
 from .._core.status import Result, Status, flag, is_traced
@@ -50,6 +57,7 @@ def fitted_sample(
     model: Any, X: Any, y: Any, sample_weight: Any
 ) -> tuple[LeastSquaresModel | LogisticModel, Sample]:
     """Check that classical inference applies. The sample takes over the model's schema."""
+    warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
     model, X = after_steps(model, X)
     name = type(model).__name__
     if not isinstance(model, Result):
@@ -113,6 +121,6 @@ class Counts(NamedTuple):
 
     def spare(self, rank: Int[Array, ""]) -> tuple[Float[Array, ""], Int[Array, ""]]:
         """The residual degrees of freedom, or 1 and a status where there are none."""
-        df = self.n - rank
-        enough = df > 10 * eps(df) * self.n
+        df = weight_beyond(self.n, rank)
+        enough = df > 0
         return jnp.where(enough, df, 1), flag(Status.TOO_FEW_ROWS, ~enough)

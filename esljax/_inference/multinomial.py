@@ -13,6 +13,7 @@ from .._core.data import Data, mask_rows
 from .._core.linalg import cholesky_inverse, divide, eps, unit_diagonal
 from .._core.model import fill
 from .._core.status import Status, flag, worst
+from .._core.sums import long_dot
 from .._core.tiling import n_bytes, tile_size, tiled_vmap
 from .gaussian import OFF_OPTIMUM, unexplained
 from .geometry import Geometry
@@ -84,9 +85,9 @@ class LogisticFit(NamedTuple):
 
         counts = Counts.of(data, precisions)
         df, too_few = counts.spare(geometry.rank)
-        score = ((residual.T * data.share) @ Z).ravel()
+        score = long_dot(residual.T * data.share, Z).ravel()
         allowed = OFF_OPTIMUM / jnp.sqrt(df) + geometry.accuracy + 100 * eps(score)
-        log_likelihood = data.weight @ own_class(data, log_proba)
+        log_likelihood = long_dot(data.weight, own_class(data, log_proba))
         astray = (score @ inverse @ score > allowed**2) | jnp.isinf(log_likelihood)
         status = worst(
             model.status,
@@ -117,7 +118,9 @@ class LogisticFit(NamedTuple):
         residual = self._inflated(power) if power else self.residual
         scores = (residual[:, :, None] * self.Z[:, None]).reshape(len(self.Z), -1)
         influence = scores @ self.covariance
-        return (influence.T * (self.data.weight * self.counts.precision)) @ influence
+        return long_dot(
+            influence.T * (self.data.weight * self.counts.precision), influence
+        )
 
     def leverage(self) -> Float[Array, "n"]:
         """That of one observation in each row, for two classes."""
@@ -157,7 +160,7 @@ def _information(
     def block_row(j: Array) -> Array:
         variance = proba[:, j, None] * jnp.where(jnp.arange(J) == j, complement, -proba)
         weighted = (share[:, None] * variance)[:, :, None] * Z[:, None]
-        return Z.T @ weighted.reshape(len(Z), -1)
+        return long_dot(Z.T, weighted.reshape(len(Z), -1))
 
     return lax.map(jax.checkpoint(block_row), jnp.arange(J)).reshape(J * r, J * r)
 

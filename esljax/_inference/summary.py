@@ -81,8 +81,8 @@ class Summary(Inference):
     def _advice(self, status: Status) -> str:
         if status == Status.NOT_FINITE:
             return (
-                "some statistics are not finite: the response is constant or too large "
-                "for its dtype, or HC2 or HC3 met a row of leverage 1, which HC1 allows."
+                "some statistics are not finite: the response is constant, fitted exactly or "
+                "too large for its dtype, or HC2 or HC3 met a row of leverage 1, which HC1 allows."
             )
         return super()._advice(status)
 
@@ -140,6 +140,12 @@ def _least_squares(
     known = geometry.estimable_coefficients()
     std_error, covariance = _errors(TS, T, units, known)
     columns = _wald(fit.estimate, std_error.T, known[:, None], level, df)
+    unit_error = jnp.linalg.norm(lax.stop_gradient(T), axis=1) * geometry.units
+    noise = known[:, None] & fit.noise.hides(
+        jnp.abs(fit.estimate) / unit_error[:, None]
+    )
+    for name in ("statistic", "p_value", "log_p_value"):
+        columns[name] = jnp.where(noise, jnp.nan, columns[name])
 
     y = centered(data.y.reshape(len(data.y), -1), data.share, model.fit_intercept)
     spread = root_mean_square(y.values, data.share)
@@ -154,7 +160,9 @@ def _least_squares(
         **_criteria(fit.log_likelihood, geometry.rank + 1, n),
         "covariance": covariance,
     }
-    undefined = (spread == 0).any() | (known & ~jnp.isfinite(std_error)).any()
+    undefined = (
+        (spread == 0).any() | noise.any() | (known & ~jnp.isfinite(std_error)).any()
+    )
     shape = model.level.shape
     return Summary(
         worst(fit.status, flag(Status.NOT_FINITE, undefined)),
@@ -185,7 +193,7 @@ def _logistic(
     std_error, covariance = _errors(TS, T, jnp.tile(geometry.units, J), known.ravel())
     columns = _wald(fit.estimate, std_error.reshape(J, -1).T, known.T, level, None)
 
-    shares = data.share @ data.indicators
+    shares = divide(data.counts, data.n)
     null = -data.n * jnp.log(model.present.sum(dtype=n.dtype))
     if model.fit_intercept:
         null = data.n * xlogy(shares, jnp.where(shares > 0, shares, 1)).sum()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._classification.bayes import BayesClassifier, class_priors, prior_setting
-from .._core.data import Data, classification_sample, unlabelled_sample
+from .._core.data import Data, classification_sample, unlabelled_sample, weight_beyond
 from .._core.linalg import divide, safe_sqrt
 from .._core.moments import centered, root_mean_square
 from .._core.run import run
@@ -163,6 +163,8 @@ def kernel_density_classifier(
         bandwidth = within_dtype(
             "bandwidth", positive("bandwidth", bandwidth, shapes), sample
         )
+        if bandwidth.value.ndim == 2 and sample.schema.labels is not None:
+            sample.schema.labels.warn_if_reordered("bandwidth", bandwidth.value)
     return run(
         _fit_classifier,
         sample,
@@ -180,7 +182,7 @@ def _deviation(data: Data) -> Float[Array, "p"]:
 
 def _sample_deviation(data: Data) -> Float[Array, "p"]:
     """The standard deviations, with divisor n − 1, or zero if that is not positive."""
-    return _deviation(data) * safe_sqrt(divide(data.n, data.n - 1))
+    return _deviation(data) * safe_sqrt(divide(data.n, weight_beyond(data.n, 1)))
 
 
 def _rule_of_thumb(n: Array, p: int, kernel: Kernel) -> Array:
@@ -198,7 +200,8 @@ def _fit_density(
         factor = _rule_of_thumb(data.n, len(spread), kernel)
         bandwidth = jnp.where(spread > 0, spread * factor, 1)
         status = worst(
-            flag(Status.SINGULAR, spread == 0), flag(Status.TOO_FEW_ROWS, data.n <= 1)
+            flag(Status.SINGULAR, spread == 0),
+            flag(Status.TOO_FEW_ROWS, weight_beyond(data.n, 1) <= 0),
         )
     fields = kernel_fields(data, bandwidth, None, kernel)
     fields["status"] = status
@@ -214,7 +217,7 @@ def _fit_classifier(
     naive: bool,
 ) -> KernelDensityClassifier:
     X, p = data.X, data.X.shape[1]
-    counts = data.weight @ data.indicators
+    counts = data.counts
     priors, status = class_priors(counts, priors)
     ignored = jnp.zeros(p, bool)
     if bandwidth is None:
@@ -224,6 +227,10 @@ def _fit_classifier(
             return _sample_deviation(data.reweighted(weight))
 
         spread = tiled_vmap(spread_of, jnp.arange(len(counts)), tile_size(n_bytes(X)))
+        # One row has no spread, but several that count as one have the wrong weights.
+        several = data.reweighted(data.live.astype(X.dtype)).counts > 1
+        too_few = several & (weight_beyond(counts, 1) <= 0) & (priors > 0)
+        status = worst(status, flag(Status.TOO_FEW_ROWS, too_few))
         # A class with no spread in a column borrows that of all the rows.
         spread = jnp.where(spread > 0, spread, overall := _deviation(data))
         factor = _rule_of_thumb(counts, 1 if naive else p, kernel)

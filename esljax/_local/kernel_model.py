@@ -14,10 +14,7 @@ from .kernels import Kernel
 from .spans import span_count
 from .windows import Windows, line_order
 
-_TOO_FEW_NEIGHBOURS = (
-    "too few rows: span·n must be at least 1, where n is the sum of the weights. "
-    "Raise span, or scale the weights up."
-)
+_TOO_FEW_NEIGHBOURS = "too few rows: span·n must be at least 1. Raise span."
 
 
 class KernelModel(Model):

@@ -9,13 +9,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._core.data import Data, Sample, Schema, classification_sample, regression_sample
-from .._core.linalg import divide, eps, full_precision
+from .._core.data import (
+    Data,
+    Sample,
+    Schema,
+    classification_sample,
+    regression_sample,
+    weight_beyond,
+)
+from .._core.linalg import divide, standard_arithmetic
 from .._core.model import Model, ProbabilisticClassifier, Regressor, fill, with_schema
 from .._core.run import run
 from .._core.settings import choice, size
 from .._core.sharding import partitioned
 from .._core.status import Status, flag, worst
+from .._core.sums import long_dot
 from .._core.tiling import map_tiles, only_if, tile_size, tiled_vmap
 from .._solvers.gaussians import log_weights
 from .neighbors_metric import METRICS
@@ -58,17 +66,14 @@ class NeighborModel(Model):
 
     def _advice(self, status: Status) -> str:
         if status == Status.TOO_FEW_ROWS:
-            return (
-                f"k is {self.k}, but the weights, which count repeats, sum to less. "
-                "Lower k, or scale the weights up."
-            )
+            return f"k is {self.k}, but the weights sum to less. Lower k."
         return super()._advice(status)
 
     def _average(self, rows: Array, weight: Array) -> Float[Array, "t"]:
         """The mean over the nearest `k` units of weight, as seen from the nearest row."""
         room = self.k - _sums_before(weight)
         taken = jnp.where(room >= weight, weight, jnp.where(room > 0, room, 0))
-        return divide(taken @ self._values(rows, rows[0]), taken.sum())
+        return divide(long_dot(taken, self._values(rows, rows[0])), taken.sum())
 
     def _summarize(self, summary: Summary, X: Array, reach: int) -> Array:
         """`summary` of each query's nearest rows, which weigh at least `reach`."""
@@ -113,7 +118,7 @@ def _sums_before(values: Array) -> Array:
 
 def _holds(total: Array, count: Any) -> Array:
     """Whether weights with this sum fill `count` places, up to the sum's rounding."""
-    return total >= count * (1 - 8 * eps(total))
+    return weight_beyond(total, count) >= 0
 
 
 @jax.jit
@@ -137,10 +142,10 @@ def _leave_one_out(model: NeighborModel) -> Float[Array, "k"]:
             (whole + part[:, None] * values[last]) / counts[:, None], row
         )
 
-    with full_precision():
+    with standard_arithmetic():
         each = model._summarize(losses, model.X, model.k + 1)
         total = model.weight.sum()
-        error = (model.weight / total) @ each
+        error = long_dot(model.weight / total, each)
     enough = _holds(total, counts + jnp.minimum(model.weight.max(), 1))
     return jnp.where(enough & ~failed, error, jnp.nan)
 

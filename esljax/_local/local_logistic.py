@@ -17,6 +17,7 @@ from .._core.model import ProbabilisticClassifier
 from .._core.run import run
 from .._core.settings import nonnegative, stopping
 from .._core.status import Status, flag, worst
+from .._core.sums import long_dot
 from .._core.tiling import select
 from .kernel_model import KernelModel, kernel_fields, nan_where, window_settings
 from .kernels import Kernel, checked_kernel
@@ -65,7 +66,8 @@ class _Likelihood(NamedTuple):
         proba, complement = (part[1:] for part in self._probabilities(coef))
         same = jnp.eye(len(coef), dtype=bool)[:, :, None]
         curvature = self.share * proba * jnp.where(same, complement, -proba[:, None])
-        hessian = jnp.einsum("jkc,ac,bc->jakb", curvature, self.basis, self.basis)
+        weighted = curvature[:, None] * self.basis[:, None]
+        hessian = long_dot(weighted, self.basis.T)
         penalty = jnp.where(self.present[1:, None], self.penalty, 0).ravel()
         unit, factor = unit_diagonal(hessian.reshape(coef.size, -1) + jnp.diag(penalty))
         solved = cho_solve((damped_cholesky(unit), True), factor * rhs.ravel())
@@ -275,7 +277,7 @@ def _fit(
 ) -> LocalLogistic:
     assert data.n_classes is not None
     fields = kernel_fields(data, bandwidth, span, kernel)
-    one_class = (data.weight @ data.indicators > 0).sum() < 2
+    one_class = (data.counts > 0).sum() < 2
     fields["status"] = worst(fields["status"], flag(Status.ONE_CLASS, one_class))
     return LocalLogistic(
         **fields,

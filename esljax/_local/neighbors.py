@@ -8,9 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.arrays import AnyArray, as_array, as_matrix, cast, require
+from .._core.arrays import (
+    AnyArray,
+    as_array,
+    as_matrix,
+    cast,
+    require,
+    warn_if_misaligned,
+)
 from .._core.data import Sample, clean, mask_rows, unlabelled_sample
-from .._core.linalg import full_precision
+from .._core.linalg import standard_arithmetic
 from .._core.settings import choice, size
 from .._core.sharding import partitioned
 from .._core.status import Status, is_traced
@@ -74,6 +81,7 @@ def nearest_neighbors(
 
 
 def _checked_mask(mask: Any, X: Any) -> AnyArray:
+    warn_if_misaligned(X=X, mask=mask)
     mask, shape = as_array("mask", mask), as_matrix("X", X).shape[:1]
     if mask.dtype != bool or mask.shape != shape:
         raise ValueError(
@@ -135,7 +143,7 @@ def _find(
     finite = jnp.isfinite(queries).all(axis=1)
     queries = mask_rows(finite, queries)
     wanted = min(k + (exclude is not None), len(X))
-    with full_precision():
+    with standard_arithmetic():
         indices = search(*prepare(data.X, data.live, queries, metric), wanted, metric)
     usable = finite & (status == Status.OK.value)
     if exclude is not None:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .._core.data import Data, regression_sample
 from .._core.moments import root_mean_square
+from .._core.programs import self_tuned
 from .._core.run import run
 from .._core.selected import Selected
 from .._core.settings import choice, positive, size
@@ -157,7 +158,7 @@ def _select(
         return loss.mean(), undefined
 
     loss, undefined = lax.map(jax.checkpoint(score, prevent_cse=False), grid)
-    ranked = jnp.where(undefined, jnp.inf, loss)
+    ranked = self_tuned(jnp.where(undefined, jnp.inf, loss))
     breadth = jnp.log(widths).reshape(len(widths), -1).sum(axis=1)
     best = jnp.where(ranked <= ranked.min(), breadth, -jnp.inf).argmax()
     bandwidth, span = jax.tree.map(lambda candidates: candidates[best], grid)

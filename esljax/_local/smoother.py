@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.data import Data, Schema, mask_rows, regression_sample
 from .._core.derivatives import with_derivative_of
-from .._core.linalg import divide, eps, full_precision, safe_sqrt
+from .._core.linalg import divide, eps, safe_sqrt, standard_arithmetic
 from .._core.model import Regressor, fill, with_schema
 from .._core.moments import root_mean_square
 from .._core.run import run
 from .._core.status import Status
+from .._core.sums import long_dot
 from .._core.tiling import only_if
 from . import broad_gaussian
 from .kernel_model import KernelModel, kernel_fields, nan_where, window_settings
@@ -42,7 +43,7 @@ class Estimate(NamedTuple):
 
 
 def _combine(weights: Float[Array, "c"], y: Float[Array, "c *t"]) -> Float[Array, "*t"]:
-    return row_sum(weights * y) if y.ndim == 1 else weights @ y
+    return row_sum(weights * y) if y.ndim == 1 else long_dot(weights, y)
 
 
 def _fitted(degree: int, window: Window, y: Array) -> tuple[Array, Array]:
@@ -186,7 +187,7 @@ class KernelSmoother(KernelModel, Regressor):
         left = divide((weight - fits.leverage).sum(), weight.sum())
         undefined = fits.empty.any() | _interpolates(left)
         return Estimate(
-            share @ (residuals / jnp.where(undefined, 1, left)) ** 2, undefined
+            long_dot(share, (residuals / jnp.where(undefined, 1, left)) ** 2), undefined
         )
 
     def _loo(self) -> Estimate:
@@ -194,7 +195,7 @@ class KernelSmoother(KernelModel, Regressor):
         y, weight = self._response()[0], self._in_order(self.sample_weight)
         values, empty = self._each(_fitted, None, y, leave_out=True)
         errors = mask_rows(weight > 0, y - values)
-        return Estimate(divide(weight, weight.sum()) @ errors**2, empty.any())
+        return Estimate(long_dot(divide(weight, weight.sum()), errors**2), empty.any())
 
 
 def _interpolates(left: Float[Array, ""]) -> Bool[Array, ""]:
@@ -207,7 +208,7 @@ def _statistic(method: Callable[..., Estimate], model: KernelSmoother) -> Array:
     if model.status.ndim:
         return jax.vmap(functools.partial(_statistic, method))(model)
     failed = model.status >= Status.TOO_FEW_ROWS
-    with full_precision():
+    with standard_arithmetic():
         value, undefined = method(fill(model, failed, 1))
     return jnp.where(failed | undefined, jnp.nan, value)
 

@@ -4,12 +4,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._core.data import weight_beyond
 from .._core.linalg import eps
 
 
 def span_count(span: Array, weight: Float[Array, "n"]) -> Float[Array, ""]:
     """⌊span·n⌋, at most n. The margin makes 0.29 of 100 rows 29, and not 28."""
-    count = jnp.minimum(span, 1) * weight.sum()
+    n = lax.stop_gradient(weight.sum())
+    count = jnp.minimum(span, 1) * (jnp.round(n) + weight_beyond(n, jnp.round(n)))
     return lax.stop_gradient(jnp.floor(count * (1 + 2 * eps(weight))))
 
 

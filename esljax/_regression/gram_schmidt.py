@@ -10,6 +10,7 @@ from .._core.linalg import divide, safe_sqrt
 from .._core.run import run
 from .._core.settings import switch
 from .._core.status import worst
+from .._core.sums import long_dot
 from .._solvers.orthogonalize import orthogonalize, orthonormal_basis
 from .._solvers.unit_problem import UnitProblem, compress
 from .least_squares import LeastSquaresModel
@@ -61,7 +62,7 @@ def _fit(data: Data, *, fit_intercept: bool) -> GramSchmidtModel:
     factors = orthogonalize(*compress(A, problem.y), problem.noise, A.shape[1])
     basis, W = orthonormal_basis(A, factors.W)
     # The basis carries each row's root share, and Q must not.
-    Q, R = divide(basis, safe_sqrt(data.share)[:, None]), jnp.triu(basis.T @ A)
+    Q, R = divide(basis, safe_sqrt(data.share)[:, None]), jnp.triu(long_dot(basis.T, A))
     R = R * design.scale
     if fit_intercept:
         Q = jnp.column_stack([data.live, Q])
@@ -70,7 +71,7 @@ def _fit(data: Data, *, fit_intercept: bool) -> GramSchmidtModel:
     root_n = safe_sqrt(data.n)
     return GramSchmidtModel(
         worst(),
-        **problem.fields(W @ (basis.T @ problem.y)),
+        **problem.fields(W @ long_dot(basis.T, problem.y)),
         fit_intercept=fit_intercept,
         rank=factors.used.sum(dtype=jnp.int32),
         Q=divide(Q, root_n),

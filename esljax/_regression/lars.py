@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.data import Data, Sample, Schema, regression_sample
-from .._core.linalg import divide
+from .._core.linalg import divide, standard_arithmetic
 from .._core.linear import LinearRegressor
 from .._core.model import fill, with_schema
 from .._core.path import PenaltyPath
@@ -71,6 +71,7 @@ class LarsPath(PenaltyPath):
 
 
 @jax.jit
+@standard_arithmetic()
 def _interpolate(path: LarsPath, setting: Setting) -> LarsModel:
     alpha, valid = setting.cleaned(path.alphas.dtype)
     status = worst(path.models.status, flag(Status.BAD_INPUT, ~valid))

@@ -100,7 +100,7 @@ def fit_ridge(
 ) -> RidgeModel:
     if alpha.ndim:
         problem = RidgeProblem.of(data, factor, fit_intercept, standardize)
-        smoother = RidgeSmoother.of(problem, per_row(alpha.max(), data))
+        smoother = RidgeSmoother.of(problem, per_row(alpha, data))
         return ridge_model(smoother, data, alpha, fit_intercept)
     estimate, _ = solve_ridge(data, alpha, factor, fit_intercept, standardize)
     fields = linear_fields(estimate, data)
@@ -115,7 +115,7 @@ def ridge_model(
     lam = per_row(alpha, data).reshape(-1)
     estimate = smoother.estimate(lam)
     return RidgeModel(
-        flag(Status.SINGULAR, smoother.spectrum.unresolved(lam)),
+        flag(Status.SINGULAR, smoother.singular(lam)),
         **linear_fields(estimate, data),
         fit_intercept=fit_intercept,
         alpha=alpha,
@@ -151,7 +151,7 @@ def ridge_smoother(
             2 * divide(jnp.log(jnp.where(varies, sizes, 1)).sum(), varies.sum())
         )
         alphas = data.n * typical * jnp.logspace(3, -5, n_alphas, dtype=factor.dtype)
-    return RidgeSmoother.of(problem, per_row(alphas.max(), data)), alphas
+    return RidgeSmoother.of(problem, per_row(alphas, data)), alphas
 
 
 def _fit_path(

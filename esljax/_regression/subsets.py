@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.data import Data, Sample, regression_sample
+from .._core.data import Data, Sample, regression_sample, weight_beyond
 from .._core.derivatives import with_derivative_of
 from .._core.linalg import eps
 from .._core.linear import LinearRegressor
@@ -204,7 +204,8 @@ def _fit_stepwise(
         columns = jnp.broadcast_to(order, b.shape)
         return _spread(b, columns, p), _spread(used, columns, p), rss
 
-    status = flag(Status.TOO_FEW_ROWS, backward & (data.n < p + fit_intercept))
+    too_few = weight_beyond(data.n, p + fit_intercept) < 0
+    status = flag(Status.TOO_FEW_ROWS, backward & too_few)
     fields = _path_fields(
         data, problem, *problem.each_response(solve), status, fit_intercept
     )
@@ -285,9 +286,8 @@ def _path_fields(
         full_rss = ((problem.y - problem.A @ full_b) ** 2).sum(axis=0)
         full_coefs = (full.rank + fit_intercept).astype(rss.dtype)
     n, rounding = jnp.where(data.n > 0, data.n, 1), (ROUNDINGS * eps(rss)) ** 2
-    has_variance = (jnp.minimum(n, data.live.sum()) > full_coefs) & (
-        full_rss > rounding
-    )
+    spare = weight_beyond(jnp.minimum(n, data.live.sum()), full_coefs)
+    has_variance = (spare > 0) & (full_rss > rounding)
     cp = rss * (n - full_coefs) / jnp.where(has_variance, full_rss, 1) + 2 * n_coefs - n
     # Exact fits tie, whatever their rounding errors, so that the smallest of them wins.
     log_rss = jnp.log(jnp.maximum(rss, rounding))

@@ -95,8 +95,14 @@ def solve_bridge(
     smooth = (penalty.q > 1) | (penalty.c == 0)
     support = ((found.b != 0) | smooth) & (hessian.diagonal > 0)
 
+    # Dividing by this one moves the derivative in alpha from the penalty to the loss, whose
+    # rounding has no part along the directions that only a faint penalty determines.
+    largest = penalty.c.max()
+    one = 1 + divide(largest - lax.stop_gradient(largest), lax.stop_gradient(largest))
+    relative = Power(penalty.c / one, penalty.q)
+
     def equations(b: Array) -> Array:
-        return jnp.where(support, loss.gradient(y, b) + penalty.slope(b), b)
+        return jnp.where(support, loss.gradient(y, b) / one + relative.slope(b), b)
 
     def inverse(rhs: Array) -> Array:
         bent = hessian.plus_diagonal(jnp.where(support, penalty.curvature(found.b), 0))
@@ -139,7 +145,12 @@ def _descend(
     b, _, residual, _, n_iter = lax.while_loop(
         unfinished, advance, (b, jnp.ones_like(b, bool), far, far, zero)
     )
+    flat = jnp.zeros_like(b[0], bool)
+    if isinstance(hessian, Columns):
+        bent = hessian.plus_diagonal(penalty.curvature(b))
+        flat = (penalty.q > 1) & bent.is_singular(penalty.c > 0)
     status = worst(
+        flag(Status.SINGULAR, flat),
         flag(Status.NOT_CONVERGED, ~(residual <= tol)),
         # Large coefficients that cancel amplify the Gram matrix's rounding by their square.
         flag(Status.SINGULAR, eps(b) * (b @ b) > 3e-3),

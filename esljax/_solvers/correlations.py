@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from .._core.data import Data
 from .._core.linalg import GRAM_ROWS, divide, gram, safe_sqrt
 from .._core.moments import Centered, centered
+from .._core.sums import long_dot
 from .._core.tiling import only_if, reduce_rows
 
 # Taking rows out by subtraction loses digits as fast as a column loses its variance.
@@ -40,7 +41,7 @@ class Correlations(NamedTuple):
             Centered(held.given_X, share, self.center, self.remainder).values
             / self.scale
         )
-        mean = -share @ Z * fit_intercept
+        mean = long_dot(-share, Z) * fit_intercept
         whole = (1 + share.sum()) * self.matrix
         left = whole - gram(Z, share) - jnp.outer(mean, mean)
         spread = safe_sqrt(jnp.diagonal(left))

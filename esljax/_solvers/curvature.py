@@ -21,6 +21,8 @@ from .._core.tiling import batch_max, n_bytes
 
 _MAX_CAPACITY = 2048
 _CACHED_BYTES = 2**19
+# Along a direction held by fewer roundings than this, a solve has under three digits.
+_FAINT_RIDGE = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,6 +161,11 @@ class Columns:
     def plus_diagonal(self, extra: Float[Array, "d"]) -> "Columns":
         return Columns(self.columns, self.squares, self.ridge + extra)
 
+    def is_singular(self, keep: Bool[Array, "d"]) -> Bool[Array, ""]:
+        """Whether more kept columns than there are rows have a ridge that is lost to rounding."""
+        faint = keep & (self.ridge < _FAINT_RIDGE * eps(self.ridge) * self.squares)
+        return faint.sum() > self.columns.any(axis=0).sum()
+
     def block(self, index: Int[Array, "m"]) -> Dense:
         chosen = self.columns[index]
         return Dense.of(chosen @ chosen.T).plus_diagonal(self.ridge[index])
@@ -177,11 +184,13 @@ class Columns:
         def on_block() -> Array:
             (index,) = jnp.nonzero(keep, size=capacity)
             used = jnp.arange(capacity) < keep.sum()
-            return (
-                jnp.zeros_like(rhs)
-                .at[index]
-                .add(self.block(index).solve(used, rhs[index]))
+            chosen = Columns(
+                self.columns[index], self.squares[index], self.ridge[index]
             )
+            solved = pseudo_solve(
+                self.block(index).matrix, used, rhs[index], chosen.times
+            )
+            return jnp.zeros_like(rhs).at[index].add(solved)
 
         too_many = batch_max(keep.sum() > capacity)
         return lax.cond(too_many, lambda: self.whole().solve(keep, rhs), on_block)

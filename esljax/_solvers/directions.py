@@ -8,7 +8,8 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.derivatives import with_derivative_of
-from .._core.linalg import cholesky, divide, eps, safe_sqrt
+from .._core.linalg import cholesky, divide, eps, safe_sqrt, svd
+from .._core.sums import long_dot
 from .orthogonalize import orthogonalize
 from .unit_problem import ROUNDINGS, compress
 
@@ -44,7 +45,7 @@ def principal_components(
     order = jnp.argsort(place)
     P, upper = jnp.linalg.qr((factors.R * fixed_sizes).T[order])
     P = jnp.zeros_like(P).at[order].set(P, unique_indices=True)
-    U, singular, right = jnp.linalg.svd(upper.T)
+    U, singular, right = svd(upper.T)
     kept = factors.used[:k]
     U = U[:, :k] * kept
     fitted = jnp.where(factors.used.sum() > k, U @ (U.T @ factors.z), factors.z)
@@ -73,7 +74,7 @@ def _on_moving_subspace(
     gap = jnp.where(apart, (top - others) * (top + others), 0)
     V = start
     for _ in range(_DERIVATIVE_ORDERS):
-        image = B.T @ (B @ V)
+        image = long_dot(B.T, B @ V)
         error = image - V @ (start.T @ image)
         move = rest @ divide(rest.T @ error, gap)
         # Directions outside every axis have singular value zero.
@@ -82,8 +83,8 @@ def _on_moving_subspace(
         V = V + move + divide(outside, top**2 * incomplete)
     V = divide(V, top)
     scores = B @ V
-    lower = cholesky(scores.T @ scores + jnp.diag(~axes.kept))
-    return sizes[:, None] * (V @ cho_solve((lower, True), scores.T @ y))
+    lower = cholesky(long_dot(scores.T, scores) + jnp.diag(~axes.kept))
+    return sizes[:, None] * (V @ cho_solve((lower, True), long_dot(scores.T, y)))
 
 
 def partial_least_squares(
@@ -102,7 +103,7 @@ def partial_least_squares(
 
     def advance(state: State, step: Array) -> tuple[State, tuple[Array, Array]]:
         residual, weights, scores, directions = state
-        correlation = residual @ A
+        correlation = long_dot(residual, A)
         # Correlations that are only rounding would turn the direction at random.
         informative = jnp.abs(correlation).max() > ROUNDINGS * eps(A)
         weight = sizes * correlation
@@ -112,13 +113,13 @@ def partial_least_squares(
         direction = _unit(sizes * weight)
         for _ in range(2):
             score = A @ direction
-            overlap = scores @ score
+            overlap = long_dot(scores, score)
             direction = direction - overlap @ directions
         score = score - overlap @ scores
-        length = safe_sqrt(score @ score)
+        length = safe_sqrt(long_dot(score, score))
         used = informative & (length > jnp.linalg.norm(noise * direction))
         score, direction = (divide(v, length * used) for v in (score, direction))
-        slope = score @ residual
+        slope = long_dot(score, residual)
         state = (
             residual - slope * score,
             weights.at[step].set(weight * used),

@@ -2,18 +2,26 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._core.derivatives import implicit
-from .._core.linalg import divide, eps
+from .._core.linalg import cholesky, divide, eps, smallest_eigenvalue, unit_diagonal
 from .._core.moments import Centered
 from .._core.status import Status, flag
-from .._core.tiling import only_if, reduce_rows
+from .._core.sums import long_dot
+from .._core.tiling import only_if, reduce_rows, select
 from .correlations import scaled_gram
 from .curvature import Columns, Dense
-from .proximal import Quadratic, minimize
+from .proximal import Quadratic, minimize, relative_violation
+from .support import Settled, settle
+
+# A tolerance below this asks for all that float32 can give.
+_WORKING_PRECISION = 1e-5
+# With no smaller eigenvalue, coefficients are within 100 times the tolerance.
+_WELL_CONDITIONED = 0.01
 
 
 class Solutions(NamedTuple):
@@ -54,7 +62,23 @@ class SquaredLoss(NamedTuple):
             return self.hessian.columns @ (jnp.sqrt(columns.share) * y)
 
         def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
-            return (share * tile[1]) @ (columns.tile(tile[0], share) / self.scale)
+            return long_dot(share * tile[1], columns.tile(tile[0], share) / self.scale)
+
+        return reduce_rows(on_tile, (columns.given, y), columns.share)
+
+    def by_residuals(
+        self, y: Float[Array, "n"], b: Float[Array, "steps p"]
+    ) -> tuple[Float[Array, "steps p"], Float[Array, "steps"]]:
+        """The gradient and the mean squared residual, without the Gram matrix's rounding."""
+        columns, scale, y = lax.stop_gradient((self.columns, self.scale, y))
+        if isinstance(self.hessian, Columns):
+            residual = b @ self.hessian.columns - jnp.sqrt(columns.share) * y
+            return residual @ self.hessian.columns.T, (residual**2).sum(axis=1)
+
+        def on_tile(tile: tuple[Array, Array], share: Array) -> tuple[Array, Array]:
+            Z = columns.tile(tile[0], share) / scale
+            residual = b @ Z.T - tile[1]
+            return long_dot(share * residual, Z), long_dot(residual**2, share)
 
         return reduce_rows(on_tile, (columns.given, y), columns.share)
 
@@ -62,7 +86,7 @@ class SquaredLoss(NamedTuple):
         self, y: Float[Array, "n"], b: Float[Array, "... p"]
     ) -> Float[Array, "... p"]:
         Z = self.columns.values / self.scale
-        return (self.columns.share * (b @ Z.T - y)) @ Z
+        return long_dot(self.columns.share * (b @ Z.T - y), Z)
 
 
 def is_tall(X: Float[Array, "n p"]) -> bool:
@@ -80,11 +104,15 @@ def solve_elastic_net(
     max_iter: Array,
 ) -> Solutions:
     """Minimise loss + Σ l1·|b| + ½·Σ l2·b² at each step, the last solution warming the next."""
+    penalties, limits = lax.stop_gradient(((l1, l2), (tol, max_iter)))
     found = _descend(
-        loss.hessian,
-        loss.products(y),
-        *lax.stop_gradient((l1, l2, start, tol, max_iter)),
+        loss.hessian, loss.products(y), *penalties, lax.stop_gradient(start), *limits
     )
+    if y.dtype == jnp.float32:
+        needed = (limits[0] < _WORKING_PRECISION) & _is_correlated(loss.hessian)
+        found = only_if(
+            needed, lambda: _settled(loss, y, *penalties, limits[0], found), found
+        )
     support = (found.b != 0) | (l1 == 0)
     signs = jnp.sign(found.b)
 
@@ -147,6 +175,41 @@ def _descend(
 
     first = start + jnp.zeros_like(linear), -linear, l1[0].sum()
     return lax.scan(solve_step, (first, first), (l1, l2))[1]
+
+
+def _is_correlated(hessian: Dense | Columns) -> Array | bool:
+    """Whether some support could turn a small violation into a large error."""
+    if isinstance(hessian, Columns):
+        return True
+    unit, _ = unit_diagonal(hessian.gram)
+    return ~(smallest_eigenvalue(cholesky(unit)) > _WELL_CONDITIONED)
+
+
+def _settled(
+    loss: SquaredLoss, y: Array, l1: Array, l2: Array, tol: Array, found: Solutions
+) -> Solutions:
+    """Finish each step that converged, and check it against the rows themselves."""
+    converged = found.status == Status.OK.value
+    gradient, squares = loss.by_residuals(y, found.b)
+
+    def finish(step: tuple[Array, ...]) -> Settled:
+        b, gradient, lasso, ridge, noise = step
+        hessian = loss.hessian.plus_diagonal(ridge)
+        return settle(hessian, b, gradient + ridge * b, lasso, noise + 0 * b)
+
+    noise = eps(y) * jnp.sqrt(squares) / 2
+    settled = lax.map(finish, (found.b, gradient, l1, l2, noise))
+    b, weakest = settled.b, settled.weakest
+    residual = jax.vmap(relative_violation, (0, 0, 0, 0, None))(
+        b, loss.by_residuals(y, b)[0] + l2 * b, l1, loss.hessian.diagonal + l2, 1
+    )
+    curvature = loss.by_residuals(0 * y, weakest)[1] + (l2 * weakest**2).sum(axis=1)
+    status = jnp.maximum(
+        flag(Status.NOT_CONVERGED, ~(residual <= tol)),
+        flag(Status.SINGULAR, settled.undecided(curvature)),
+    )
+    finished = Solutions(b, found.n_iter, residual, status)
+    return jax.vmap(select)(converged, finished, found)
 
 
 def null_gradient(

@@ -2,8 +2,9 @@
 
     minimise  Σ penalty·θ²/2 + Σ cost·max(0, 1 − Aθ)
 
-Each step solves one system the size of θ. The last iterate says which rows lie on the
-margin, and one linear solve on those makes the answer exact and gives its derivatives.
+Each step solves one system the size of θ. The last iterate suggests which rows lie on
+the margin, and an active set method corrects it where rounding misled. A linear solve on
+those rows makes the answer exact and gives its derivatives.
 """
 
 from collections.abc import Callable
@@ -23,14 +24,22 @@ from .._core.linalg import (
     gram,
     pseudo_solve,
     rounding_level,
+    svd,
     unit_diagonal,
 )
+from .._core.sums import long_dot
 from .._core.tiling import select
 
 # How much of the way to the boundary a step goes.
 _STEP_SHARE = 0.99
 # Once the gap is below _NEAR, this many steps with no new best mean rounding has won.
 _NEAR, _PATIENCE = 1e-3, 12
+# A row within this many roundings of the margin may count as on either side of it.
+_ROUNDINGS = 8
+# Where the best plane is flat, θ is rounding error, which must not be resolved further.
+_LEAST_TERM = 0.05
+# So large a share of the rows is not within `tol` of the margin by chance.
+_CROWD = 0.01
 
 # θ, and the multipliers of the rows on the margin, each over the root of its cost.
 Unknowns = tuple[Float[Array, "q"], Float[Array, "n"]]
@@ -94,33 +103,45 @@ class Hinge(NamedTuple):
             )
             # Far from the solution the gap need not fall, and the latest point is best.
             better = (now.residual < best.residual) | ~(best.residual < _NEAR)
-            better &= jnp.isfinite(now.residual)
+            # A step that overflowed has marked no row's place.
+            better &= jnp.isfinite(now.residual + following.theta.sum())
             return following, select(better, now, best), count + 1
 
         _, best, count = lax.while_loop(unfinished, advance, (point, unsolved, zero))
-        # Among many ties, the last and worst conditioned step can misplace a row.
-        touching = jnp.abs(self._shortfall(best.theta)) < 30 * eps(half)
-        on = best.on | (touching & (self.cost > 0) & ~best.inside)
-        return self._polished(best._replace(on=on, n_iter=count))
+        return self._settled(best._replace(n_iter=count), tol, max_iter)
 
     def _shortfall(self, theta: Float[Array, "q"]) -> Float[Array, "n"]:
-        """How far each row is inside the margin, relative to the terms of its score."""
-        shortfall = (1 - self.A @ theta) / (1 + jnp.abs(self.A) @ jnp.abs(theta))
-        return jnp.where(self.cost > 0, shortfall, 0)
+        """1 − Aθ. Beside a rare class the intercept nearly cancels the 1, so it goes first."""
+        return (1 - self.A[:, -1] * theta[-1]) - self.A[:, :-1] @ theta[:-1]
+
+    def _depths(self, theta: Array, on: Bool[Array, "n"]) -> tuple[Array, Array]:
+        """The shortfalls without the intercept's rounding, and the size of their terms."""
+        signs, shortfall = self.A[:, -1], self._shortfall(theta)
+        level = jnp.abs(theta[-1])
+        shift = divide(long_dot(signs * shortfall, on), on.sum())
+        shift = jnp.clip(shift, -eps(theta) * level, eps(theta) * level)
+        size = jnp.abs(1 - signs * theta[-1]) + jnp.abs(self.A[:, :-1]) @ jnp.abs(
+            theta[:-1]
+        )
+        return jnp.where(
+            self.cost > 0, shortfall - signs * shift, 0
+        ), size + _LEAST_TERM
 
     def _complementarity(self, point: Point) -> Array:
-        return self.cost @ (point.pull * point.excess + point.spare * point.slack)
+        return long_dot(
+            self.cost, point.pull * point.excess + point.spare * point.slack
+        )
 
     def _imbalance(self, theta: Array, pull: Array) -> Float[Array, "q"]:
-        return self.penalty * theta - (self.cost * pull) @ self.A
+        return self.penalty * theta - long_dot(self.cost * pull, self.A)
 
     def _gap(self, point: Point) -> Array:
         """The duality gap or the dual infeasibility, whichever is relatively larger."""
-        objective = self.penalty @ point.theta**2 / 2 + self.cost @ point.slack
+        objective = self.penalty @ point.theta**2 / 2 + long_dot(self.cost, point.slack)
         imbalance = jnp.abs(self._imbalance(point.theta, point.pull)).max()
         return jnp.maximum(
             self._complementarity(point) / objective,
-            imbalance / (self.cost @ point.pull),
+            imbalance / long_dot(self.cost, point.pull),
         )
 
     def _step(self, point: Point) -> tuple[Point, Array, Array]:
@@ -166,49 +187,123 @@ class Hinge(NamedTuple):
         on = live & ~inside & (guess.excess / excess < guess.pull / pull)
         return along(step, _STEP_SHARE), on, inside
 
-    def _polished(self, found: Solution) -> Solution:
-        """Solve exactly for the rows' places, and keep that if it is more nearly optimal."""
-        root = jnp.where(found.on, jnp.sqrt(self.cost), 0)
-        inverse = self._inverse(found.on)
-        unknowns = found.theta, root * found.pull
-        for _ in range(2):
-            step = inverse(self._equations(found, root, unknowns))
-            unknowns = jax.tree.map(jnp.subtract, unknowns, step)
-        theta, multipliers = unknowns
-        pull = jnp.where(found.on, divide(multipliers, root), found.inside)
-        pull = jnp.clip(pull, 0, 1)
-        shortfall = self._shortfall(theta)
-        misplaced = jnp.where(found.inside, -shortfall, shortfall)
-        misplaced = jnp.where(found.on, jnp.abs(shortfall), misplaced)
-        residual = jnp.maximum(
-            misplaced.max(),
-            jnp.abs(self._imbalance(theta, pull)).max() / (self.cost @ pull),
+    def _settled(self, found: Solution, tol: Array, max_iter: Array) -> Solution:
+        """Exchange rows until each is in its place. If that fails, keep the interior θ."""
+        State = tuple[Solution, Solution, Array, Array]
+
+        def advance(state: State) -> State:
+            places, best, _, count = state
+            solved, following, optimal = self._exchange(places)
+            better = optimal | (solved.residual < best.residual)
+            return following, select(better, solved, best), optimal, count + 1
+
+        # Rounding scatters the places of a whole class that lies on a flat plane's margin.
+        live = self.cost > 0
+        near = live & (jnp.abs(self._shortfall(found.theta)) < tol)
+        crowd = (near & ~found.on).sum() > len(found.theta) + _CROWD * live.sum()
+        on = found.on | (near & crowd)
+        inside = found.inside & ~on
+        pull, far = jnp.where(on, found.pull, inside), found.residual + jnp.inf
+        start = found._replace(pull=pull, on=on, inside=inside, residual=far)
+        zero = jnp.zeros_like(found.n_iter)
+        _, best, _, count = lax.while_loop(
+            lambda state: ~state[2] & (state[3] < max_iter),
+            advance,
+            (start, start, zero != 0, zero),
         )
-        exact = found._replace(theta=theta, pull=pull, residual=residual)
-        return select(
-            residual < jnp.maximum(found.residual, 30 * eps(root)), exact, found
+        theta = jnp.where(best.residual <= tol, best.theta, found.theta)
+        # A flat plane has a whole class on its margin, though a few rows suffice to hold it.
+        shortfall, size = self._depths(theta, best.on)
+        touching = live & (jnp.abs(shortfall) < 4 * _ROUNDINGS * eps(theta) * size)
+        on = best.on | (touching & ((touching & ~best.on).sum() > len(theta)))
+        return best._replace(
+            theta=theta,
+            on=on,
+            inside=best.inside & ~on,
+            n_iter=jnp.maximum(found.n_iter, count),
         )
+
+    def _exchange(self, places: Solution) -> tuple[Solution, Solution, Bool[Array, ""]]:
+        """A step of the dual active set method: one row joins the margin, or leaves it.
+
+        Gives the solution for these places, the next places, and whether these are optimal.
+        """
+        on, inside, live = places.on, places.inside, self.cost > 0
+        theta, target = self._on_margin(places)
+        (shortfall, size), rounding = self._depths(theta, on), _ROUNDINGS * eps(theta)
+        misplaced = jnp.where(inside, -shortfall, shortfall)
+        misplaced = jnp.where(on, jnp.abs(shortfall), misplaced) / size
+        pull = jnp.clip(target, 0, 1)
+        imbalance = self._imbalance(theta, pull) / long_dot(self.cost, pull)
+        residual = jnp.maximum(misplaced.max(), jnp.abs(imbalance).max())
+
+        # Multipliers move toward their target until one meets a bound. If the rows cannot
+        # all be on the margin, they move on along the shortfalls, which leaves θ alone.
+        feasible = (pull == target).all()
+        crowded = (on & (misplaced > rounding)).any()
+        origin = jnp.where(feasible, pull, places.pull)
+        change = jnp.where(feasible, shortfall, target - places.pull) * on
+        reach = jnp.where(change != 0, divide((change > 0) - origin, change), jnp.inf)
+        blocked = ~feasible | crowded
+        pull_next = jnp.where(blocked, origin + reach.min() * change, pull)
+        leaves = blocked & on & (reach <= reach.min())
+        # A lone row that is not needed for balance does not fix the intercept.
+        idle = self.cost * jnp.minimum(pull, 1 - pull) <= rounding * (
+            long_dot(self.cost, pull)
+        )
+        leaves |= on & idle & (on.sum() == 1)
+
+        # With no row on the margin, the next must be one that can restore the balance.
+        unbalanced = ~on.any() & (jnp.abs(imbalance[-1]) > rounding)
+        restores = (self.A[:, -1] * imbalance[-1] < 0) == inside
+        need = jnp.where(live & ~on & (restores | ~unbalanced), misplaced, -jnp.inf)
+        joins = jnp.arange(len(on)) == need.argmax()
+        joins &= ~leaves.any() & (unbalanced | (need.max() > rounding))
+        inside = jnp.where(leaves, pull_next > 0.5, inside & ~joins)
+        on = (on & ~leaves) | joins
+        following = places._replace(
+            theta=theta,
+            pull=jnp.where(on, jnp.clip(pull_next, 0, 1), inside),
+            on=on,
+            inside=inside,
+        )
+        solved = places._replace(theta=theta, pull=pull, residual=residual)
+        return solved, following, ~(leaves | joins).any()
+
+    def _on_margin(self, places: Solution) -> tuple[Array, Array]:
+        """θ and each row's `pull`, if every row keeps its place."""
+        root = jnp.where(places.on, jnp.sqrt(self.cost), 0)
+        inverse = self._inverse(places.on)
+
+        def refine(_: Array, unknowns: Unknowns) -> Unknowns:
+            step = inverse(self._equations(places, root, unknowns))
+            return jax.tree.map(jnp.subtract, unknowns, step)
+
+        theta, multipliers = lax.fori_loop(
+            0, 3, refine, (places.theta, root * places.pull)
+        )
+        return theta, jnp.where(places.on, divide(multipliers, root), places.inside)
 
     def _equations(self, found: Solution, root: Array, unknowns: Unknowns) -> Unknowns:
         """What is zero at the solution, if every row keeps its place."""
         theta, multipliers = unknowns
         force = jnp.where(found.inside, self.cost, root * multipliers)
-        return self.penalty * theta - force @ self.A, root * (1 - self.A @ theta)
+        return self.penalty * theta - long_dot(force, self.A), root * self._shortfall(
+            theta
+        )
 
     def _inverse(self, on: Bool[Array, "n"]) -> Callable[[Unknowns], Unknowns]:
         """The pseudo-inverse Jacobian of `_equations`: rows on the margin may be dependent."""
         n, q = self.A.shape
         rows = jnp.where(on, jnp.sqrt(self.cost), 0)[:, None] * self.A
-        U, values, Vt = jnp.linalg.svd(
-            jnp.pad(rows, ((0, max(q - n, 0)), (0, 0))), full_matrices=False
-        )
+        U, values, Vt = svd(jnp.pad(rows, ((0, max(q - n, 0)), (0, 0))))
         U, free = U[:n], values <= 4 * rounding_level(values) * values[0]
         gains = jnp.where(free, 0, divide(1, values))
         curvature = (Vt * self.penalty) @ Vt.T
 
         def inverse(rhs: Unknowns) -> Unknowns:
             force, offset = rhs
-            theta = -(gains * (jnp.where(on, offset, 0) @ U)) @ Vt
+            theta = -(gains * long_dot(jnp.where(on, offset, 0), U)) @ Vt
             theta += (
                 pseudo_solve(curvature, free, Vt @ (force - self.penalty * theta)) @ Vt
             )

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.linalg import divide
+from .._core.sums import long_dot
 
 _LLOYD_STEPS = 5
 
@@ -29,10 +30,10 @@ def kmeans(
     def recenter(_: Array, centers: Array) -> Array:
         members = jax.nn.one_hot(assign(centers), count, dtype=Z.dtype).T * share
         mass = members.sum(axis=1, keepdims=True)
-        return jnp.where(mass > 0, divide(members @ Z, mass), centers)
+        return jnp.where(mass > 0, divide(long_dot(members, Z), mass), centers)
 
     # Drawn in float32, so that a key gives the same start in either precision.
     draws = jax.random.uniform(key, (count,), jnp.float32).astype(Z.dtype)
     _, seeds = lax.scan(seed, jnp.full_like(share, jnp.inf), draws)
     centers = lax.fori_loop(0, _LLOYD_STEPS, recenter, seeds)
-    return centers, share @ (Z - centers[assign(centers)]) ** 2
+    return centers, long_dot(share, (Z - centers[assign(centers)]) ** 2)

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._core.derivatives import linear_solve, with_derivative_of
 from .._core.linalg import damped_cholesky, divide, eps
 from .._core.status import Status, flag, worst
+from .._core.sums import long_dot
 from .._core.tiling import only_if
 from .active_set import ActiveSet
 from .unit_problem import compress
@@ -193,8 +194,8 @@ def _replay(
     segments: _Segment,
 ) -> Knots:
     """The knots as a differentiable formula, given the order of events."""
-    capacity, correlation, total = min(A.shape), y @ A, y @ y
-    gram = A.T @ A if len(A) > capacity else None
+    capacity, correlation, total = min(A.shape), long_dot(y, A), long_dot(y, y)
+    gram = long_dot(A.T, A) if len(A) > capacity else None
 
     def times(b: Array) -> Array:
         return (A @ b) @ A if gram is None else gram @ b

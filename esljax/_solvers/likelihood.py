@@ -10,6 +10,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import divide, eps, rounding_level, safe_sqrt
+from .._core.sharding import varying_alike
+from .._core.sums import long_dot
 from .._core.tiling import sum_tiles
 
 _MAX_HALVINGS = 60
@@ -28,11 +30,13 @@ class MeanLoss(NamedTuple):
     tile: int
 
     def _total(self, function: Callable[[Array, Array], Array]) -> Array:
-        rows = jnp.arange(len(self.share)), self.share
+        rows = varying_alike((jnp.arange(len(self.share)), self.share))
         return sum_tiles(lambda tile: function(*tile), rows, self.tile)
 
     def _mean(self, function: Callable[[Array], Array]) -> Array:
-        return self._total(lambda rows, share: share @ jax.vmap(function)(rows))
+        return self._total(
+            lambda rows, share: long_dot(share, jax.vmap(function)(rows))
+        )
 
     def value(self, theta: Vector) -> Float[Array, ""]:
         return self._mean(lambda row: self.row_loss(theta, row))
@@ -46,7 +50,7 @@ class MeanLoss(NamedTuple):
     def hessian(self, theta: Vector) -> Matrix:
         def part(rows: Array, share: Array) -> Array:
             each = jax.vmap(self.row_loss, (None, 0))
-            return jax.hessian(lambda point: share @ each(point, rows))(theta)
+            return jax.hessian(lambda point: long_dot(share, each(point, rows)))(theta)
 
         return self._total(part)
 
@@ -56,7 +60,7 @@ class MeanLoss(NamedTuple):
     def score_products(self, theta: Vector) -> Matrix:
         def part(rows: Array, share: Array) -> Array:
             scores = jax.vmap(jax.grad(self.row_loss), (None, 0))(theta, rows)
-            return (scores.T * share) @ scores
+            return long_dot(scores.T * share, scores)
 
         return self._total(part)
 
@@ -109,8 +113,8 @@ def newton(loss: MeanLoss, start: Vector, tol: Array, max_iter: Array) -> Soluti
         solution, stuck = state
         return (solution.residual > tol) & (solution.n_iter < max_iter) & ~stuck
 
-    first = Solution(start, jnp.zeros((), jnp.int32), jnp.full_like(tol, jnp.inf))
-    return lax.while_loop(unfinished, advance, (first, jnp.zeros((), bool)))[0]
+    first = Solution(start, jnp.zeros_like(tol, jnp.int32), jnp.full_like(tol, jnp.inf))
+    return lax.while_loop(unfinished, advance, (first, jnp.zeros_like(tol, bool)))[0]
 
 
 def first_order(
@@ -152,6 +156,7 @@ def first_order(
         return (solution.residual > tol) & (solution.n_iter < max_iter)
 
     first = evaluate(start, jnp.zeros((), jnp.int32)), optimizer.init(unravel(start))
+    first = varying_alike(first)
     return lax.while_loop(unfinished, advance, first)[0][0]
 
 

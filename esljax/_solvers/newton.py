@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._core.derivatives import implicit
 from .._core.linalg import (
     damped_cholesky,
+    divide,
     eps,
     rounding_level,
     smallest_eigenvalue,
@@ -20,6 +21,7 @@ from .._core.tiling import batch_max, only_if
 from .curvature import Curvature, Dense
 from .proximal import Quadratic, minimize, violation
 from .row_loss import RowLoss
+from .support import settle
 
 # Steps for which scores may keep growing after the loss has stopped falling. A row x
 # times more extreme than the rest does that for about log(x) steps; separation, for ever.
@@ -29,6 +31,8 @@ _PATIENCE = 15
 _STALE = 1e-3
 _MAX_HALVINGS = 60
 _MAX_INNER_STEPS = 2000
+# A tolerance below this asks for all that float32 can give.
+_WORKING_PRECISION = 1e-4
 
 Separates = Callable[[Float[Array, "n K"]], Bool[Array, ""]]
 
@@ -58,20 +62,23 @@ def newton(
     loss: RowLoss,
     l1: Float[Array, "q 1"] | None,
     separates: Separates,
+    unpenalized: Bool[Array, "q 1"],
     start: Float[Array, "q K"],
     tol: Array,
     max_iter: Array,
 ) -> Solution:
     """Minimise loss + Σ l1·|θ|. `separates` tells scores that prove there is no minimum.
 
+    `unpenalized` marks the columns, the intercept apart, whose coefficients could diverge.
     The residual is the larger of the gradient and the Newton decrement before the last
     step, so the solution is much closer than it says.
     """
     live = (loss.share > 0)[:, None]
     sparsity = jnp.zeros_like(loss.l2) if l1 is None else l1
+    patience = jnp.where(unpenalized.any(), _PATIENCE, 3 * _PATIENCE)
 
     def unfinished(state: _State) -> Array:
-        stopped = state.converged | state.separated | (state.idle_steps >= _PATIENCE)
+        stopped = state.converged | state.separated | (state.idle_steps >= patience)
         return ~stopped & (state.n_iter < max_iter)
 
     def hessian_at(state: _State) -> Curvature:
@@ -94,9 +101,7 @@ def newton(
         steepest = violation(theta, gradient, sparsity).max()
         step = _direction(loss, hessian, theta, gradient, l1, steepest)
         move = jnp.where(live, loss.A @ step, 0)
-        decrement = jnp.sqrt(
-            jnp.abs(jnp.vdot(move, loss.bend(scores)(move)) + (loss.l2 * step**2).sum())
-        )
+        decrement = jnp.sqrt(jnp.abs(_curvature_along(loss, scores, step, move)))
         residual = jnp.maximum(steepest, decrement)
         largest = jnp.abs(move).max()
         moving = (jnp.abs(move) / (1 + jnp.abs(scores))).max() > jnp.minimum(
@@ -128,9 +133,39 @@ def newton(
         start + zero, scores, count, far, no, no, count, zero * start, matrix, far
     )
     last = lax.while_loop(unfinished, advance, first)
-    return Solution(
-        last.theta, last.n_iter, last.residual, _verdict(loss, sparsity, last)
+    status = _verdict(loss, sparsity, unpenalized, last)
+    found = Solution(last.theta, last.n_iter, last.residual, status)
+    if l1 is None or start.dtype != jnp.float32:
+        return found
+    needed = (status == Status.OK.value) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
+    return only_if(needed, lambda: _settled(loss, l1, found), found)
+
+
+def _settled(loss: RowLoss, l1: Array, found: Solution) -> Solution:
+    """One more step, on which the support is decided as finely as float32 allows."""
+    theta, scores = found.theta, loss.A @ found.theta
+    hessian = loss.curvature(scores).hessian
+    noise = eps(theta) * jnp.sqrt(hessian.diagonal) / 2
+    gradient = loss.gradient(theta, scores).ravel()
+    settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss, l1), noise)
+    weakest = settled.weakest.reshape(theta.shape)
+    undecided = settled.undecided(
+        _curvature_along(loss, scores, weakest, loss.A @ weakest)
     )
+    return found._replace(
+        theta=loss.admissible(settled.b.reshape(theta.shape)),
+        status=flag(Status.SINGULAR, undecided),
+    )
+
+
+def _curvature_along(loss: RowLoss, scores: Array, step: Array, move: Array) -> Array:
+    """stepᵀ·H·step, for a step that changes the scores by `move`."""
+    return (move * loss.bend(scores)(move)).sum() + (loss.l2 * step**2).sum()
+
+
+def _flat_l1(loss: RowLoss, l1: Array) -> Float[Array, "d"]:
+    """The L1 weight of each entry of θ. A huge one holds an entry at zero."""
+    return jnp.where(loss.movable, l1, jnp.finfo(l1.dtype).max ** 0.25).ravel()
 
 
 def _direction(
@@ -151,9 +186,7 @@ def _direction(
     def proximal() -> Array:
         assert l1 is not None
         flat, one = theta.ravel(), jnp.ones_like(steepest)
-        sparsity = jnp.where(
-            loss.movable, l1, jnp.finfo(flat.dtype).max ** 0.25
-        ).ravel()
+        sparsity = _flat_l1(loss, l1)
         linear = hessian.times(flat) - gradient.ravel()
         scale = 1 + jnp.sqrt(flat @ (hessian.diagonal * flat))
         tol = jnp.maximum(accuracy * steepest / scale, 4 * eps(flat))
@@ -212,7 +245,9 @@ def _line_search(
     return only_if(odds_moved > 1, search, one)
 
 
-def _verdict(loss: RowLoss, l1: Array, last: _State) -> Int[Array, ""]:
+def _verdict(
+    loss: RowLoss, l1: Array, unpenalized: Array, last: _State
+) -> Int[Array, ""]:
     escape = last.escape.ravel()
     level = 4 * rounding_level(escape)
 
@@ -223,7 +258,10 @@ def _verdict(loss: RowLoss, l1: Array, last: _State) -> Int[Array, ""]:
             hessian.diagonal * escape
         )
 
-    escaped = (escape != 0).any()
+    # A penalty stops every escape but one that lies along unpenalised columns.
+    free_part = jnp.abs(last.escape * unpenalized).max()
+    held_part = jnp.abs(last.escape * ((loss.l2 > 0) | (l1 > 0))).max()
+    escaped = free_part > 10 * held_part
     flat = only_if(escaped, flat_along_escape, jnp.zeros_like(escaped))
     separated = (
         last.separated
@@ -264,7 +302,11 @@ def at_optimum(
 
     def inverse(rhs: Array) -> Array:
         hessian = frozen.curvature(frozen.A @ theta).hessian
-        solved = hessian.solve(support.ravel(), rhs.ravel()).reshape(rhs.shape)
+        drift = frozen.drift(rhs)
+        solved = hessian.solve(support.ravel(), (rhs - drift).ravel()).reshape(
+            rhs.shape
+        )
+        solved += divide(drift, stiffness + frozen.l2) - frozen.drift(solved)
         return jnp.where(support, solved, rhs)
 
     return jnp.where(support, implicit(theta, equations, inverse), 0)

@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.data import Data, finite
 from .._core.linalg import GRAM_ROWS, cholesky_inverse, divide, eps, gram, safe_sqrt
+from .._core.moments import centered
+from .._core.sums import long_dot
 from .._core.tiling import only_if, reduce_rows
 from .ridge_problem import Estimate, Inverse, RidgeProblem, Unknowns
 
@@ -73,8 +75,8 @@ def primal(
     """
     X, share = data.given_X, data.share
     y = data.y.reshape(len(X), -1)
-    # The column of ones takes up whatever this rough mean leaves.
-    y_shift = share @ y * fit_intercept
+    # The column of ones takes up what this mean leaves. A constant leaves exactly zero.
+    y_shift = centered(y, share, fit_intercept).center
     shift = finite(X[0]) * fit_intercept
 
     def padded(tile: Array) -> Array:
@@ -84,7 +86,7 @@ def primal(
         def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
             rows, residual = padded(tile[0]), tile[1] - y_shift
             residual = residual if fit is None else residual - rows @ fit
-            return ((share[:, None] * residual).T @ rows).T
+            return long_dot((share[:, None] * residual).T, rows).T
 
         return reduce_rows(on_tile, (X, y), share, least=GRAM_ROWS)
 
@@ -133,5 +135,4 @@ def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
     no_pull = jnp.zeros((A.shape[1], problem.y.shape[1]), A.dtype)
     a, b = solver.inverse(problem, lam)((problem.y, no_pull))
     estimate = problem.estimate(b, (solver.matrix * kernel).sum())
-    rank = problem.live.sum(dtype=jnp.int32) - problem.intercept_direction.any()
-    return Attempt(estimate, a, rank), solver
+    return Attempt(estimate, a, problem.most_rank), solver

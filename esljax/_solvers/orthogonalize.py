@@ -9,11 +9,13 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.linalg import cholesky, divide
+from .._core.sums import long_dot
 
 # An update that shrinks an inverse factor this much has lost as many digits.
 MAX_SHRINKAGE = 30
 
 # Scores the columns that are left, from their residuals, their lengths and y's residual.
+# Columns that cannot be taken have a length of zero.
 Priority = Callable[[Array, Array, Array], Float[Array, "p"]]
 
 
@@ -48,7 +50,7 @@ def orthogonalize(
         free = ~taken & (lengths**2 > noise**2 + taken_noise**2 @ coefs**2)
         j = k
         if priority is not None:
-            score = jnp.where(free, priority(left, lengths, residual), -1)
+            score = jnp.where(free, priority(left, lengths * free, residual), -1)
             j = jnp.argmax(jnp.where(taken, -2, score))
         inverse_length = jnp.where(free[j], divide(1, lengths[j]), 0)
         q, w = left[:, j] * inverse_length, (-coefs[:, j]).at[k].set(1) * inverse_length
@@ -88,7 +90,9 @@ def orthonormal_basis(
     Q = columns @ W
     unused = jnp.diag(jnp.diagonal(W) == 0)
     identity = jnp.eye(len(W), dtype=W.dtype)
-    correction = solve_triangular(cholesky(Q.T @ Q + unused), identity, lower=True).T
+    correction = solve_triangular(
+        cholesky(long_dot(Q.T, Q) + unused), identity, lower=True
+    ).T
     return Q @ correction, W @ correction
 
 
@@ -97,7 +101,7 @@ def nested_fits(
 ) -> tuple[Float[Array, "k+1 k"], Float[Array, "k+1"]]:
     """Coefficients and RSS of the regressions on the first 0, 1, ..., k columns."""
     Q, W = orthonormal_basis(columns, W)
-    z = y @ Q
+    z = long_dot(y, Q)
     residual = y - Q @ z
     included = jnp.tri(len(z) + 1, len(z), -1, dtype=z.dtype)
-    return (included * z) @ W.T, residual @ residual + (1 - included) @ z**2
+    return (included * z) @ W.T, long_dot(residual, residual) + (1 - included) @ z**2

@@ -32,6 +32,19 @@ def violation(b: Array, gradient: Array, l1: Array) -> Float[Array, "d"]:
     return jnp.where(b == 0, at_zero, jnp.abs(gradient + l1 * jnp.sign(b)))
 
 
+def _scale(b: Array, diagonal: Array, size: Array | float) -> Float[Array, ""]:
+    """The size of the terms in the gradient, whose rounding limits its accuracy."""
+    return size + jnp.sqrt(b @ (diagonal * b))
+
+
+def relative_violation(
+    b: Array, gradient: Array, l1: Array, diagonal: Array, size: Array | float
+) -> Float[Array, ""]:
+    """The worst `violation`, in columns of unit curvature and relative to `_scale`."""
+    worst = divide(violation(b, gradient, l1), safe_sqrt(diagonal)).max()
+    return divide(worst, _scale(b, diagonal, size))
+
+
 @dataclasses.dataclass(frozen=True)
 class Quadratic:
     """The problem, and when to stop. `size` is the scale of its gradient at zero."""
@@ -47,14 +60,11 @@ class Quadratic:
         return Iterate(b, self.hessian.times(b) - self.linear, n_iter)
 
     def scale(self, b: Array) -> Float[Array, ""]:
-        """The size of the terms in the gradient, whose rounding limits its accuracy."""
-        return self.size + jnp.sqrt(b @ (self.hessian.diagonal * b))
+        return _scale(b, self.hessian.diagonal, self.size)
 
     def residual(self, point: Iterate) -> Float[Array, ""]:
-        """The worst violation, relative to `scale`."""
-        root = safe_sqrt(self.hessian.diagonal)
-        worst = divide(violation(point.b, point.gradient, self.l1), root).max()
-        return divide(worst, self.scale(point.b))
+        diagonal = self.hessian.diagonal
+        return relative_violation(point.b, point.gradient, self.l1, diagonal, self.size)
 
     def unfinished(self, point: Iterate) -> Bool[Array, ""]:
         return (self.residual(point) > self.tol) & (point.n_iter < self.max_iter)
@@ -76,7 +86,7 @@ def minimize(
 
 
 def _alternate(
-    problem: Quadratic, start: Iterate, exact: bool, wide: bool = False
+    problem: Quadratic, start: Iterate, exact: Array | bool, wide: bool = False
 ) -> Iterate:
     # About as many gradient steps as cost one factorisation. A wide problem's support
     # is nearly singular, so there they only have to find it.
@@ -193,7 +203,9 @@ def _by_working_sets(
     capacities, root = hessian.capacities, safe_sqrt(hessian.diagonal)
     wide = isinstance(hessian, Columns)
 
-    def on_block(capacity: int, point: Iterate, score: Array) -> Iterate:
+    def on_block(
+        capacity: int, point: Iterate, score: Array, stalled: Array
+    ) -> Iterate:
         # On a CPU, top_k is fast only in float32.
         _, index = lax.top_k(score.astype(jnp.float32), capacity)
         block = dataclasses.replace(
@@ -202,13 +214,18 @@ def _by_working_sets(
             linear=problem.linear[index],
             l1=problem.l1[index],
         )
-        solved = _alternate(block, block.at(point.b[index], point.n_iter), exact, wide)
+        first = block.at(point.b[index], point.n_iter)
+        # The block's rounding can pass a point that the whole fails. The whole decides.
+        gap = jnp.where(stalled, point.gradient[index] - first.gradient, 0)
+        block = dataclasses.replace(block, linear=block.linear - gap)
+        first = first._replace(gradient=first.gradient + gap)
+        solved = _alternate(block, first, stalled | exact, wide)
         b = jnp.zeros_like(point.b).at[index].set(solved.b, unique_indices=True)
         return Iterate(
             b, hessian.times_sparse(index, b) - problem.linear, solved.n_iter
         )
 
-    def on_all(point: Iterate, _score: Array) -> Iterate:
+    def on_all(point: Iterate, _score: Array, _stalled: Array) -> Iterate:
         whole = dataclasses.replace(problem, hessian=hessian.whole())
         return _alternate(whole, whole.at(point.b, point.n_iter), exact, wide)
 
@@ -217,8 +234,10 @@ def _by_working_sets(
     ]
     branches.append(on_all)
 
-    def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
-        point = state[0]
+    State = tuple[Iterate, Array, Array]
+
+    def round_(state: State) -> State:
+        point, _, stalled = state
         excess = divide(jnp.abs(point.gradient) - problem.l1, root)
         active = point.b != 0
         score = jnp.where(active, jnp.inf, jnp.where(root > 0, excess, -jnp.inf))
@@ -226,8 +245,10 @@ def _by_working_sets(
             (~active & (excess > 0)).sum(), 8 + active.sum() // 8
         )
         level = (wanted > jnp.array(capacities)).sum()
-        point = lax.switch(batch_max(level), branches, point, score)
+        point = lax.switch(batch_max(level), branches, point, score, stalled)
+        stalled = point.n_iter == state[0].n_iter
         point = point._replace(n_iter=jnp.maximum(point.n_iter, state[0].n_iter + 1))
-        return point, problem.unfinished(point)
+        return point, problem.unfinished(point), stalled
 
-    return lax.while_loop(lambda state: state[1], round_, (start, start.n_iter == 0))[0]
+    first = start, start.n_iter == 0, start.n_iter != 0
+    return lax.while_loop(lambda state: state[1], round_, first)[0]

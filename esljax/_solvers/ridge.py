@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._core.data import Data
 from .._core.derivatives import implicit, with_derivative_of
 from .._core.linalg import eps
+from .._core.sums import long_dot
 from .._core.tiling import n_bytes, only_if, tile_size, tiled_vmap
 from .normal_equations import Attempt, Factor, dual, primal
 from .ridge_problem import Estimate, RidgeProblem, Unknowns, per_row
@@ -31,7 +32,8 @@ def solve_ridge(
     def careful() -> Attempt:
         problem = RidgeProblem.of(frozen, frozen_factor, *options)
         spectrum = decompose(problem, largest)
-        a, b = spectrum.solution(problem, lam, spectrum.U.T @ problem.y)
+        a, b = spectrum.solution(problem, lam, long_dot(spectrum.U.T, problem.y))
+        b = jnp.where(problem.is_solved(lam, b[:, 0], problem.y[:, 0]), b, jnp.nan)
         return Attempt(
             problem.estimate(b, spectrum.kept_share(lam).sum()), a, spectrum.rank
         )
@@ -83,25 +85,36 @@ def _differentiable_fit(
 
 
 class RidgeSmoother(NamedTuple):
-    """One decomposition, from which each further penalty costs a matrix product."""
+    """One decomposition, from which each further penalty costs a matrix product.
+
+    `sound` says that it meets the normal equations at the smallest, where it is weakest.
+    """
 
     problem: RidgeProblem
     spectrum: Spectrum
     projected: Float[Array, "m t"]
     outside: Float[Array, "n t"]
+    sound: Bool[Array, ""]
 
     @classmethod
-    def of(cls, problem: RidgeProblem, largest: Float[Array, ""]) -> "RidgeSmoother":
-        """Prepare for any λ up to `largest`."""
-        spectrum, y = decompose(problem, largest), lax.stop_gradient(problem.y)
-        projected = spectrum.U.T @ y
-        return cls(problem, spectrum, projected, y - spectrum.U @ projected)
+    def of(cls, problem: RidgeProblem, lams: Float[Array, "k"]) -> "RidgeSmoother":
+        """Prepare for any λ in the range of `lams`."""
+        frozen, least = lax.stop_gradient((problem, lams.min()))
+        spectrum, y = decompose(problem, lams.max()), frozen.y
+        projected = long_dot(spectrum.U.T, y)
+        b = spectrum.coefficients(least, projected[:, :1])
+        sound = frozen.is_solved(least, b[:, 0], y[:, 0]) | spectrum.unresolved(least)
+        return cls(problem, spectrum, projected, y - spectrum.U @ projected, sound)
+
+    def singular(self, lam: Array) -> Bool[Array, ""]:
+        """Whether the dtype cannot give the fit at λ."""
+        return self.spectrum.unresolved(lam) | ~self.sound
 
     def estimate(self, lam: Float[Array, "#t"]) -> Estimate:
         """The fit at one λ, or at one for each response."""
         df = self.spectrum.kept_share(lax.stop_gradient(lam)).sum(axis=0)
         df = with_derivative_of(RidgeSmoother._df, df, self, lam)
-        return self.problem.estimate(self._coefficients(lam), df)
+        return self.problem.estimate(self._solution(lam)[1], df)
 
     def residuals(
         self, lam: Float[Array, ""]
@@ -122,13 +135,11 @@ class RidgeSmoother(NamedTuple):
             RidgeSmoother._residuals, (residual, complement), self, lam
         )
 
-    def _coefficients(self, lam: Array) -> Float[Array, "p t"]:
+    def _solution(self, lam: Array) -> Unknowns:
         problem, spectrum = self.problem, self.spectrum
         found = spectrum.solution(*lax.stop_gradient((problem, lam, self.projected)))
         inverse = spectrum.inverse(problem, lam)
-        return implicit(found, lambda x: problem.equations(lam, x, problem.y), inverse)[
-            1
-        ]
+        return implicit(found, lambda x: problem.equations(lam, x, problem.y), inverse)
 
     def _leverage(self, lam: Float[Array, ""]) -> Float[Array, "n"]:
         return self.problem.leverage(lam, self.spectrum.inverse(self.problem, lam))
@@ -139,5 +150,6 @@ class RidgeSmoother(NamedTuple):
 
     def _residuals(self, lam: Float[Array, ""]) -> tuple[Array, Array]:
         problem = self.problem
-        complement = 1 - problem.intercept_direction**2 - self._leverage(lam)
-        return problem.y - problem.A @ self._coefficients(lam), complement
+        a, b = self._solution(lam)
+        residual = lam * a if problem.wide else problem.y - problem.A @ b
+        return residual, problem.unexplained(lam, self.spectrum.inverse(problem, lam))

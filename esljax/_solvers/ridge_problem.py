@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._core.data import Data
 from .._core.derivatives import linear_solve
-from .._core.linalg import divide, safe_sqrt
-from .._core.moments import Centered, Design, centered, scaled_design
+from .._core.linalg import divide, eps, safe_sqrt
+from .._core.moments import Centered, Design, centered, root_mean_square, scaled_design
+from .._core.sums import long_dot
 
 # (a, b): b holds the scaled coefficients, and a is None unless the problem is wide.
 Unknowns = tuple[Any, Float[Array, "p t"]]
@@ -73,11 +74,25 @@ class RidgeProblem(NamedTuple):
         return self.A.shape[1] > self.A.shape[0]
 
     @property
+    def most_rank(self) -> Int[Array, ""]:
+        """The rank of `A` if its live rows were independent."""
+        return self.live.sum(dtype=jnp.int32) - self.intercept_direction.any()
+
+    def is_solved(self, lam: Array, b: Float[Array, "p"], y: Array) -> Bool[Array, ""]:
+        """Whether b meets the normal equations for one response, to a few digits."""
+        gradient = long_dot(self.A @ b - y, self.A) + jnp.where(
+            b == 0, 0, lam * self.penalty * b
+        )
+        size = root_mean_square(y, jnp.ones_like(y)) + jnp.abs(b).max()
+        return jnp.abs(gradient).max() <= 10 * eps(b) ** 0.5 * size
+
+    @property
     def stiffness(self) -> Float[Array, ""]:
-        """A typical eigenvalue of the dual system, not led by any one column."""
-        n, p = self.A.shape
-        total = lax.stop_gradient(self.penalty.sum())
-        return p * p / n / jnp.where(total > 0, total, p)
+        """A typical eigenvalue of the dual system, not led by its n freest columns."""
+        n, penalty = len(self.A), lax.stop_gradient(self.penalty)
+        least = jnp.sort(penalty)[n]
+        least = jnp.where(least > 0, least, jnp.where(penalty.any(), penalty.mean(), 1))
+        return (1 / jnp.maximum(penalty, least)).sum() / n
 
     def unreachable(self, a: Float[Array, "n t"]) -> Float[Array, "n t"]:
         """The part of `a` along the intercept or in rows of no weight.
@@ -93,7 +108,7 @@ class RidgeProblem(NamedTuple):
         a, b = unknowns
         shrinkage = self.penalty[:, None] * b
         if not self.wide:
-            return None, self.A.T @ (self.A @ b - y) + lam * shrinkage
+            return None, long_dot(self.A.T, self.A @ b - y) + lam * shrinkage
         held = lam * a + self.stiffness * self.unreachable(a)
         return held + self.A @ b - y, self.A.T @ a - shrinkage
 
@@ -115,9 +130,18 @@ class RidgeProblem(NamedTuple):
             rhs = jnp.eye(len(A), dtype=A.dtype), jnp.zeros_like(A.T)
             _, b = linear_solve(lambda x: self.equations(lam, x, 0), rhs, inverse)
         else:
-            matrix = A.T @ A + jnp.diag(lam * self.penalty)
+            matrix = long_dot(A.T, A) + jnp.diag(lam * self.penalty)
             _, b = linear_solve(lambda x: (None, matrix @ x[1]), (None, A.T), inverse)
         return (A * b.T).sum(axis=1)
+
+    def unexplained(self, lam: Float[Array, ""], inverse: Inverse) -> Float[Array, "n"]:
+        """One minus the leverage, with the intercept's. A wide fit's nears zero with λ."""
+        if not self.wide:
+            return 1 - self.intercept_direction**2 - self.leverage(lam, inverse)
+        identity = jnp.eye(len(self.A), dtype=self.A.dtype)
+        rhs = identity - self.unreachable(identity), jnp.zeros_like(self.A.T)
+        a, _ = linear_solve(lambda x: self.equations(lam, x, 0), rhs, inverse)
+        return lam * jnp.diagonal(a)
 
     def estimate(self, b: Float[Array, "p t"], df: Array) -> Estimate:
         coef = b / self.design.scale[:, None]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.linalg import gram, safe_sqrt
+from .._core.linalg import divide, gram, safe_sqrt
+from .._core.sums import LONGEST_SUM, long_dot
 from .._core.tiling import sum_tiles, tile_size
 from .curvature import Columns, Curvature, Dense, Operator
 
@@ -34,7 +35,7 @@ class RowLoss:
     pinned: Bool[Array, "q 1"]
 
     def data_loss(self, scores: Float[Array, "n K"]) -> Float[Array, ""]:
-        return self.share @ self.losses(scores)
+        return long_dot(self.share, self.losses(scores))
 
     def value(
         self, theta: Float[Array, "q K"], scores: Float[Array, "n K"]
@@ -45,7 +46,9 @@ class RowLoss:
         self, theta: Float[Array, "q K"], scores: Float[Array, "n K"]
     ) -> Float[Array, "q K"]:
         slopes = jax.grad(self.data_loss)(scores)
-        return jnp.where(self.movable, (slopes.T @ self.A).T + self.l2 * theta, 0)
+        return jnp.where(
+            self.movable, long_dot(slopes.T, self.A).T + self.l2 * theta, 0
+        )
 
     def drift(self, theta: Float[Array, "q K"]) -> Float[Array, "q K"]:
         """The part of θ that changes no probability and is held at zero."""
@@ -72,7 +75,7 @@ class RowLoss:
 
     def curvature(self, scores: Float[Array, "n K"]) -> "LocalModel":
         """The Hessian in θ, from each row's curvature in its scores."""
-        A, (n, K), q = self.A, scores.shape, self.A.shape[1]
+        A, K, q = self.A, scores.shape[1], self.A.shape[1]
         bend, ridge = self.bend(scores), jnp.broadcast_to(self.l2, (q, K)).ravel()
         if K == 1:
             weight = bend(jnp.ones_like(scores))[:, 0]
@@ -84,19 +87,26 @@ class RowLoss:
             return LocalModel(whole.plus_diagonal(ridge), jnp.zeros_like(self.l2))
 
         def toward(k: Array) -> Float[Array, "n K"]:
-            return bend(jnp.broadcast_to(jax.nn.one_hot(k, K, dtype=A.dtype), (n, K)))
+            return bend(jnp.zeros_like(scores) + jax.nn.one_hot(k, K, dtype=A.dtype))
 
         own = lax.map(lambda k: toward(k)[:, k], jnp.arange(K))
-        diagonal = (own @ A**2).T + self.l2
+        diagonal = long_dot(own, A**2).T + self.l2
+        # Drift is held by each class in proportion to its own curvature. Held equally, the
+        # rounding of the common classes would swamp one that is nearly separated.
+        held = (self.pinned & self.movable).astype(A.dtype)
+        shares = divide(
+            held * diagonal, safe_sqrt((held * diagonal).sum(axis=1, keepdims=True))
+        )
+        # The ridge along the drift is taken out, so that holding it changes no step.
+        equal = held * safe_sqrt(divide(self.l2, held.sum(axis=1, keepdims=True)))
         stiffness = diagonal.max(axis=1, keepdims=True)
-        held = self.pinned & self.movable
-        holding = held * stiffness / jnp.maximum(held.sum(axis=1, keepdims=True), 1)
         if self.dense:
+            holding = (
+                shares[:, :, None] * shares[:, None]
+                - equal[:, :, None] * equal[:, None]
+            )
             blocks = self._contract(toward, K) + jnp.einsum(
-                "ij,ik,il->ikjl",
-                jnp.eye(q, dtype=A.dtype),
-                holding,
-                held.astype(A.dtype),
+                "ij,ikl->ikjl", jnp.eye(q, dtype=A.dtype), holding
             )
             return LocalModel(
                 Dense.of(blocks.reshape(q * K, q * K)).plus_diagonal(ridge), stiffness
@@ -104,11 +114,14 @@ class RowLoss:
 
         def times(vector: Array) -> Array:
             theta = vector.reshape(q, K)
-            return (
-                A.T @ bend(A @ theta) + self.l2 * theta + stiffness * self.drift(theta)
-            ).ravel()
+            added, removed = (
+                v * (v * theta).sum(axis=1, keepdims=True) for v in (shares, equal)
+            )
+            return (A.T @ bend(A @ theta) + self.l2 * theta + added - removed).ravel()
 
-        return LocalModel(Operator(times, (diagonal + holding).ravel()), stiffness)
+        return LocalModel(
+            Operator(times, (diagonal + shares**2 - equal**2).ravel()), stiffness
+        )
 
     def _contract(
         self, toward: Callable[[Array], Array], K: int
@@ -119,7 +132,7 @@ class RowLoss:
             rows, bends = tile
             return jnp.einsum("nl,ni,nj->ijl", bends, rows, rows)
 
-        size = tile_size(q * min(q, K) * self.A.itemsize)
+        size = min(tile_size(q * min(q, K) * self.A.itemsize), LONGEST_SUM)
         blocks = lax.map(
             lambda k: sum_tiles(tile_sum, (self.A, toward(k)), size), jnp.arange(K)
         )
@@ -128,7 +141,7 @@ class RowLoss:
 
 @dataclasses.dataclass(frozen=True)
 class LocalModel:
-    """The Hessian over flattened θ, and how drift is held."""
+    """The Hessian over flattened θ, right but for drift, and the size of each row's curvature."""
 
     hessian: Curvature
     stiffness: Float[Array, "q 1"]

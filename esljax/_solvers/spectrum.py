@@ -11,8 +11,9 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.linalg import cholesky, divide, eps, gram
+from .._core.linalg import cholesky, divide, eps, gram, svd
 from .._core.sharding import sharded_qr
+from .._core.sums import long_dot
 from .._core.tiling import only_if
 from .ridge_problem import Inverse, RidgeProblem, Unknowns
 
@@ -60,10 +61,13 @@ class Spectrum(NamedTuple):
         self, problem: RidgeProblem, lam: Array, projected: Float[Array, "m t"]
     ) -> Unknowns:
         """The solution at λ, given `projected` = Uᵀy."""
-        b = self.basis @ (divide(self.strength[:, None], self._total(lam)) * projected)
-        return (
-            self._multipliers(problem, lam, problem.y, 0) if problem.wide else None
-        ), b
+        a = self._multipliers(problem, lam, problem.y, 0) if problem.wide else None
+        return a, self.coefficients(lam, projected)
+
+    def coefficients(self, lam: Array, projected: Float[Array, "m t"]) -> Array:
+        return self.basis @ (
+            divide(self.strength[:, None], self._total(lam)) * projected
+        )
 
     def inverse(self, problem: RidgeProblem, lam: Array) -> Inverse:
         """The inverse Jacobian of `problem.equations` at λ."""
@@ -97,8 +101,9 @@ class Spectrum(NamedTuple):
             self.cost[:, None] * projected + pull, self._total(lam)
         )
         # Only repeated or dependent rows leave anything else; otherwise it is rounding.
-        reachable = problem.live.sum() - problem.intercept_direction.any()
-        rest = jnp.where(self.rank < reachable, top - self.U @ projected - stiff, 0)
+        rest = jnp.where(
+            self.rank < problem.most_rank, top - self.U @ projected - stiff, 0
+        )
         return fitted + stiff / (lam + problem.stiffness) + divide(rest, lam)
 
 
@@ -108,7 +113,9 @@ def decompose(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectr
     if problem.wide or largest is None:
         return _by_qr(problem, largest)
     quick = _by_gram(problem, largest)
-    drift = jnp.abs(quick.U.T @ quick.U - jnp.eye(len(quick.cost), dtype=quick.U.dtype))
+    drift = jnp.abs(
+        long_dot(quick.U.T, quick.U) - jnp.eye(len(quick.cost), dtype=quick.U.dtype)
+    )
     accurate = drift.max() < eps(drift) ** 0.75
     return only_if(~accurate, lambda: _by_qr(problem, largest), quick)
 
@@ -142,9 +149,11 @@ def _by_qr(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
 
     # Rank is decided here, on columns of unit size, before the penalty plays a part.
     Q, R = sharded_qr(A)
-    left, singular, right = jnp.linalg.svd(R)
-    kept = singular > _noise_level(problem, singular[0], frame @ right.T)
-    kept = jnp.cumsum(~kept) == 0
+    left, singular, right = svd(R)
+    # Written so that NaN is kept, and shows, instead of passing for a rank of zero.
+    lost = singular <= _noise_level(problem, singular[0], frame @ right.T)
+    lost |= jnp.arange(len(lost)) >= problem.most_rank
+    kept = jnp.cumsum(lost) == 0
     singular, rank = jnp.where(kept, singular, 0), kept.sum(dtype=jnp.int32)
     if largest is None:
         ones = jnp.ones_like(singular)
@@ -157,7 +166,7 @@ def _by_qr(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
         largest = jnp.maximum(largest, divide(1, root.max() ** 2))
     data = singular[:, None] * right
     whitener = _whitener(data, jnp.sqrt(largest) * root)
-    turn, strength, back = jnp.linalg.svd(data @ whitener)
+    turn, strength, back = svd(data @ whitener)
     basis = whitener @ back.T
     cost = jnp.where(
         kept, ((root[:, None] * basis) ** 2).sum(axis=0), divide(1, largest)
@@ -200,6 +209,6 @@ def _whitener(
     """W such that WWᵀ is the pseudo-inverse of dataᵀdata + diag(root²)."""
     size = jnp.hypot(1, root)
     stacked = jnp.concatenate([data, jnp.diag(root)]) / size
-    _, singular, right = jnp.linalg.svd(jnp.linalg.qr(stacked, mode="r"))
-    kept = singular > _NOISE / 2 * eps(data) * singular[0]
-    return divide(right.T, jnp.where(kept, singular, 0)) / size[:, None]
+    _, singular, right = svd(jnp.linalg.qr(stacked, mode="r"))
+    lost = singular <= _NOISE / 2 * eps(data) * singular[0]
+    return divide(right.T, jnp.where(lost, 0, singular)) / size[:, None]

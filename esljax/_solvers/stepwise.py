@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._core.linalg import divide
+from .._core.linalg import divide, eps
 from .._core.tiling import only_if
 from .orthogonalize import MAX_SHRINKAGE, Factors, leading_inverse, orthogonalize
 
@@ -12,10 +12,14 @@ from .orthogonalize import MAX_SHRINKAGE, Factors, leading_inverse, orthogonaliz
 def forward(
     A: Float[Array, "m p"], y: Float[Array, "m"], noise: Float[Array, "p"], steps: int
 ) -> Factors:
-    """At each step, take the column that lowers the RSS most."""
+    """At each step, take the column that lowers the RSS most, or the first of a tie."""
 
     def gain(left: Array, lengths: Array, residual: Array) -> Array:
-        return divide(jnp.abs(residual @ left), lengths)
+        gains = divide(jnp.abs(residual @ left), lengths)
+        # The last two indicators of a factor tie exactly, and rounding must not choose.
+        rounding = 4 * eps(A) * (1 + divide(jnp.linalg.norm(residual), lengths))
+        slack = jnp.minimum(rounding, 0.01 * gains)
+        return jnp.where(gains + slack >= gains.max(), gains.max(), gains)
 
     return orthogonalize(A, y, noise, steps, gain)
 

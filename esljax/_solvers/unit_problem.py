@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from .._core.data import Data
 from .._core.linalg import eps, safe_sqrt
 from .._core.moments import Centered, Design, centered, column_scale, scaled_design
+from .._core.sums import long_dot
 from .._core.tiling import n_bytes, tile_size, tiled_vmap
 
 T = TypeVar("T")
@@ -94,6 +95,6 @@ def compress(
         R = jnp.vstack([R[:p], rest])
         return R[:, :p], R[:, p:].reshape(p + 1, *y.shape[1:])
     Q, R = jnp.linalg.qr(A)
-    inside = Q.T @ y
+    inside = long_dot(Q.T, y)
     outside = jnp.linalg.norm(y - Q @ inside, axis=0, keepdims=True)
     return jnp.pad(R, ((0, 1), (0, 0))), jnp.concatenate([inside, outside])

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from .._classification.class_moments import ClassMoments
 from .._classification.lda import LDAModel, discriminant, lda_settings
 from .._classification.pooled_covariance import PooledCovariance
-from .._core.arrays import as_array, as_matrix, cast, column_names, warn_if_collapsed
+from .._core.arrays import as_array, as_matrix, cast, column_names, warn_if_misaligned
 from .._core.data import (
     Data,
     Sample,
@@ -25,6 +25,7 @@ from .._core.data import (
 )
 from .._core.linalg import divide
 from .._core.model import with_schema
+from .._core.resolution import warn_if_collapsed
 from .._core.run import run
 from .._core.settings import design_options, nonnegative, penalty_factors, size
 from .._core.sharding import spans_processes
@@ -105,6 +106,7 @@ class Moments(Result):
         dtype, labels = self.totals.scale.dtype, self.schema.labels
         names = self.schema.feature_names or column_names(X)
         rows = as_matrix("X", X, names)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         if rows.shape[1] != self.totals.n_features:
             raise ValueError(
                 f"X has shape {rows.shape}, but these moments have "
@@ -307,5 +309,9 @@ def _fit_lda(
     )
     matrix = divide(totals.products.value, moments.degrees_of_freedom)
     return discriminant(
-        PooledCovariance(moments, matrix), shrinkage, priors, n_components
+        PooledCovariance(moments, matrix),
+        shrinkage,
+        priors,
+        n_components,
+        has_rows=False,
     )

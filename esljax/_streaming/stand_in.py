@@ -16,9 +16,9 @@ from .._core.linalg import (
     cholesky,
     divide,
     eps,
-    full_precision,
     rounding_level,
     safe_sqrt,
+    standard_arithmetic,
     unit_diagonal,
 )
 from .._core.linear import LinearRegressor
@@ -50,7 +50,7 @@ def compiled(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def precise(*args: Any, **options: Any) -> Any:
-        with full_precision():
+        with standard_arithmetic():
             return partitioned(functools.partial(function, **options), *args)
 
     return jax.jit(precise, **static)

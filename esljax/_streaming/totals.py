@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from .._classification.class_moments import ClassMoments
 from .._core.data import Data, mask_rows
 from .._core.linalg import divide
+from .._core.sums import long_dot
 from .._core.tiling import select
 from .._solvers.gaussians import rounded_sum
 
@@ -75,7 +76,7 @@ class Totals(eqx.Module):
         def sums(rows: Array, codes: Array, weight: Array) -> Array:
             members = codes[:, None] == jnp.arange(K)
             left = jnp.hstack([rows[:, :p], members]) * weight[:, None]
-            return jnp.vstack([left.T @ rows, weight @ rows**2])
+            return jnp.vstack([long_dot(left.T, rows), long_dot(weight, rows**2)])
 
         products, left_over, (squares,) = jnp.split(moments.sum(sums), [p, p + K])
         # The first pass leaves each mean off by the drift of a long sum.

@@ -11,7 +11,14 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from .._core.arrays import Names, as_matrix, as_numbers, column_names
+from .._assessment.losses import is_classifier, is_density
+from .._core.arrays import (
+    Names,
+    as_matrix,
+    as_numbers,
+    column_names,
+    warn_if_misaligned,
+)
 from .._core.data import classification_sample, regression_sample, unlabelled_sample
 from .._core.path import Path
 from .._core.settings import size
@@ -54,7 +61,8 @@ def require_model(model: Any, *, classifier: bool) -> None:
     """Raise unless `model` is one classifier, or one regression. It may be the user's."""
     if isinstance(model, Path):
         raise ValueError("This is a path. Draw one of its models, such as path[-1].")
-    if not hasattr(model, "predict") or hasattr(model, "classes") != classifier:
+    predicts = hasattr(model, "predict") and not is_density(model)
+    if not predicts or is_classifier(model) != classifier:
         wanted = "classifier" if classifier else "regression"
         raise ValueError(f"Expected a fitted {wanted}, not a {type(model).__name__}.")
     if isinstance(model, Result):
@@ -121,6 +129,7 @@ class Rows:
     def of(cls, model: Any, X: Any, y: Any, sample_weight: Any) -> "Rows":
         fitted_names = getattr(model, "feature_names", None)
         names = fitted_names or column_names(X)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         X = as_matrix("X", X, fitted_names)
         if y is None:
             sample = unlabelled_sample(X, sample_weight)

@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Float, Shaped
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .._core.arrays import as_array, require, warn_if_misaligned
 from .._core.data import Schema, unlabelled_sample
-from .._core.labels import Labels
+from .._core.labels import Labels, missing, refuse_response
 from .._core.model import with_schema
 from .._core.status import Status, check
 
@@ -48,20 +51,24 @@ class Estimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit, and keep the esljax model as `model_`. Weights count repeats."""
+        return self._fit(X, y, sample_weight)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, **extra: Any) -> Self:
         self.__dict__.pop("model_", None)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, **extra)
         X, y = validate_data(
             self,
-            X,
-            y,
+            _complete("X", X),
+            _complete("y", y),
             dtype=_DTYPES,
             ensure_min_samples=2,
             multi_output=self.__sklearn_tags__().target_tags.multi_output,
         )
         # Nothing here is traced, so float64 can be on for just this thread and call.
         with jax.enable_x64(True):
-            weight = _weights(X, sample_weight)
             labels, length = self._labels(y), padded_length(*X.shape)
-            options = self._options(X, y, length)
+            weight = self._repeats(_weights(X, sample_weight), y)
+            options = self._options(X, y, length, **extra)
             model = self._solve(
                 pad(X, length), pad(y, length), pad(weight, length, 0), options
             )
@@ -79,6 +86,9 @@ class Estimator(BaseEstimator):
 
     def _labels(self, y: np.ndarray) -> Labels | None:
         return None
+
+    def _repeats(self, weight: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return weight
 
     def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
         """The keywords of the fit, for these rows padded to `length`."""
@@ -99,7 +109,7 @@ class Estimator(BaseEstimator):
 
     def _query(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=_DTYPES, reset=False)
+        X = validate_data(self, _complete("X", X), dtype=_DTYPES, reset=False)
         rows = pad(X, padded_length(len(X), X.shape[1], _FREE_QUERIES))
         with jax.enable_x64(True):
             output = getattr(self.model_, method)(rows)
@@ -110,9 +120,26 @@ class Estimator(BaseEstimator):
         return self._query("predict", X)
 
 
+def _complete(name: str, values: Any) -> Any:
+    """Refuse masks and NaT, which scikit-learn's own checks would read as numbers."""
+    if values is None or issparse(values):
+        return values
+    table = nw.from_native(values, pass_through=True, eager_only=True)
+    if isinstance(table, nw.DataFrame) and not any(
+        dtype.is_temporal() for dtype in table.schema.dtypes()
+    ):
+        return values
+    entries = np.asarray(as_array(name, values))
+    if entries.dtype.kind in "OmM":
+        require(name, entries, ~missing(entries), "free of masks, NaN and NaT")
+    return values
+
+
 def _weights(X: np.ndarray, sample_weight: Any) -> Float[np.ndarray, "n"]:
     if sample_weight is None:
         return np.ones(len(X), X.dtype)
+    if np.asarray(_complete("sample_weight", sample_weight)).ndim == 0:
+        sample_weight = np.full(len(X), sample_weight)
     given = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
     return np.asarray(unlabelled_sample(X, given).weight)
 
@@ -134,9 +161,24 @@ class Regressor(RegressorMixin, Estimator):
 class Classifier(ClassifierMixin, Estimator):
     """A classifier with a score for each class."""
 
+    # Whether the fit may need n to count rows: for a divisor, a bandwidth or a window.
+    _counts_rows: ClassVar[bool] = False
+
+    def _repeats(self, weight: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Boosting passes weights that sum to one, which would be a single row."""
+        if not (
+            self._counts_rows and np.isclose(weight.sum(), 1) and weight.min() >= 0
+        ):
+            return weight
+        totals = np.bincount(np.searchsorted(self.classes_, y), weight)
+        # A class that boosting has all but dropped must still count for a variance.
+        scale = max(np.count_nonzero(weight), 2 / totals[totals > 0].min())
+        return (weight * scale).astype(weight.dtype)
+
     def _labels(self, y: np.ndarray) -> Labels:
         check_classification_targets(y)
         self.classes_ = np.unique(y)
+        refuse_response(self.classes_, len(y))
         return Labels.of(self.classes_)
 
     def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:

@@ -75,6 +75,7 @@ class LDA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ProbabilisticClassi
     priors: Any = None
 
     _function = lda
+    _counts_rows = True
     _reported = (*LINEAR, "means", "priors", "explained_variance_ratio")
 
     @property
@@ -98,6 +99,7 @@ class QDA(ProbabilisticClassifier):
     priors: Any = None
 
     _function = qda
+    _counts_rows = True
     _reported = ("means", "priors")
 
 
@@ -110,6 +112,7 @@ class RDA(ProbabilisticClassifier):
     priors: Any = None
 
     _function = rda
+    _counts_rows = True
     _reported = ("means", "priors")
 
 
@@ -122,6 +125,7 @@ class NaiveBayes(ProbabilisticClassifier):
     variance_floor: float = 1e-9
 
     _function = naive_bayes
+    _counts_rows = True
     _reported = ("means", "priors")
 
 
@@ -157,6 +161,7 @@ class KernelDensityClassifier(ProbabilisticClassifier):
     priors: Any = None
 
     _function = kernel_density_classifier
+    _counts_rows = True
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -189,6 +194,7 @@ class KNNClassifier(ProbabilisticClassifier):
     metric: str = "euclidean"
 
     _function = knn_classifier
+    _counts_rows = True
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -203,3 +209,4 @@ class LocalLogistic(Windowed, ProbabilisticClassifier):
     tol: float | None = None
 
     _function = local_logistic
+    _counts_rows = True

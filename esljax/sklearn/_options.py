@@ -1,6 +1,6 @@
 """Mixins for the parameters that scikit-learn spells differently from the fits."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import is_classifier
@@ -14,10 +14,20 @@ _LOESS_SPAN = 0.75
 class CrossValidated(Estimator):
     """`cv` is whatever scikit-learn takes for it, and becomes a fold id for each row."""
 
-    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Fit, and keep the esljax model as `model_`. `groups` goes to the splitter."""
+        return self._fit(X, y, sample_weight, groups=groups)
+
+    def _options(
+        self, X: np.ndarray, y: np.ndarray, length: int, groups: Any = None
+    ) -> dict[str, Any]:
         options = super()._options(X, y, length)
+        if groups is not None and not hasattr(options["cv"], "split"):
+            raise ValueError("groups needs cv to be a splitter, such as GroupKFold().")
         if (cv := options.pop("cv")) is not None:
-            splits = check_cv(cv, y, classifier=is_classifier(self)).split(X, y)
+            splits = check_cv(cv, y, classifier=is_classifier(self)).split(X, y, groups)
             ids = _fold_ids(splits, len(X))
             # The padding is dealt evenly, since the fullest fold sets the work of each.
             options["folds"] = np.append(

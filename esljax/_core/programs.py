@@ -1,0 +1,52 @@
+"""What can be read from a traced program, through any wrapper that a user puts around a fit."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Jaxpr, JaxprEqn
+from jaxtyping import Array
+
+_SELF_TUNED = "esljax.self_tuned"
+
+
+def _greatest(measure: Callable[[JaxprEqn], int]) -> Callable[[Jaxpr], int]:
+    """A function that gives the greatest `measure` of any equation, nested ones included."""
+    known: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
+
+    def greatest(jaxpr: Jaxpr) -> int:
+        if jaxpr not in known:
+            inner = _inner_programs(
+                tuple(v for e in jaxpr.eqns for v in e.params.values())
+            )
+            known[jaxpr] = max([0, *map(measure, jaxpr.eqns), *map(greatest, inner)])
+        return known[jaxpr]
+
+    return greatest
+
+
+def _inner_programs(parameter: Any) -> Iterator[Jaxpr]:
+    if isinstance(parameter, tuple):
+        for part in parameter:
+            yield from _inner_programs(part)
+    elif isinstance(inner := getattr(parameter, "jaxpr", parameter), Jaxpr):
+        yield inner
+
+
+@_greatest
+def largest_array(equation: JaxprEqn) -> int:
+    """The bytes in the largest array that a program makes."""
+    arrays: list[Any] = [variable.aval for variable in equation.outvars]
+    return max([0, *(a.size * a.dtype.itemsize for a in arrays if hasattr(a, "dtype"))])
+
+
+def self_tuned(value: Array) -> Array:
+    """`value`, marked as coming from GCV or leave-one-out error, for resampling to see."""
+    return checkpoint_name(value, _SELF_TUNED)
+
+
+@_greatest
+def is_self_tuned(equation: JaxprEqn) -> int:
+    """Whether a program holds a value marked by `self_tuned`."""
+    return equation.params.get("name") == _SELF_TUNED
