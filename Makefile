@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 # adelie needs an older NumPy than JAX does.
 ADELIE = .venv-adelie
 
-.PHONY: demo test test-all lint docs bench bench-memory
+.PHONY: demo test test-all campaign lint docs bench bench-memory
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
+
+campaign: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m campaign $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -26,9 +26,9 @@ def own_ridge(X, y, *, alpha=1.0, sample_weight=None):
     w = jnp.ones(len(X), X.dtype) if sample_weight is None else sample_weight
     X, y = jnp.where(w[:, None] > 0, X, 0), jnp.where(w > 0, y, 0)
     center, level = w @ X / w.sum(), w @ y / w.sum()
-    Z = X - center
-    gram = (Z.T * w) @ Z + alpha * jnp.eye(X.shape[1], dtype=X.dtype)
-    coef = jnp.linalg.solve(gram, (Z.T * w) @ (y - level))
+    Z = X - center[None]
+    gram = (Z.T * w[None]) @ Z + alpha * jnp.eye(X.shape[1], dtype=X.dtype)
+    coef = jnp.linalg.solve(gram, (Z.T * w[None]) @ (y - level))
     status = jnp.where((X[:, 0] > 0).any(), 0, esl.Status.SINGULAR.value)
     return Line(coef, level - center @ coef, status.astype(jnp.int32))
 

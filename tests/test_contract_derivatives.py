@@ -148,7 +148,7 @@ def test_failed_member_adds_nothing_to_a_gradient(row):
             assert_array_equal(gradient, 0, err_msg=f"{member}: {name}")
 
 
-def test_program_has_full_precision_and_no_callbacks(row):
+def test_program_has_standard_arithmetic_and_no_callbacks(row):
     text = derivatives(row)["program"]
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []

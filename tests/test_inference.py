@@ -277,7 +277,7 @@ def test_derivative_matches_finite_differences():
     close(jax.jit(jax.grad(moved))(0.0), (moved(1e-6) - moved(-1e-6)) / 2e-6, 1e-6)
 
 
-def test_diagnostics_form_no_hat_matrix_and_keep_full_precision():
+def test_diagnostics_form_no_hat_matrix_and_keep_standard_arithmetic():
     X, y = np.ones((5000, 3)), np.ones(5000)
 
     def rows(X, y):

@@ -42,6 +42,8 @@ def test_mixture_matches_scikit_learn_and_samples_from_itself(covariance):
     assert_allclose(
         model.responsibilities(X), peer.predict_proba(X)[:, order], atol=1e-5
     )
+    assert_allclose(model.predict_proba(X), peer.predict_proba(X)[:, order], atol=1e-5)
+    assert (order[model.predict(X)] == peer.predict(X)).all()
     assert_allclose([model.bic, model.aic], [peer.bic(X), peer.aic(X)])
 
     # At a maximum the mixture has the mean and the variances of the data.

@@ -180,3 +180,18 @@ def test_estimator_checks(name):
     with jax.enable_x64(True):
         model = type(estimator)._function(rows, target, **options)
         assert_allclose(found, getattr(model, method)(rows), rtol=1e-6, atol=1e-7)
+
+
+def test_groups_reach_the_splitter():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(60, 3)), rng.normal(size=60)
+    alphas, groups = [0.1, 10.0], np.arange(60) // 5
+    split = {"groups": groups, "cv": model_selection.GroupKFold(3)}
+    tuned = adapter.RidgeCV(alphas=alphas, cv=split["cv"]).fit(X, y, groups=groups)
+    held_out = [
+        model_selection.cross_val_predict(linear_model.Ridge(alpha), X, y, **split)
+        for alpha in alphas
+    ]
+    assert_allclose(tuned.mean_loss_, ((held_out - y) ** 2).mean(axis=1))
+    with pytest.raises(ValueError, match="splitter"):
+        adapter.RidgeCV(cv=3).fit(X, y, groups=groups)

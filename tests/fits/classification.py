@@ -3,6 +3,7 @@ import warnings
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import esljax as esl
@@ -34,7 +35,7 @@ def three_passes(X, y, **arguments):
 
 @jax.jit
 def forgive(status):
-    return status * (status != esl.Status.NOT_SEPARABLE.value)
+    return jnp.where(status == esl.Status.NOT_SEPARABLE.value, 0, status)
 
 
 def mixture(fit, **options):

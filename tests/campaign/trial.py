@@ -1,0 +1,132 @@
+"""One fit on one problem: right, flagged or wrong."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import esljax as esl
+
+from . import problems
+from .answers import NoAnswer
+
+# Errors are relative to the largest entry of an output, and to a derivative's usual size.
+VALUE_TOLERANCE, GRADIENT_TOLERANCE = 5e-3, 5e-2
+# A derivative this small beside its output counts as zero.
+_FLAT = 2e-3
+_STEP = 1e-6
+# A derivative jumps where a support changes. Float32 may see either side from this near.
+_NEAR_KINK = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """`fit(problem)` gives a status and a list of outputs, and `answer(problem)` the same list."""
+
+    name: str
+    fit: Callable
+    answer: Callable
+    outcome: Callable
+    shapes: tuple
+    setting: Callable | None = None
+    n_outputs: int = 1
+
+
+class Trial(NamedTuple):
+    """An ordinary problem has an answer, and no correlation above 0.99."""
+
+    verdict: str
+    ordinary: bool
+    value_error: float
+    gradient_error: float
+    description: str
+
+
+@functools.cache
+def _program(entry):
+    def run(moving, fixed, cotangents):
+        def outputs(moving):
+            status, values = entry.fit(problems.Problem("", "", **moving, **fixed))
+            return values, status
+
+        values, pull_back, status = jax.vjp(outputs, moving, has_aux=True)
+        parts = zip(values, cotangents, strict=True)
+        weights = [scale * _pattern(value.shape) for value, scale in parts]
+        return status, values, pull_back(weights)[0]
+
+    return jax.jit(run)
+
+
+def _pattern(shape):
+    return np.random.default_rng(0).choice(np.float32([-1, 1]), shape)
+
+
+def _fitted(entry, problem, sizes):
+    fields = {k: v for k, v in vars(problem).items() if not isinstance(v, str)}
+    fixed = {k: fields.pop(k) for k in ["queries"] + ["y"] * (problem.y.dtype != float)}
+    return jax.device_get(_program(entry)(fields, fixed, 1 / np.float32(sizes)))
+
+
+def _gradient_error(entry, problem, direction, gradient, sizes):
+    ours = sum(np.vdot(gradient[name], change) for name, change in direction.items())
+
+    def error(middle):
+        ahead, behind = (
+            entry.answer(problems.moved(problem, direction, middle + step))
+            for step in (_STEP, -_STEP)
+        )
+        slopes = np.concatenate(
+            [
+                np.ravel((a - b) / (2 * _STEP * size) * _pattern(np.shape(a)))
+                for a, b, size in zip(ahead, behind, sizes, strict=True)
+            ]
+        )
+        usual = max(np.linalg.norm(slopes), abs(slopes.sum()))
+        return abs(ours - slopes.sum()) / (usual + _FLAT * len(slopes) ** 0.5)
+
+    if (here := error(0)) <= GRADIENT_TOLERANCE:
+        return here
+    return min(here, error(_NEAR_KINK), error(-_NEAR_KINK))
+
+
+def draw(entry, seed):
+    shape = entry.shapes[seed // 40 % len(entry.shapes)]
+    problem = problems.draw(seed, shape, entry.outcome)
+    rng = np.random.default_rng([seed, zlib.crc32(entry.name.encode())])
+    if entry.setting is not None:
+        setting = problems.rounded(entry.setting(rng, problem))
+        problem = dataclasses.replace(problem, setting=setting)
+    return problem, rng
+
+
+def judge(entry, seed):
+    problem, rng = draw(entry, seed)
+    try:
+        expected = entry.answer(problem)
+    except NoAnswer:
+        expected = None
+    sizes = np.ones(entry.n_outputs)
+    if expected is not None:
+        sizes = np.array([np.abs(values).max() or 1 for values in expected])
+    status, values, gradient = _fitted(entry, problem, sizes)
+    ordinary = expected is not None and problem.design != "correlated 0.999"
+    description = (
+        f"seed {seed}, {problem.X.shape}, {problem.design}, {problem.weighting} "
+        f"weights, {esl.Status(int(status)).name}"
+    )
+    if status or expected is None:
+        verdict = "flagged" if status else "wrong"
+        return Trial(verdict, ordinary, np.nan, np.nan, description)
+    parts = zip(values, expected, sizes, strict=True)
+    value_error = np.max([np.abs(a - b).max() / size for a, b, size in parts])
+    directions = problems.directions(problem, rng)[: 1 + (entry.setting is not None)]
+    gradient_error = np.max(
+        [_gradient_error(entry, problem, d, gradient, sizes) for d in directions]
+    )
+    right = value_error <= VALUE_TOLERANCE and gradient_error <= GRADIENT_TOLERANCE
+    verdict = "right" if right else "wrong"
+    return Trial(verdict, ordinary, value_error, gradient_error, description)

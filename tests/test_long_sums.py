@@ -1,0 +1,82 @@
+"""Float32 sums over millions of rows. Added in turn, their terms drift by several per cent."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from battery import by_row, fit, inputs, queries
+from fits import all_rows
+from numpy.testing import assert_allclose
+from programs import equations
+from scipy import special
+
+import esljax as esl
+
+MANY = 20_000_003
+# So many equal terms lose about 1e-4 of their sum.
+LONGEST = 2**15
+
+
+def longest_sum(function, *args):
+    """The most terms that a matmul or a scatter adds in turn. Nothing is computed."""
+    lengths = [0]
+    for equation in equations(jax.make_jaxpr(function)(*args).jaxpr):
+        name, operands = equation.primitive.name, [v.aval for v in equation.invars]
+        if name == "dot_general":
+            (axes, _), _ = equation.params["dimension_numbers"]
+            lengths.append(np.prod([operands[0].shape[axis] for axis in axes]))
+        elif name == "scatter-add" and operands[0].dtype == np.float32:
+            lengths.append(operands[2].size // operands[0].size)
+    return max(lengths)
+
+
+@pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
+def test_no_fit_adds_many_terms_in_turn(row, x32):
+    def many(values):
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+        return jax.ShapeDtypeStruct((MANY, *values.shape[1:]), dtype)
+
+    def output(varying, fixed):
+        return row.output(fit(row, varying | fixed), queries(row))
+
+    assert longest_sum(output, *(by_row(part, many) for part in inputs(row))) <= LONGEST
+
+
+KEY = jax.random.key(0)
+OTHERS = {
+    "summary": lambda X, y: esl.summary(esl.ols(X, y), X, y, covariance="HC3"),
+    "logistic summary": lambda X, y: esl.summary(esl.logistic(X, y > 0), X, y > 0),
+    "moments": esl.Moments.of,
+    "standardize": lambda X, _: esl.standardize(X),
+    "criteria": partial(esl.information_criteria, esl.ols, df=3),
+    "bootstrap": partial(
+        esl.bootstrap, esl.ols, key=KEY, n_resamples=2, out_of_bag=True
+    ),
+    "stack": partial(esl.stack, [esl.ols], folds=2),
+    "likelihood": lambda _, y: esl.maximum_likelihood(
+        lambda m, v: -((m - v) ** 2), 0.0, y
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_nor_does_inference_or_assessment(name, x32):
+    X, y = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(MANY, 3), (MANY,)])
+    assert longest_sum(OTHERS[name], X, y) <= LONGEST
+
+
+@pytest.mark.quick
+def test_moments_of_millions_of_rows(x32):
+    rng, n = np.random.default_rng(0), 4_000_037
+    x, y = (rng.random(n) < 0.3).astype("float32"), rng.random(n) < 0.1
+    exact = x.astype(float)
+    variances = [exact[y == k].var() for k in (0, 1)]
+    assert_allclose(esl.naive_bayes(x, y).variances.ravel(), variances, rtol=1e-4)
+    one = esl.standardize(x).transform([1.0])
+    assert_allclose(one, (1 - exact.mean()) / exact.std(), rtol=1e-4)
+    table = esl.summary(esl.logistic(x, y), x, y)
+    counts = np.bincount(2 * (x > 0) + y)
+    assert_allclose(table.std_error[1], np.sqrt((1 / counts).sum()), rtol=1e-3)
+    null = 2 * n * special.entr([y.mean(), 1 - y.mean()]).sum()
+    assert_allclose(table.null_deviance, null, rtol=1e-4)

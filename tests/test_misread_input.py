@@ -1,0 +1,254 @@
+"""Input that could be misread in silence gets the meaning intended, a warning or an error."""
+
+import copy
+import pickle
+from functools import partial
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from own_fits import class_shares, own_ridge, record, regression
+
+import esljax as esl
+
+X, Y = regression()
+KEY = jax.random.key(0)
+LEVELS = ["low", "mid", "high"]
+LABELS = np.array(LEVELS)[np.arange(40) % 3]
+MONTHS = ["Jan", "Feb", "Mar", "Apr"]
+PERIODS = np.arange(40) // 10
+ARROW_MONTHS = pa.DictionaryArray.from_arrays(PERIODS, MONTHS, ordered=True)
+
+pytestmark = pytest.mark.quick
+
+
+@pytest.mark.parametrize(
+    "folds",
+    [
+        pd.Categorical.from_codes(PERIODS, MONTHS, ordered=True),
+        pd.Series(
+            pd.Categorical.from_codes(PERIODS + 1, ["Dec", *MONTHS], ordered=True)
+        ),
+        pl.Series(np.array(MONTHS)[PERIODS], dtype=pl.Enum(MONTHS)),
+        pa.chunked_array([ARROW_MONTHS]),
+        pd.Series(pd.arrays.ArrowExtensionArray(ARROW_MONTHS)),
+    ],
+    ids=["categorical", "pandas", "polars", "arrow", "pandas-arrow"],
+)
+def test_forward_folds_follow_the_order_of_the_categories(folds):
+    cv = esl.cross_validate(own_ridge, X, Y, folds, forward=True)
+    assert_array_equal(cv.fold_ids, PERIODS - 1)
+
+
+def test_forward_folds_warn_of_text_that_sorts_against_the_rows():
+    with pytest.warns(esl.FitWarning, match="alphabetical"):
+        esl.cross_validate(own_ridge, X, Y, np.array(MONTHS)[PERIODS], forward=True)
+    quarters = np.array(["Q1", "Q2", "Q3", "Q4"])[PERIODS[::-1]]
+    cv = esl.cross_validate(own_ridge, X, Y, quarters, forward=True)
+    assert_array_equal(cv.fold_ids, PERIODS[::-1] - 1)
+
+
+def reversed_index(values):
+    return pd.Series(values, index=np.arange(40)[::-1])
+
+
+FRAME, REVERSED = pd.DataFrame(X), reversed_index(Y)
+MISALIGNED = {
+    "y": lambda: esl.ols(FRAME, REVERSED),
+    "labels": lambda: esl.lda(FRAME, reversed_index(LABELS)),
+    "weights": lambda: esl.ols(
+        X, pd.Series(Y), sample_weight=reversed_index(np.ones(40))
+    ),
+    "summary": lambda: esl.summary(esl.ols(X, Y), FRAME, REVERSED),
+    "pipeline": lambda: esl.pipeline(esl.standardize, esl.ols)(FRAME, REVERSED),
+    "refits": lambda: esl.cross_validate(own_ridge, FRAME, REVERSED, 4),
+    "folds": lambda: esl.cross_validate(own_ridge, FRAME, Y, reversed_index(PERIODS)),
+    "groups": lambda: esl.cross_validate(
+        own_ridge, FRAME, Y, 4, groups=reversed_index(PERIODS)
+    ),
+    "stream": lambda: esl.Moments.empty(3).update(FRAME, REVERSED),
+    "adapter": lambda: esl.sklearn.OLS().fit(FRAME, REVERSED),
+    "likelihood": lambda: esl.maximum_likelihood(
+        lambda mean, row: -((row[0] - mean) ** 2), 0.0, (pd.Series(Y), REVERSED)
+    ),
+}
+
+
+@pytest.mark.parametrize("route", MISALIGNED)
+def test_indexes_that_disagree_warn(route):
+    with pytest.warns(esl.FitWarning, match="index"):
+        MISALIGNED[route]()
+
+
+def test_rows_go_by_position_and_a_shared_index_is_quiet():
+    expected = np.linalg.lstsq(X - X.mean(axis=0), Y)[0]
+    with pytest.warns(esl.FitWarning, match="index"):
+        assert_allclose(esl.ols(FRAME, REVERSED).coef, expected)
+    assert_allclose(esl.ols(FRAME.set_index(REVERSED.index), REVERSED).coef, expected)
+
+
+def test_priors_follow_the_sorted_classes_and_say_so():
+    priors, ordered = [0.7, 0.2, 0.1], pd.Series(pd.Categorical(LABELS, LEVELS, True))
+    for fit in (
+        partial(esl.lda, X, LABELS, classes=LEVELS),
+        partial(esl.lda, X, ordered),
+        esl.Moments.of(X, LABELS, classes=LEVELS).lda,
+    ):
+        with pytest.warns(esl.FitWarning, match="sorted"):
+            assert_allclose(fit(priors=priors).priors, priors)
+        by_name = dict(zip(LEVELS, priors, strict=True))
+        assert_allclose(fit(priors=by_name).priors, [0.1, 0.7, 0.2])
+        assert_allclose(fit(priors=[1, 1, 1]).priors, 1 / 3)
+    assert esl.lda(X, LABELS, classes=sorted(LEVELS), priors=priors).ok
+
+
+def test_an_integer_is_a_position_if_it_can_be_and_a_name_otherwise():
+    def statistic(names, drop):
+        return esl.f_test(pd.DataFrame(X, columns=names), Y, drop=drop).statistic
+
+    def rss(columns):
+        return np.linalg.lstsq(np.column_stack([X[:, columns], np.ones(40)]), Y)[1][0]
+
+    expected = (rss([0, 1]) / rss([0, 1, 2]) - 1) * 36
+    with pytest.warns(esl.FitWarning, match="position"):
+        assert_allclose(statistic([1, 2, 3], [2]), expected)
+    assert_allclose(statistic([1, 2, 3], [3]), expected)
+    assert_allclose(statistic([2019, 2020, 2021], [2021]), expected)
+    assert_allclose(statistic([0, 1, 2], [2]), expected)
+
+
+MASKED_Y = np.ma.masked_array(Y, np.arange(40) == 7)
+MASKED_X = np.ma.masked_array(X, np.arange(120) == 22)
+WITH_NAT = [*Y[:7], np.timedelta64("NaT", "s"), *Y[8:]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "y"),
+    [
+        (list(MASKED_X), Y),
+        (X, list(MASKED_Y)),
+        (X, WITH_NAT),
+        (X, np.array(WITH_NAT, object)),
+    ],
+    ids=["masked rows", "masked entries", "NaT in a list", "NaT among objects"],
+)
+def test_masks_and_nat_are_missing_values(rows, y):
+    with pytest.raises(ValueError, match=r"\[7.*NaN"):
+        esl.ols(rows, y)
+    kept = np.arange(40) != 7
+    expected = np.linalg.lstsq(X[kept] - X[kept].mean(axis=0), Y[kept])[0]
+    assert_allclose(esl.ols(rows, y, sample_weight=kept).coef, expected)
+
+
+def test_a_masked_label_in_a_list_is_no_class():
+    with pytest.raises(ValueError, match=r"y\[7\]"):
+        esl.lda(X, list(np.ma.masked_array(LABELS, MASKED_Y.mask)))
+
+
+def test_the_adapter_refuses_masks_and_nat():
+    days = np.arange(40).astype("datetime64[D]")
+    days[7] = np.datetime64("NaT", "D")
+    estimator = esl.sklearn.OLS()
+    for arguments in [
+        (MASKED_X, Y),
+        (list(MASKED_X), Y),
+        (X, MASKED_Y),
+        (X, Y, abs(MASKED_Y)),
+        (days[:, None], Y),
+        (pd.DataFrame({"day": days}), Y),
+        (X, days - days[0]),
+    ]:
+        with pytest.raises(ValueError, match=r"masks, NaN and NaT.*\[7"):
+            estimator.fit(*arguments)
+    with pytest.raises(ValueError, match="masks"):
+        estimator.fit(X, Y).predict(MASKED_X)
+
+
+def test_batched_fails_the_member_with_a_mask():
+    models = esl.batched(esl.ols, (None, 0))(X, np.ma.stack([Y, MASKED_Y]))
+    assert_array_equal(models.status, [esl.Status.OK, esl.Status.BAD_INPUT])
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+def test_batched_warns_of_a_member_that_float32_collapses(x32, dtype):
+    steps = np.arange(600, dtype=dtype)
+    times, live = np.stack([steps, 1_700_000_000 + steps]), np.tile(steps > 20, (2, 1))
+    with pytest.warns(esl.FitWarning, match="member 1 of argument 0.*x64"):
+        esl.batched(lambda t: t[0])(times)
+    with pytest.warns(esl.FitWarning, match="member 1 of argument 0.*x64"):
+        esl.batched(record)(times * live, sample_weight=live)
+    assert esl.batched(lambda t: t[0])(times * [[1], [0]] + 0.1).shape == (2,)
+
+
+def test_labels_that_are_nearly_all_distinct():
+    prices = np.random.default_rng(0).permutation(50_000)
+    with pytest.warns(esl.FitWarning, match="40 distinct values in 40 rows"):
+        esl.knn_classifier(X, prices[:40])
+    assert esl.knn_classifier(X, prices[:40], classes=prices[:40]).ok
+    for fit in (esl.lda, esl.logistic, esl.sklearn.LDA().fit):
+        with pytest.raises(ValueError, match="5,000 classes"):
+            fit(prices[:, None], prices)
+    with pytest.raises(ValueError, match="at most 10,000"):
+        esl.lda(prices, prices // 4)
+
+
+def test_unpickling_says_when_it_rounds_a_model():
+    model = esl.ols(X, Y)
+    stored = pickle.dumps(model)
+    for twin in (pickle.loads(stored), copy.deepcopy(model)):
+        assert_array_equal(twin.predict(X), model.predict(X), strict=True)
+    with jax.enable_x64(False), pytest.warns(esl.FitWarning, match="x64"):
+        assert pickle.loads(stored).coef.dtype == np.float32
+
+
+STAMPS = pd.date_range("2020-03-28", periods=3, tz="Europe/Paris")
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        np.array(["a", "b", "c"], np.dtypes.StringDType()),
+        np.array([1, 2, 300], ">i4"),
+        np.array([1, 2, 300], ">f8"),
+        np.array(["a", "b", "c"], ">U1"),
+        pd.Series(np.array([1, 2, 300], ">i4")),
+        pd.Series(STAMPS),
+        pd.Series(STAMPS.as_unit("ns")),
+        pl.Series(list(STAMPS)),
+        STAMPS,
+    ],
+    ids=lambda classes: f"{type(classes).__name__} of {classes.dtype}",
+)
+def test_unusual_labels_fit_predict_validate_and_save(classes, tmp_path):
+    codes = np.arange(40) % 3
+    if isinstance(classes, pd.Series):
+        y = pd.concat([classes] * 14, ignore_index=True)[:40]
+    else:
+        y = classes[codes]
+    rows = X + 100 * codes[:, None] * [1, 0, 0]
+    for declared in (None, classes, list(classes)):
+        model = esl.lda(rows, y, classes=declared)
+        assert list(model.predict(rows)) == list(y)
+    esl.save(tmp_path / "model.npz", model)
+    assert list(esl.load(tmp_path / "model.npz").classes) == list(classes)
+    assert esl.cross_validate(esl.lda, rows, y, 4).mean_loss == 0
+
+
+def test_big_endian_numbers():
+    expected = np.linalg.lstsq(X - X.mean(axis=0), Y)[0]
+    for rows in (X.astype(">f8"), pd.DataFrame(X.astype(">f8"))):
+        assert_allclose(esl.ols(rows, Y.astype(">f8")).coef, expected)
+    responses = Y[None].astype(">f8")
+    assert_allclose(esl.batched(esl.ols, (None, 0))(X, responses).coef[0], expected)
+
+
+def test_check_names_the_failure_of_a_users_model():
+    model = class_shares(X, PERIODS, classes=range(4), sample_weight=np.ones(40))
+    assert esl.check(model) is model
+    batch = type(model)(model.shares, np.array([0, esl.Status.SINGULAR, 3]), ())
+    with pytest.raises(ValueError, match="status 3 in member 2.*SINGULAR in member 1"):
+        esl.check(batch)
