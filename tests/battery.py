@@ -24,6 +24,8 @@ def inputs(row, seed=0):
         varying["y"] = np.column_stack([signal, X.sum(axis=1) + rng.normal(size=N)])
     elif row.task == "regression":
         varying["y"] = signal
+    elif row.task == "positive":
+        varying["y"] = np.exp(signal / 2)
     return varying, fixed
 
 

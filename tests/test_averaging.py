@@ -19,7 +19,7 @@ from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
 
 import esljax as esl
-from esljax._solvers.simplex import least_on_simplex
+from esljax._solvers.constrained.simplex import least_on_simplex
 
 X, y = regression()
 _, labels = classification()

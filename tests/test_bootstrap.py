@@ -177,7 +177,9 @@ def test_intervals_match_scipy_on_the_same_samples():
 @pytest.mark.parametrize(("loss", "power"), [(None, 2), ("absolute_error", 1)])
 def test_out_of_bag_errors_match_their_definitions(loss, power, monkeypatch):
     # Three blocks and a remainder, as for a large n.
-    monkeypatch.setattr("esljax._assessment.out_of_bag._BLOCK_ENTRIES", 40 * 400)
+    monkeypatch.setattr(
+        "esljax._assessment.resampling.out_of_bag._BLOCK_ENTRIES", 40 * 400
+    )
     boot = esl.bootstrap(
         own_ridge, X, y, KEY, B, lambda m: m.predict(X), out_of_bag=True, loss=loss
     )

@@ -14,9 +14,9 @@ from saved import FOLDER
 from saved.make import X, three, y
 
 import esljax as esl
-from esljax._core.data import Schema
-from esljax._core.labels import Labels
-from esljax._core.status import Result
+from esljax._contract.data import Schema
+from esljax._contract.labels import Labels
+from esljax._contract.status import Result
 
 pytestmark = pytest.mark.quick
 

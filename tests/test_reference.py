@@ -13,7 +13,7 @@ import esljax as esl
 pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
-EXTRAS = {"plot", "sklearn"}
+MODULES = {"extend", "families", "plot", "sklearn"}
 DOCUMENTED = [
     name
     for page in (ROOT / "docs/reference").glob("*.md")
@@ -21,19 +21,21 @@ DOCUMENTED = [
 ]
 
 
-@pytest.mark.parametrize("module", ["esljax", "esljax.plot", "esljax.sklearn"])
+@pytest.mark.parametrize(
+    "module", ["esljax", *(f"esljax.{name}" for name in sorted(MODULES))]
+)
 def test_public_names_are_those_of_the_reference(module):
     members = vars(pkgutil.resolve_name(module))
-    public = {name for name in members if not name.startswith("_")} - EXTRAS
+    public = {name for name in members if not name.startswith("_")} - MODULES
     places = (name.rpartition(".") for name in DOCUMENTED)
     assert public == {name for parent, _, name in places if parent == module}
     assert set(members.get("__all__", public)) == public
 
 
-def test_only_the_extras_are_public_modules():
+def test_only_these_modules_are_public():
     found = pkgutil.walk_packages(esl.__path__, "esljax.")
     public = {module.name for module in found if "._" not in module.name}
-    assert public == {f"esljax.{name}" for name in EXTRAS}
+    assert public == {f"esljax.{name}" for name in MODULES}
 
 
 def test_everything_in_the_reference_exists_and_has_a_docstring():

@@ -13,12 +13,12 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from saved import EXPECTED, FIELDS, FOLDER, layout, observe
+from saved import FOLDER, layout, observe, recorded
 from saved.make import CASES, X, y
 
 import esljax as esl
-from esljax._core.status import Result
-from esljax._edges.kinds import KINDS
+from esljax._contract.kinds import KINDS
+from esljax._contract.status import Result
 
 pytestmark = pytest.mark.quick
 
@@ -56,20 +56,20 @@ def test_every_class_that_users_get_has_a_kind():
 
 def test_no_kind_has_gone_or_changed_its_fields():
     now = {kind: layout(cls) for kind, cls in KINDS.items()}
-    assert now == json.loads(FIELDS.read_text()), "See docs/saving.md, on changes."
+    assert now == recorded("fields"), "See docs/saving.md, on changes."
 
 
 def test_every_kind_and_case_has_a_file():
     headers = "".join(members(name)["header.json"].decode() for name in FILES)
     assert [kind for kind in KINDS if f'"kind": "{kind}"' not in headers] == []
-    assert FILES == sorted(CASES) == sorted(json.loads(EXPECTED.read_text()))
+    assert FILES == sorted(CASES) == sorted(recorded("expected"))
     assert "esljax." not in headers
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_file_of_format_1_gives_what_it_gave(name, tmp_path):
     result = saved(name)
-    seen, expected = observe(result), json.loads(EXPECTED.read_text())[name]
+    seen, expected = observe(result), recorded("expected")[name]
     for key, value in expected.items():
         if isinstance(value, str):
             assert seen[key] == value

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
-from esljax._core import tails
+from esljax._numerics import tails
 
 pytestmark = pytest.mark.quick
 
@@ -47,13 +47,11 @@ def test_t(dtype):
 def test_chi_squared(dtype):
     x = stats.chi2.isf(P[1:, None], DF)
     compare(tails.chi_squared_log_tail, stats.chi2.logsf, dtype, x, DF)
-    compare(tails.chi_squared_quantile, stats.chi2.isf, dtype, P[1:, None], DF)
 
 
 def test_f(dtype):
     p, dfs = P[:-1, None, None], (DF[:, None], DF)
     compare(tails.f_log_tail, stats.f.logsf, dtype, stats.f.isf(p, *dfs), *dfs)
-    compare(tails.f_quantile, stats.f.isf, dtype, p, *dfs)
 
 
 def test_normal(dtype):

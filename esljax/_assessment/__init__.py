@@ -1,1 +1,1 @@
-"""Functions that take a fit or a model (ESL chapters 7 and 8)."""
+"""Functions that take any fit, and refit it under other weights (ESL chapters 7 and 8)."""

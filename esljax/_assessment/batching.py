@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import PyTree
 
-from .._core.batching import batched
-from .._core.sharding import replicated
-from .._core.status import is_traced
+from .._contract.batching import batched
+from .._contract.status import is_traced
+from .._numerics.sharding import replicated
 
 P = ParamSpec("P")
 T = TypeVar("T")

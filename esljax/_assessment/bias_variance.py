@@ -9,23 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._core.arrays import as_matrix, as_numbers, cast, column_names, working_dtype
-from .._core.batching import batched
-from .._core.linalg import divide, safe_sqrt, standard_arithmetic
-from .._core.model import fill
-from .._core.settings import bounded, random_key, size
-from .._core.status import Result, Status, flag, is_traced, report, worst
+from .._contract.arrays import as_matrix, as_numbers, cast, column_names, working_dtype
+from .._contract.batching import batched
+from .._contract.kinds import saved_as
+from .._contract.settings import bounded, random_key, size
+from .._contract.status import Result, Status, flag, is_traced, report, worst
+from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
 from .losses import is_classifier
-from .refits import (
-    Fit,
-    Refits,
-    keep,
-    mean_and_deviation,
-    unless_too_few,
-    warn_of_failures,
-)
+from .refits import Fit, Refits, mean_and_deviation, unless_too_few, warn_of_failures
 
 
+@saved_as("bias_variance_terms")
 class Terms(NamedTuple):
     """The expected squared `error`, and the three terms that add up to it."""
 
@@ -35,7 +29,7 @@ class Terms(NamedTuple):
     error: Array
 
 
-class BiasVariance(Result):
+class BiasVariance(Result, kind="bias_variance"):
     """The terms at each point, and their `average` over points, with Monte Carlo errors."""
 
     squared_bias: Float[Array, "..."]
@@ -47,14 +41,13 @@ class BiasVariance(Result):
     average_std_error: Terms
     simulation_status: Int[Array, "B"]
 
+    _remedies = {
+        Status.NOT_FINITE: "a prediction, or a simulated response at X_test, is not finite."
+    }
+
     @property
     def n_failed(self) -> Int[Array, ""]:
         return jnp.count_nonzero(self.simulation_status, axis=-1)
-
-    def _advice(self, status: Status) -> str:
-        if status == Status.NOT_FINITE:
-            return "a prediction, or a simulated response at X_test, is not finite."
-        return super()._advice(status)
 
 
 @standard_arithmetic()
@@ -141,7 +134,7 @@ def _decompose(
     ok, axis = statuses == Status.OK.value, 1 - new.ndim
     count = jnp.maximum(ok.sum(), 2).astype(predicted.dtype)
     new = new.reshape(len(new), *[1] * (predicted.ndim - new.ndim), *new.shape[1:])
-    predicted, new = keep(ok, predicted), keep(ok, new)
+    predicted, new = mask_rows(ok, predicted), mask_rows(ok, new)
 
     def squares(values: Array) -> Array:
         """Terms whose mean is the unbiased variance."""

@@ -8,21 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.arrays import as_matrix, warn_if_misaligned
-from .._core.data import weight_beyond
-from .._core.linalg import divide, standard_arithmetic
-from .._core.model import fill
-from .._core.path import Path
-from .._core.settings import Setting, nonnegative, positive
-from .._core.status import Result, Status, flag, report, worst
-from .._core.sums import long_dot
+from .._contract.arrays import as_matrix, warn_if_misaligned
+from .._contract.data import weight_beyond
+from .._contract.path import Path
+from .._contract.settings import Setting, nonnegative, positive
+from .._contract.status import Result, Status, flag, report, worst
+from .._numerics.floats import divide, fill, standard_arithmetic
+from .._numerics.sums import long_dot
 from .degrees_of_freedom import degrees_of_freedom
 from .diagonal import require_affordable
-from .losses import Scored, checked_sample, is_classifier, mean_loss
+from .losses import Scored, checked_sample, has_squared_loss, is_classifier, mean_loss
 from .refits import supervised
 
 
-class Criteria(Result):
+class Criteria(Result, kind="criteria"):
     """Smaller is better. The fields that need squared error are None for a classifier."""
 
     df: Float[Array, "..."]
@@ -68,6 +67,8 @@ def information_criteria(
     refits = supervised("information_criteria", function, X, y, sample_weight)
     model = refits.on_all_rows()
     classifier = is_classifier(model)
+    if not has_squared_loss(model):
+        raise ValueError("This family is not Gaussian. Take aic and bic from summary.")
     if df is None and (fitted or classifier):
         raise ValueError(
             "Pass df, with the intercept counted: it can be derived only from the "
@@ -75,7 +76,7 @@ def information_criteria(
         )
     if classifier and noise_variance is not None:
         raise ValueError("noise_variance applies only to a regression.")
-    rows = Scored.of(model, refits.X, refits.y, refits.weight)
+    rows = Scored.of(model, refits)
     if fitted:
         checked_sample(model, X, y, sample_weight)
     error = _training_error(model, rows)

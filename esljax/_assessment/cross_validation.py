@@ -1,7 +1,8 @@
 """K-fold cross-validation of any fit, with folds as weights (ESL 7.10)."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,26 +11,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from .._core.labels import NO_CLASS, Labels, as_labels, encode
-from .._core.linalg import standard_arithmetic
-from .._core.path import Path
-from .._core.settings import size, switch
-from .._core.status import Status, is_traced, worst
+from .._contract.folds import Layout, checked_folds, warn_of_absent_classes
+from .._contract.held_out import HeldOut, pool_folds
+from .._contract.labels import NO_CLASS, Labels, as_labels, encode
+from .._contract.path import Path
+from .._contract.status import Status, is_traced, worst
+from .._numerics.floats import mask_rows, standard_arithmetic, take_rows
 from .batching import Batching, takes_mesh
-from .folds import (
-    Folds,
-    HeldOut,
-    arranged,
-    checked_folds,
-    periods_in_order,
-    pool_folds,
-    warn_of_absent_classes,
-)
 from .losses import Loss, Scored, cleaned, labels_of, score, targets, weighted_mean
-from .refits import Fit, Refits, keep
+from .refits import Fit, Refits
 
 
-class CrossValidation(HeldOut):
+class CrossValidation(HeldOut, kind="cross_validation"):
     """Held-out losses. A failed fold has a NaN loss, and makes `mean_loss` NaN.
 
     For a path, the losses have a last axis, and the predictions a first axis, of steps.
@@ -84,6 +77,8 @@ def cross_validate(
     gap: int = 0,
     method: str = "predict",
     sample_weight: Any = None,
+    offset: Any = None,
+    per_row: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
@@ -104,6 +99,9 @@ def cross_validate(
     class codes as `y` if the labels are text, or if `method` is not "predict". With
     `y=None` the fit must be a density, and the loss is minus its `log_density`.
 
+    `offset`, and any other arrays in `per_row`, have an entry for each row. The fit gets them
+    by name, and `predict` gets those of the rows that it is asked about.
+
     `mean_loss` weights each fold by its rows, and is differentiable in the data and in
     whatever `fit` closes over. `batch_size`, `mesh` and `progress` are as in `batched`.
 
@@ -112,69 +110,40 @@ def cross_validate(
     >>> cv.fold_loss.shape, cv.predictions.shape
     ((5,), (100,))
     """
-    refits = Refits.of(fit, X, y, sample_weight)
+    refits = Refits.of(fit, X, y, sample_weight, offset, per_row)
     split = Split.of(refits, folds, key, n_folds, stratify, groups, forward, gap)
     batching = Batching(batch_size, mesh, progress)
     return refits.reported(split.validate(refits, loss, method, batching))
-
-
-class _Layout(NamedTuple):
-    """Each row's fold, and each fold's rows, padded with the index n.
-
-    A fold that runs forward trains on the rows whose `place` is before its `start`.
-    """
-
-    ids: Int[Array, "n"]
-    rows: Int[Array, "K m"]
-    place: Int[Array, "n"]
-    start: Int[Array, "K"]
-    status: Int[Array, ""]
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
     """The folds of one data set, on which any number of fits can be compared."""
 
-    layout: _Layout
-    forward: bool
+    layout: Layout
     # A search validates many fits, and should warn of each set of classes once.
     checked: set[Labels] = dataclasses.field(default_factory=set)
 
     @classmethod
-    def of(
-        cls,
-        refits: Refits,
-        folds: Any,
-        key: Any = None,
-        n_folds: int | None = None,
-        stratify: Any = False,
-        groups: Any = None,
-        forward: bool = False,
-        gap: int = 0,
-    ) -> "Split":
-        if switch("forward", forward):
-            folds = periods_in_order(folds, refits.sample)
-        plain = checked_folds(refits.sample, folds, key, n_folds)
-        split = arranged(plain, refits.sample, refits.y, stratify, groups, forward)
-        if size("gap", gap, least=0) and not forward:
-            raise ValueError("gap applies only with forward=True.")
-        return cls(_lay_out(split, refits.weight, gap), split.forward)
+    def of(cls, refits: Refits, *options: Any) -> "Split":
+        """`options` are the arguments of `cross_validate` that describe folds."""
+        refits.warn_of_fixed_offset()
+        return cls(checked_folds(refits.sample, *options).lay_out(refits.weight))
 
     def validate(
         self, refits: Refits, loss: Loss, method: str, batching: Batching
     ) -> CrossValidation:
         """The cross-validation, with no warning or error for what failed."""
-        ids, rows, place, start, _ = self.layout
+        layout, per_row = self.layout, refits.sample.per_row
 
-        def assess(fold: Array, rows: Array, start: Array) -> _Fold:
-            trains = place < start if self.forward else ids != fold
-            model = refits(jnp.where(trains, refits.weight, 0))
+        def assess(fold: Array, rows: Array) -> _Fold:
+            model = refits(jnp.where(layout.trains(fold), refits.weight, 0))
             self._check_classes(labels_of(model), refits.y)
             target = targets(model, refits.y, refits.X.dtype)
-            test = _gather(refits.X, target, refits.weight, rows)
+            test = _gather((refits.X, target, refits.weight, per_row), rows)
 
             def mean_loss(single: Any) -> tuple[Array, Array, Array]:
-                values, predicted = score(single, test.X, test.target, loss, method)
+                values, predicted = score(single, test, loss, method)
                 status = jnp.maximum(single.status, test.status)
                 return weighted_mean(values, test.weight), predicted, status
 
@@ -187,11 +156,12 @@ class Split:
             return _Fold(*scores, test.weight.sum(), test.status, labels)
 
         with standard_arithmetic():
-            assessed = batching.map(assess, np.arange(len(rows)), rows, start)
+            assessed = batching.map(assess, np.arange(len(layout.rows)), layout.rows)
         return _collect(assessed, self.layout)
 
     def _check_classes(self, labels: Labels | None, y: Any) -> None:
-        if labels is None or y is None or self.forward or labels in self.checked:
+        forward = self.layout.start is not None
+        if labels is None or y is None or forward or labels in self.checked:
             return
         self.checked.add(labels)
         codes, _ = encode(as_labels(y), labels.array)
@@ -208,34 +178,15 @@ class _Fold(eqx.Module):
 
 
 @jax.jit
-def _lay_out(folds: Folds, weight: Float[Array, "n"], gap: int) -> _Layout:
-    ids, status = folds.assign(weight != 0)
-    order = jnp.lexsort((weight != 0, ids))
-    edges = jnp.searchsorted(ids[order], jnp.arange(folds.count + 1))
-    places = edges[:-1, None] + jnp.arange(folds.capacity)
-    rows = jnp.where(
-        places < edges[1:, None], order.at[places].get(mode="clip"), len(ids)
-    )
-    place = jnp.zeros_like(order).at[order].set(jnp.arange(len(ids), dtype=order.dtype))
-    return _Layout(ids, rows, place, edges[:-1] - gap, status)
-
-
-@jax.jit
-def _gather(
-    X: Array, target: Array | None, weight: Array, rows: Int[Array, "m"]
-) -> Scored:
+def _gather(arrays: tuple[Any, ...], rows: Int[Array, "m"]) -> Scored:
     """The held-out rows. Padding has no weight."""
-    return cleaned(
-        *jax.tree.map(
-            lambda a: a.at[rows].get(mode="fill", fill_value=0), (X, target, weight)
-        )
-    )
+    return cleaned(*take_rows(arrays, rows))
 
 
 @jax.jit
-def _collect(folds: _Fold, layout: _Layout) -> CrossValidation:
+def _collect(folds: _Fold, layout: Layout) -> CrossValidation:
     # A fold of nothing but bad rows has no weight left, yet is not an empty fold.
-    bad_rows = keep(folds.rows_status == Status.BAD_INPUT.value, folds.rows_status)
+    bad_rows = mask_rows(folds.rows_status == Status.BAD_INPUT.value, folds.rows_status)
     status = worst(layout.status, bad_rows)
     with standard_arithmetic():
         pooled, fold_loss, fold_status = pool_folds(
@@ -246,7 +197,7 @@ def _collect(folds: _Fold, layout: _Layout) -> CrossValidation:
     def scatter(predicted: Array, ok: Array) -> Array:
         shape = (len(layout.ids), *predicted.shape[2:])
         blank = jnp.full(shape, missing, predicted.dtype)
-        return blank.at[layout.rows].set(keep(ok, predicted, missing), mode="drop")
+        return blank.at[layout.rows].set(mask_rows(ok, predicted, missing), mode="drop")
 
     each_step = jax.vmap(scatter, 1) if fold_status.ndim > 1 else scatter
     held_out = each_step(folds.predicted, folds.status == Status.OK.value)

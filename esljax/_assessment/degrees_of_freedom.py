@@ -7,17 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._core.batching import batched
-from .._core.linalg import divide, safe_sqrt, standard_arithmetic
-from .._core.model import fill
-from .._core.settings import choice, positive, random_key, size, switch
-from .._core.status import Result, Status, flag, worst
+from .._contract.batching import batched
+from .._contract.settings import choice, positive, random_key, size, switch
+from .._contract.status import Result, Status, flag, worst
+from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
 from .diagonal import along_each_entry, require_affordable
 from .losses import Scored, checked_sample, cleaned, is_classifier
 from .refits import (
     Fit,
     Refits,
-    keep,
     mean_and_deviation,
     supervised,
     unless_too_few,
@@ -29,7 +27,7 @@ _DRAWS = {"probes": 100, "covariance": 1000}
 Fitted = Callable[[Array], tuple[Array, Array]]
 
 
-class DegreesOfFreedom(Result):
+class DegreesOfFreedom(Result, kind="degrees_of_freedom"):
     """`df` with its Monte Carlo error, which is zero for the exact method."""
 
     df: Float[Array, "..."]
@@ -107,7 +105,7 @@ def _response(refits: Refits) -> Array:
 @jax.jit
 def _inner(direction: Array, change: Array, weight: Array) -> Array:
     """The sum over live rows, which keeps any axes of steps and responses."""
-    live = keep(weight > 0, jnp.ones_like(direction, bool), False)
+    live = mask_rows(weight > 0, jnp.ones_like(direction, bool), False)
     return jnp.where(live, direction * change, 0).sum(axis=-direction.ndim)
 
 

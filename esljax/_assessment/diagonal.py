@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core.batching import batched
+from .._contract.batching import batched
 
 # The work grows as the square of this.
 MOST_ENTRIES = 50_000

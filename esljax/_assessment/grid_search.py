@@ -13,20 +13,22 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from tqdm.auto import tqdm
 
-from .._core.arrays import as_array
-from .._core.linalg import eps, standard_arithmetic
-from .._core.selected import Selected
-from .._core.settings import choice, switch
-from .._core.status import Status, is_traced, report, worst
+from .._contract.arrays import as_array
+from .._contract.forwarding import Selected
+from .._contract.held_out import HeldOut
+from .._contract.kinds import saved_as
+from .._contract.settings import choice, switch
+from .._contract.status import Status, is_traced, report, worst
+from .._numerics.floats import eps, standard_arithmetic
 from .batching import Batching, takes_mesh
 from .cross_validation import Split
-from .folds import HeldOut
 from .losses import Loss
 from .refits import Fit, Refits, unless_too_few, warn_of_failures
 
 _SIMPLEST = ("largest", "smallest", "first", "last")
 
 
+@saved_as("grid")
 class Grid(eqx.Module):
     """The values to try: arrays for continuous axes, and tuples for static ones."""
 
@@ -114,7 +116,7 @@ def _require_known(argument: str, names: Collection[str], known: Any) -> None:
         raise ValueError(f"{argument} names {unknown}, which grid does not have.")
 
 
-class GridSearch(Selected, HeldOut):
+class GridSearch(Selected, HeldOut, kind="grid_search"):
     """The held-out loss of each candidate, and `model`, refitted at `params`.
 
     Arrays have an axis for each entry of the grid, in its order. A candidate for which
@@ -168,6 +170,8 @@ def grid_search(
     gap: int = 0,
     method: str = "predict",
     sample_weight: Any = None,
+    offset: Any = None,
+    per_row: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = False,
@@ -177,8 +181,8 @@ def grid_search(
     `grid` maps keyword arguments of `fit` to sequences. Floats are continuous: they run
     as one compiled batch, `batch_size` candidates at a time. Other values, and those
     named in `static`, are passed one by one. All candidates share the same folds; the
-    fold and loss arguments are those of `cross_validate`. A `mesh` shares out the
-    continuous candidates, or the folds if there are none.
+    fold, loss and per-row arguments are those of `cross_validate`. A `mesh` shares out
+    the continuous candidates, or the folds if there are none.
 
     `one_se` picks the simplest candidate within one standard error of the best. It says
     which end of an axis is simplest: "largest", "smallest", "first" or "last", with
@@ -190,7 +194,7 @@ def grid_search(
     >>> print(search.params["alpha"], search.mean_loss.shape)
     1.0 (3,)
     """
-    refits = Refits.of(fit, X, y, sample_weight)
+    refits = Refits.of(fit, X, y, sample_weight, offset, per_row)
     split = Split.of(refits, folds, key, n_folds, stratify, groups, forward, gap)
     table, refit = Grid.of(grid, static), switch("refit", refit)
     ranks = None if one_se is None else table.complexity(one_se)

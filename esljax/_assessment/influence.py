@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from .._core.linalg import divide, standard_arithmetic
-from .._core.model import fill
-from .._core.moments import centered, root_mean_square
-from .._core.settings import switch
-from .._core.sharding import varying_like
-from .._core.status import Result, Status, flag, worst
+from .._contract.settings import switch
+from .._contract.status import Result, Status, flag, worst
+from .._numerics.centering import centered, root_mean_square
+from .._numerics.floats import divide, fill, mask_rows, standard_arithmetic
+from .._numerics.sharding import varying_like
 from .diagonal import along_each_entry, require_affordable
 from .losses import (
     Loss,
@@ -25,10 +24,10 @@ from .losses import (
     regression_loss,
     weighted_mean,
 )
-from .refits import Fit, Refits, Statistic, keep, measure, require_one_model
+from .refits import Fit, Refits, Statistic, measure, require_one_model
 
 
-class Influence(Result):
+class Influence(Result, kind="influence"):
     """A statistic (`estimate`), and its `derivative` in each row's weight, rows first.
 
     `leave_one_out` is the statistic without one repeat of each row, to first order.
@@ -43,10 +42,9 @@ class Influence(Result):
     loo_loss: Float[Array, "n"] | None = None
     loo_error: Float[Array, ""] | None = None
 
-    def _advice(self, status: Status) -> str:
-        if status == Status.NOT_FINITE:
-            return "the statistic, a loss or one of their derivatives is not finite."
-        return super()._advice(status)
+    _remedies = {
+        Status.NOT_FINITE: "the statistic, a loss or one of their derivatives is not finite."
+    }
 
 
 @standard_arithmetic()
@@ -109,10 +107,8 @@ def _with_losses(
     result: Influence, refits: Refits, model: Any, loss: Loss, batch_size: int | None
 ) -> Influence:
     require_one_model("prediction_error", model)
-    rows, classifier = (
-        Scored.of(model, refits.X, refits.y, refits.weight),
-        is_classifier(model),
-    )
+    rows = Scored.of(model, refits)
+    classifier = is_classifier(model)
 
     def outputs(weight: Array) -> Array:
         model = refits(weight)
@@ -139,7 +135,7 @@ def _with_losses(
             moved.argmax(axis=1),
             lambda: jax.nn.log_softmax(moved),
         )
-    values = keep(rows.weight > 0, values.astype(rows.X.dtype), jnp.nan)
+    values = mask_rows(rows.weight > 0, values.astype(rows.X.dtype), jnp.nan)
     error = weighted_mean(values, rows.weight)
     return dataclasses.replace(result, loo_loss=values, loo_error=error)
 
@@ -147,7 +143,7 @@ def _with_losses(
 @jax.jit
 def _without_one(value: Array, slope: Float[Array, "n ..."], weight: Array) -> Array:
     removed = jnp.minimum(weight, 1).reshape(-1, *[1] * (slope.ndim - 1))
-    return value - removed.astype(slope.dtype) * keep(weight > 0, slope)
+    return value - removed.astype(slope.dtype) * mask_rows(weight > 0, slope)
 
 
 @jax.jit
@@ -156,7 +152,7 @@ def _summarize(
 ) -> Influence:
     if gradients is not None:
         flat, unravel = ravel_pytree(result.estimate)
-        slopes = keep(weight > 0, gradients.T).astype(flat.dtype)
+        slopes = mask_rows(weight > 0, gradients.T).astype(flat.dtype)
         share = divide(weight, weight.sum())
         with standard_arithmetic():
             spread = root_mean_square(centered(slopes, share).values, share)

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
-from .._core.arrays import as_numbers, cast
-from .._core.data import (
+from .._contract.arrays import as_numbers, cast
+from .._contract.data import (
     Sample,
     classification_sample,
     regression_sample,
     unlabelled_sample,
+    with_stand_ins,
 )
-from .._core.labels import NO_CLASS, Labels, as_labels, encode
-from .._core.linalg import divide
-from .._core.model import fill
-from .._core.settings import choice
-from .._core.status import Status, flag, worst
-from .._solvers.gaussians import log_weights
-from .refits import keep
+from .._contract.labels import NO_CLASS, Labels, as_labels, encode
+from .._contract.settings import choice
+from .._numerics.floats import divide
+from .._numerics.gaussians import log_weights
+from .._objective.family import Family
+from .refits import Refits
 
 Loss = str | Callable[[Array, Array], Array] | None
 
@@ -43,6 +43,12 @@ def is_density(model: Any) -> bool:
     return hasattr(model, "log_density") and (clusters or not hasattr(model, "predict"))
 
 
+def has_squared_loss(model: Any) -> bool:
+    """False for a generalised linear model of another family, whatever holds it."""
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Family))
+    return all(part.constant_curvature for part in parts if isinstance(part, Family))
+
+
 def has_probabilities(model: Any) -> bool:
     return hasattr(model, "predict_log_proba") or hasattr(model, "predict_proba")
 
@@ -51,12 +57,12 @@ def labels_of(model: Any) -> Labels | None:
     return Labels.of(np.asarray(model.classes)) if is_classifier(model) else None
 
 
-def log_probabilities(model: Any, X: Array) -> Float[Array, "m K"]:
+def log_probabilities(model: Any, X: Array, **per_row: Array) -> Float[Array, "m K"]:
     if hasattr(model, "predict_log_proba"):
-        return model.predict_log_proba(X)
+        return model.predict_log_proba(X, **per_row)
     if not has_probabilities(model):
         raise ValueError("This loss needs a classifier with probabilities.")
-    return log_weights(model.predict_proba(X))
+    return log_weights(model.predict_proba(X, **per_row))
 
 
 class Scored(NamedTuple):
@@ -66,17 +72,20 @@ class Scored(NamedTuple):
     target: Array
     weight: Float[Array, "m"]
     status: Int[Array, ""]
+    per_row: dict[str, Array]
 
     @classmethod
-    def of(cls, model: Any, X: Array, y: Any, weight: Array) -> "Scored":
-        return cleaned(X, targets(model, y, X.dtype), weight)
+    def of(cls, model: Any, refits: Refits) -> "Scored":
+        refits.warn_of_fixed_offset()
+        target = targets(model, refits.y, refits.X.dtype)
+        return cleaned(refits.X, target, refits.weight, refits.sample.per_row)
 
 
 def checked_sample(model: Any, X: Any, y: Any, sample_weight: Any) -> Sample:
     """Rows that no fit will check. Bad concrete values raise."""
     if is_classifier(model):
         sample = classification_sample(X, y, sample_weight, model.classes)
-    elif is_density(model):
+    elif model is None or is_density(model):
         sample = unlabelled_sample(X, sample_weight)
     else:
         sample = regression_sample(X, y, sample_weight)
@@ -97,58 +106,39 @@ def targets(model: Any, y: Any, dtype: np.dtype) -> Any:
     return jnp.asarray(cast(as_numbers("y", y), dtype))
 
 
-def with_stand_ins(
-    rows: PyTree, weight: Float[Array, "n"], known: Any = True
-) -> tuple[PyTree, Float[Array, "n"], Int[Array, ""]]:
-    """Rows that are bad or have no weight become weightless copies of a good one."""
-    good = known & jnp.isfinite(weight) & (weight > 0)
-    for leaf in jax.tree.leaves(rows):
-        good &= jnp.isfinite(leaf).reshape(len(leaf), -1).all(axis=1)
-    status = worst(
-        flag(Status.BAD_INPUT, ~good & (weight != 0)),
-        flag(Status.TOO_FEW_ROWS, ~good.any()),
-    )
-    index = jnp.where(good, jnp.arange(len(good)), good.argmax())
-    rows = fill(jax.tree.map(lambda leaf: leaf[index], rows), ~good.any(), 1)
-    return rows, keep(good, weight), status
-
-
 @jax.jit
-def cleaned(X: Array, target: Any, weight: Array) -> Scored:
+def cleaned(X: Array, target: Any, weight: Array, per_row: Any = None) -> Scored:
     is_code = target is not None and jnp.issubdtype(target.dtype, jnp.integer)
     known = target != NO_CLASS if is_code else True
-    (X, target), weight, status = with_stand_ins((X, target), weight, known)
-    return Scored(X, target, weight, status)
+    rows, weight, status = with_stand_ins((X, target, per_row or {}), weight, known)
+    return Scored(rows[0], rows[1], weight, status, rows[2])
 
 
 def score(
-    model: Any,
-    X: Float[Array, "m p"],
-    target: Array,
-    loss: Loss,
-    method: str = "predict",
+    model: Any, rows: Scored, loss: Loss, method: str = "predict"
 ) -> tuple[Float[Array, "m"], Array]:
     """Each row's loss, averaged over responses, and the output of `method`.
 
     For a classifier, "predict" gives class codes, and for a density its logarithm.
     """
+    X, target, per_row = rows.X, rows.target, rows.per_row
     if choice("method", method, _METHODS) != "predict" and not hasattr(model, method):
         raise ValueError(f"This model has no {method}.")
     if is_density(model):
         choice("loss", loss or "log_loss", ("log_loss",))
-        log_density = model.log_density(X)
+        log_density = model.log_density(X, **per_row)
         return -log_density.astype(X.dtype), log_density
     if not is_classifier(model):
-        predicted = model.predict(X)
+        predicted = model.predict(X, **per_row)
         return regression_loss(loss, target, predicted).astype(X.dtype), predicted
-    codes = model.predict_index(X)
-    output = codes if method == "predict" else getattr(model, method)(X)
+    codes = model.predict_index(X, **per_row)
+    output = codes if method == "predict" else getattr(model, method)(X, **per_row)
     if callable(loss) and method != "predict":
         values = _per_row(loss(target, jnp.where(jnp.isnan(output), 1, output)), len(X))
         values = jnp.where(codes == NO_CLASS, jnp.nan, values)
     else:
         values = class_loss(
-            loss, model, target, codes, lambda: log_probabilities(model, X)
+            loss, model, target, codes, lambda: log_probabilities(model, X, **per_row)
         )
     return values.astype(X.dtype), output
 
@@ -218,4 +208,4 @@ def weighted_mean(
 
 
 def mean_loss(model: Any, rows: Scored, loss: Loss) -> Float[Array, ""]:
-    return weighted_mean(score(model, rows.X, rows.target, loss)[0], rows.weight)
+    return weighted_mean(score(model, rows, loss)[0], rows.weight)

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._core.arrays import as_array
-from .._core.data import Sample, require_rows, unlabelled_sample
-from .._core.linalg import divide, standard_arithmetic
-from .._core.moments import centered, root_mean_square
-from .._core.path import Path
-from .._core.status import Result, ResultT, Status, explain, is_traced, report, warn
+from .._contract.arrays import as_array
+from .._contract.data import Sample, require_rows, unlabelled_sample
+from .._contract.path import Path
+from .._contract.status import Result, ResultT, Status, explain, is_traced, report, warn
+from .._numerics.centering import centered, root_mean_square
+from .._numerics.floats import divide, mask_rows, standard_arithmetic
 
 Fit = Callable[..., Any]
 Statistic = Callable[[Any], PyTree] | None
@@ -35,7 +35,15 @@ class Refits:
     by_name: bool = False
 
     @classmethod
-    def of(cls, fit: Fit, X: Any, y: Any, sample_weight: Any) -> "Refits":
+    def of(
+        cls,
+        fit: Fit,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        offset: Any = None,
+        per_row: Any = None,
+    ) -> "Refits":
         if not callable(fit) or hasattr(fit, "status"):
             raise ValueError(
                 f"fit must be a function such as esljax.ridge, not {type(fit).__name__}. "
@@ -46,7 +54,10 @@ class Refits:
                 "fit has sample_weight fixed, but each refit sets its own. Pass the "
                 "weights to this function instead."
             )
-        sample = unlabelled_sample(X, sample_weight)
+        if not isinstance(per_row, Mapping | None):
+            raise ValueError('per_row must be a dict, such as {"stratum": codes}.')
+        sample = unlabelled_sample(X, sample_weight).carrying(offset=offset)
+        sample = sample.carrying(**per_row or {})
         given = (X,) if y is None else (X, y)
         if y is not None:
             sample, y = sample.beside("y", y), as_array("y", y)
@@ -72,7 +83,7 @@ class Refits:
 
     def on(self, *data: Any, weight: Any) -> Any:
         """The model of any rows."""
-        model = self.fit(*data, sample_weight=weight)
+        model = self.fit(*data, sample_weight=weight, **self.sample.per_row)
         if not hasattr(model, "status"):
             raise ValueError(
                 f"fit gave a {type(model).__name__}, but must give a model with a status, "
@@ -94,6 +105,14 @@ class Refits:
         if self.sample.schema.feature_names is None:
             return model
         return jax.tree.unflatten(jax.tree.structure(reference), jax.tree.leaves(model))
+
+    def warn_of_fixed_offset(self) -> None:
+        fixed = getattr(self.fit, "keywords", {}).get("offset", 0)
+        if np.ndim(fixed) and "offset" not in self.sample.per_row:
+            warn(
+                "fit has an offset fixed, which its predictions are not given. Pass offset= "
+                "to cross_validate, grid_search, tune or bootstrap instead."
+            )
 
     def reported(self, result: ResultT) -> ResultT:
         """Raise if concrete data were bad, and warn of any other failure."""
@@ -158,19 +177,12 @@ def unless_too_few(statuses: Int[Array, "B"], least: int) -> Int[Array, ""]:
     return jnp.where(enough, 0, statuses.max()).astype(jnp.int32)
 
 
-def keep(ok: Array, values: Array, otherwise: float = 0) -> Array:
-    """`values` where `ok`, which has their leading axes."""
-    return jnp.where(
-        ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim)), values, otherwise
-    )
-
-
 def mean_and_deviation(
     values: Float[Array, "B ..."], ok: Bool[Array, "B"]
 ) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
     """The mean and the standard deviation of the members that are ok."""
     count = ok.sum().astype(values.dtype)
-    share, flat = divide(ok, count), keep(ok, values).reshape(len(values), -1)
+    share, flat = divide(ok, count), mask_rows(ok, values).reshape(len(values), -1)
     with standard_arithmetic():
         columns = centered(flat, share)
         deviations, mean = columns.values, columns.center

@@ -11,16 +11,19 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._core.arrays import as_matrix, as_numbers, cast, require, warn_if_misaligned
-from .._core.linalg import standard_arithmetic
-from .._core.selected import Selected
-from .._core.settings import size
-from .._core.sharding import varying_alike, varying_like
-from .._core.status import Status, flag, is_traced, report, warn, worst
-from .._core.tiling import select
+from .._contract.arrays import as_matrix, as_numbers, cast, require, warn_if_misaligned
+from .._contract.folds import refuse_fold_options
+from .._contract.forwarding import Selected
+from .._contract.held_out import HeldOut
+from .._contract.kinds import saved_as
+from .._contract.settings import checked_optimizer, size
+from .._contract.status import Status, flag, is_traced, report, warn, worst
+from .._numerics.branches import select
+from .._numerics.floats import standard_arithmetic
+from .._numerics.sharding import varying_alike, varying_like
+from .._solvers.smooth.gradient_descent import optax_step
 from .batching import Batching
 from .cross_validation import Split
-from .folds import HeldOut
 from .losses import (
     Loss,
     Scored,
@@ -38,6 +41,7 @@ _ADAM = optax.adam(0.1, b2=0.9)
 Objective = Callable[[PyTree], tuple[Float[Array, ""], Int[Array, ""]]]
 
 
+@saved_as("tuning_history")
 class History(NamedTuple):
     """Each point tried, from the start on. The loss is NaN where a fit failed."""
 
@@ -46,7 +50,7 @@ class History(NamedTuple):
     status: Int[Array, "steps"]
 
 
-class Tuning(Selected, HeldOut):
+class Tuning(Selected, HeldOut, kind="tuning"):
     """The point of least held-out `loss` in `history`, and `model`, refitted at it."""
 
     params: PyTree
@@ -79,13 +83,16 @@ def tune(
     gap: int = 0,
     method: str = "predict",
     sample_weight: Any = None,
+    offset: Any = None,
+    per_row: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
 ) -> Tuning:
     """Minimise the held-out loss of `fit(X, y, **params)` by gradient, from `init`.
 
     `init` maps keyword arguments of `fit` to numbers, arrays or pytrees of them. The
     loss is that on `validation`, `(X, y)` or `(X, y, sample_weight)`, or else that of
-    `cross_validate` with `folds` (10). For a classifier it defaults to "log_loss".
+    `cross_validate` with `folds` (10), `offset` and `per_row`. For a classifier it
+    defaults to "log_loss".
 
     `positive` is a bool, or a dict of them like `init`. Positive values are tuned as
     logarithms. `optimizer` (Adam at 0.1) takes `n_steps` steps on the loss divided by
@@ -96,11 +103,9 @@ def tune(
     >>> print(tuned.params["alpha"] < 100, tuned.loss < tuned.history.loss[0])
     True True
     """
-    refits = Refits.of(fit, X, y, sample_weight)
+    refits = Refits.of(fit, X, y, sample_weight, offset, per_row)
     start, logged = _checked_start(init, positive, refits.X.dtype)
-    optimizer = _ADAM if optimizer is None else optimizer
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer must be an optax optimiser, not {optimizer!r}.")
+    optimizer = checked_optimizer(optimizer) or _ADAM
     n_steps, first = size("n_steps", n_steps), refits.at(start).on_all_rows()
     require_one_model("tune", first)
     loss = _smooth_loss(first, loss, method)
@@ -113,16 +118,13 @@ def tune(
             return cv.mean_loss, cv.status
 
     else:
-        unset = all(option is None for option in (folds, key, n_folds, groups))
-        if not unset or stratify is not False or forward or gap:
-            raise ValueError(
-                "validation takes the place of folds: pass one or the other."
-            )
+        reason = "validation takes the place of folds: pass one or the other."
+        refuse_fold_options(reason, folds, key, n_folds, stratify, groups, forward, gap)
         rows = _validation_rows(validation, first, refits)
 
         def objective(params: PyTree) -> tuple[Array, Array]:
             model = refits.at(params)(refits.weight)
-            values, _ = score(model, rows.X, rows.target, loss, method)
+            values, _ = score(model, rows, loss, method)
             return weighted_mean(values, rows.weight), worst(model.status, rows.status)
 
     @jax.jit
@@ -204,6 +206,8 @@ def _smooth_loss(model: Any, loss: Loss, method: str) -> Loss:
 def _validation_rows(validation: Any, model: Any, refits: Refits) -> Scored:
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
         raise ValueError("validation must be (X, y) or (X, y, sample_weight).")
+    if refits.sample.per_row:
+        raise ValueError("offset and per_row need folds, and not validation.")
     X, y, weight = (*validation, None)[:3]
     warn_if_misaligned(X=X, y=y, sample_weight=weight)
     try:
@@ -232,7 +236,6 @@ def _descend(
     n_steps: int,
 ) -> tuple[History, dict[str, Array]]:
     """The history, and for each argument the steps at which it had any gradient."""
-    update = optax.with_extra_args_support(optimizer).update
 
     def where_logged(function: Callable[[Array], Array], tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x, mark: function(x) if mark else x, tree, logged)
@@ -248,16 +251,11 @@ def _descend(
         best = select(ok & (value < state.least), here, state.best)
         unit = jnp.where(jnp.isinf(state.least) & (value != 0), abs(value), state.unit)
         slope = jax.tree.map(lambda leaf: leaf / unit, slope)
-        change, memory = update(
-            slope,
-            state.memory,
-            state.point,
-            value=value / unit,
-            grad=slope,
-            value_fn=lambda point: evaluate(point)[0] / unit,
+        scaled = value / unit, slope
+        following = optax_step(
+            optimizer, lambda x: evaluate(x)[0] / unit, here, scaled, state.length
         )
-        moved = optax.tree.add_scale(state.point, state.length, change)
-        point, memory = select(ok, optax.tree.cast_like((moved, memory), here), best)
+        point, memory = select(ok, following, best)
         least = jnp.where(ok, jnp.minimum(value, state.least), state.least)
         length = jnp.where(ok, state.length, state.length / 2)
         tried = where_logged(jnp.exp, state.point)

@@ -3,18 +3,13 @@
 from .. import _extras
 
 with _extras.needing_extra("plot"):
-    from ._classes import decision_regions, discriminant_coordinates
-    from ._curves import bias_variance, coefficient_path, cv_curve
-    from ._regression import residuals, smooth
-    from ._resamples import bootstrap
+    from ._classes import decision_regions as decision_regions
+    from ._classes import discriminant_coordinates as discriminant_coordinates
+    from ._curves import bias_variance as bias_variance
+    from ._curves import coefficient_path as coefficient_path
+    from ._curves import cv_curve as cv_curve
+    from ._regression import residuals as residuals
+    from ._regression import smooth as smooth
+    from ._resamples import bootstrap as bootstrap
 
-__all__ = [
-    "bias_variance",
-    "bootstrap",
-    "coefficient_path",
-    "cv_curve",
-    "decision_regions",
-    "discriminant_coordinates",
-    "residuals",
-    "smooth",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -8,8 +8,8 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 
-from .._classification.lda import LDAModel
-from .._core.settings import size
+from .._contract.settings import size
+from .._methods.discriminant.lda import LDAModel
 from ._shared import Rows, axes_or_new, last_fit, legend, plain, require_model
 
 _MOST_PIXELS = 4000

@@ -13,14 +13,14 @@ from matplotlib.ticker import MaxNLocator
 
 from .._assessment.bias_variance import BiasVariance
 from .._assessment.grid_search import GridSearch
-from .._assessment.tuned import Tuned
-from .._core.arrays import as_numbers
-from .._core.path import Path
-from .._core.settings import choice
-from .._features.pipeline import PipelinePath
-from .._features.standardize import Standardizer
-from .._local.select_bandwidth import BandwidthSelection
-from .._regression.lars import LarsPath
+from .._contract.arrays import as_numbers
+from .._contract.path import Path
+from .._contract.settings import choice
+from .._methods.bases.pipeline import PipelinePath
+from .._methods.bases.standardize import Standardizer
+from .._methods.engine.cross_validation import Tuned
+from .._methods.linear.lars import LarsPath
+from .._methods.local.select_bandwidth import BandwidthSelection
 from ._shared import (
     axes_or_new,
     given_names,

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from .._core.settings import choice
-from .._inference.diagnostics import diagnostics
-from .._inference.inputs import are_precisions, confidence_level
-from .._inference.intervals import predict_interval
-from .._regression.least_squares import LeastSquaresModel
+from .._contract.settings import choice
+from .._methods.inference.diagnostics import diagnostics
+from .._methods.inference.inputs import are_precisions, confidence_level
+from .._methods.inference.intervals import predict_interval
+from .._methods.linear.least_squares import LeastSquaresModel
 from ._shared import Rows, axes_or_new, last_fit, legend, one_output, require_model
 
 _GRID_POINTS = 400
@@ -115,10 +115,8 @@ def residuals(
         )
         up = one_output(found.standardized_residual, 1, output)
         predict = model.decision_function if classifier else model.predict
-        across, y_label = (
-            one_output(predict(rows.X), 1, output),
-            "standardised residual",
-        )
+        across = one_output(predict(rows.X), 1, output)
+        y_label = "standardised residual"
     x_label, extremity = "log odds" if classifier else "fitted value", np.abs(up)
 
     ax = axes_or_new(ax)

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float, PyTree
 from matplotlib.axes import Axes
 
-from .._assessment.bootstrap import Bootstrap
-from .._core.settings import size
+from .._assessment.resampling.bootstrap import Bootstrap
+from .._contract.settings import size
 from ._shared import axes_or_new, given_names, legend, plain, require_drawable
 
 _MOST_ENTRIES = 60

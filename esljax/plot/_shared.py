@@ -11,19 +11,18 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from .._assessment.losses import is_classifier, is_density
-from .._core.arrays import (
+from .._assessment.losses import checked_sample, is_classifier, is_density
+from .._contract.arrays import (
     Names,
     as_matrix,
     as_numbers,
     column_names,
     warn_if_misaligned,
 )
-from .._core.data import classification_sample, regression_sample, unlabelled_sample
-from .._core.path import Path
-from .._core.settings import size
-from .._core.status import Result, Status, check
-from .._features.pipeline import PipelineModel
+from .._contract.path import Path
+from .._contract.settings import size
+from .._contract.status import Result, Status, check
+from .._methods.bases.pipeline import PipelineModel
 
 # Positive values that span this ratio get a logarithmic axis.
 _LOG_RANGE = 30
@@ -131,14 +130,9 @@ class Rows:
         names = fitted_names or column_names(X)
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         X = as_matrix("X", X, fitted_names)
-        if y is None:
-            sample = unlabelled_sample(X, sample_weight)
-        elif hasattr(model, "classes"):
-            sample = classification_sample(X, y, sample_weight, model.classes)
-            y = sample.y
-        else:
-            sample, y = regression_sample(X, y, sample_weight), as_numbers("y", y)
-        sample.raise_if_bad()
+        sample = checked_sample(None if y is None else model, X, y, sample_weight)
+        if y is not None:
+            y = sample.y if is_classifier(model) else as_numbers("y", y)
         weight = np.ones(len(X)) if sample.weight is None else np.asarray(sample.weight)
         (index,) = np.nonzero(weight)
         y = None if y is None else np.asarray(y)[index]

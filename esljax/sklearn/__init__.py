@@ -3,68 +3,34 @@
 from .. import _extras
 
 with _extras.needing_extra("sklearn"):
-    from ._classifiers import (
-        LDA,
-        QDA,
-        RDA,
-        SVM,
-        IndicatorRegression,
-        KernelDensityClassifier,
-        KNNClassifier,
-        LocalLogistic,
-        Logistic,
-        LogisticCV,
-        MixtureDiscriminant,
-        NaiveBayes,
-        Perceptron,
-    )
-    from ._regressors import (
-        OLS,
-        PCR,
-        PLS,
-        BackwardStepwise,
-        BestSubset,
-        Bridge,
-        ElasticNet,
-        ForwardStepwise,
-        KNNRegression,
-        Lasso,
-        LassoCV,
-        LocalRegression,
-        NadarayaWatson,
-        Ridge,
-        RidgeCV,
-        SmoothingSpline,
-    )
+    from ._classifiers import LDA as LDA
+    from ._classifiers import QDA as QDA
+    from ._classifiers import RDA as RDA
+    from ._classifiers import SVM as SVM
+    from ._classifiers import IndicatorRegression as IndicatorRegression
+    from ._classifiers import KernelDensityClassifier as KernelDensityClassifier
+    from ._classifiers import KNNClassifier as KNNClassifier
+    from ._classifiers import LocalLogistic as LocalLogistic
+    from ._classifiers import Logistic as Logistic
+    from ._classifiers import LogisticCV as LogisticCV
+    from ._classifiers import MixtureDiscriminant as MixtureDiscriminant
+    from ._classifiers import NaiveBayes as NaiveBayes
+    from ._classifiers import Perceptron as Perceptron
+    from ._regressors import OLS as OLS
+    from ._regressors import PCR as PCR
+    from ._regressors import PLS as PLS
+    from ._regressors import BackwardStepwise as BackwardStepwise
+    from ._regressors import BestSubset as BestSubset
+    from ._regressors import Bridge as Bridge
+    from ._regressors import ElasticNet as ElasticNet
+    from ._regressors import ForwardStepwise as ForwardStepwise
+    from ._regressors import KNNRegression as KNNRegression
+    from ._regressors import Lasso as Lasso
+    from ._regressors import LassoCV as LassoCV
+    from ._regressors import LocalRegression as LocalRegression
+    from ._regressors import NadarayaWatson as NadarayaWatson
+    from ._regressors import Ridge as Ridge
+    from ._regressors import RidgeCV as RidgeCV
+    from ._regressors import SmoothingSpline as SmoothingSpline
 
-__all__ = [
-    "BackwardStepwise",
-    "BestSubset",
-    "Bridge",
-    "ElasticNet",
-    "ForwardStepwise",
-    "IndicatorRegression",
-    "KNNClassifier",
-    "KNNRegression",
-    "KernelDensityClassifier",
-    "LDA",
-    "Lasso",
-    "LassoCV",
-    "LocalLogistic",
-    "LocalRegression",
-    "Logistic",
-    "LogisticCV",
-    "MixtureDiscriminant",
-    "NadarayaWatson",
-    "NaiveBayes",
-    "OLS",
-    "PCR",
-    "PLS",
-    "Perceptron",
-    "QDA",
-    "RDA",
-    "Ridge",
-    "RidgeCV",
-    "SVM",
-    "SmoothingSpline",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

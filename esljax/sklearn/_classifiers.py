@@ -9,30 +9,26 @@ from jaxtyping import Float
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 
-from .._assessment.penalty_cv import logistic_cv
-from .._classification.gaussian_classes import naive_bayes, qda, rda
-from .._classification.indicator import indicator_regression
-from .._classification.lda import lda
-from .._classification.logistic import logistic
-from .._classification.mixture import mixture_discriminant
-from .._classification.perceptron import perceptron
-from .._classification.svm import svm
-from .._local.density import kernel_density_classifier
-from .._local.knn import knn_classifier
-from .._local.local_logistic import local_logistic
+from .._methods.discriminant.gaussian_classes import naive_bayes, qda, rda
+from .._methods.discriminant.lda import lda
+from .._methods.discriminant.mixture_discriminant import mixture_discriminant
+from .._methods.linear.indicator import indicator_regression
+from .._methods.linear.logistic import logistic, logistic_cv
+from .._methods.linear.perceptron import perceptron
+from .._methods.linear.svm import svm
+from .._methods.local.density import kernel_density_classifier
+from .._methods.local.knn import knn_classifier
+from .._methods.local.local_logistic import local_logistic
 from ._base import ITERATIVE, LINEAR, Classifier, ProbabilisticClassifier
-from ._options import CrossValidated, Windowed
+from ._options import CrossValidated, Penalized, Windowed
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Logistic(ProbabilisticClassifier):
+class Logistic(Penalized, ProbabilisticClassifier):
     """Logistic regression, by `esljax.logistic`. It is unpenalised by default."""
 
     alpha: float = 0.0
     l1_ratio: float = 0
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
     tol: float | None = None
     max_iter: int | None = None
 
@@ -44,14 +40,9 @@ class Logistic(ProbabilisticClassifier):
 class LogisticCV(CrossValidated, ProbabilisticClassifier):
     """Tuned logistic regression, by `esljax.logistic_cv`. A count in `cv` stratifies."""
 
-    alphas: Any = None
-    n_alphas: int = 100
     alpha_min_ratio: float | None = None
     cv: Any = 5
     l1_ratio: float = 1.0
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
     tol: float | None = None
     max_iter: int = 100
 
@@ -201,10 +192,7 @@ class KNNClassifier(ProbabilisticClassifier):
 class LocalLogistic(Windowed, ProbabilisticClassifier):
     """Local likelihood, by `esljax.local_logistic`. The default is `span=0.75`."""
 
-    bandwidth: Any = None
-    span: float | None = None
     degree: int = 1
-    kernel: Any = "tricube"
     alpha: float = 0.0
     tol: float | None = None
 

@@ -1,5 +1,6 @@
-"""Mixins for the parameters that scikit-learn spells differently from the fits."""
+"""Parameters that several estimators share."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,19 @@ from ._base import Estimator
 _LOESS_SPAN = 0.75
 
 
-class CrossValidated(Estimator):
+@dataclass(eq=False, repr=False, kw_only=True)
+class Penalized(Estimator):
+    penalty_factor: Any = None
+    standardize: bool = False
+    fit_intercept: bool = True
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class CrossValidated(Penalized):
     """`cv` is whatever scikit-learn takes for it, and becomes a fold id for each row."""
+
+    alphas: Any = None
+    n_alphas: int = 100
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
@@ -63,8 +75,13 @@ def _fold_ids(splits: Any, n: int) -> np.ndarray:
     return ids
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Windowed(Estimator):
     """An estimator must work as constructed, so it has a default window."""
+
+    bandwidth: Any = None
+    span: float | None = None
+    kernel: Any = "tricube"
 
     def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
         options = super()._options(X, y, length)

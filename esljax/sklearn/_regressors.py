@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .._assessment.penalty_cv import lasso_cv, ridge_cv
-from .._features.smoothing_spline import smoothing_spline
-from .._local.knn import knn_regression
-from .._local.smoother import local_regression, nadaraya_watson
-from .._regression.bridge import bridge
-from .._regression.derived_directions import pcr, pls
-from .._regression.lasso import elastic_net, lasso
-from .._regression.least_squares import ols
-from .._regression.ridge import ridge
-from .._regression.subsets import backward_stepwise, best_subset, forward_stepwise
+from .._methods.bases.smoothing_spline import smoothing_spline
+from .._methods.linear.bridge import bridge
+from .._methods.linear.derived_directions import pcr, pls
+from .._methods.linear.lasso import elastic_net, lasso, lasso_cv
+from .._methods.linear.least_squares import ols
+from .._methods.linear.ridge import ridge, ridge_cv
+from .._methods.linear.subsets import backward_stepwise, best_subset, forward_stepwise
+from .._methods.local.knn import knn_regression
+from .._methods.local.smoother import local_regression, nadaraya_watson
 from ._base import ITERATIVE, LINEAR, Regressor
-from ._options import CrossValidated, Windowed
+from ._options import CrossValidated, Penalized, Windowed
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -30,13 +29,10 @@ class OLS(Regressor):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Ridge(Regressor):
+class Ridge(Penalized, Regressor):
     """Ridge regression, by `esljax.ridge`."""
 
     alpha: Any = 1.0
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
 
     _function = ridge
     _reported = LINEAR
@@ -46,27 +42,19 @@ class Ridge(Regressor):
 class RidgeCV(CrossValidated, Regressor):
     """Tuned ridge, by `esljax.ridge_cv`. Without `cv`, `criterion` picks the penalty."""
 
-    alphas: Any = None
-    n_alphas: int = 100
     cv: Any = None
     criterion: str = "loo"
     per_target: bool = False
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
 
     _function = ridge_cv
     _reported = LINEAR
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Lasso(Regressor):
+class Lasso(Penalized, Regressor):
     """The lasso, by `esljax.lasso`."""
 
     alpha: Any = 1.0
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
     tol: float | None = None
     max_iter: int = 10_000
 
@@ -75,14 +63,11 @@ class Lasso(Regressor):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class ElasticNet(Regressor):
+class ElasticNet(Penalized, Regressor):
     """The elastic net, by `esljax.elastic_net`."""
 
     alpha: Any = 1.0
     l1_ratio: float = 0.5
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
     tol: float | None = None
     max_iter: int = 10_000
 
@@ -94,14 +79,9 @@ class ElasticNet(Regressor):
 class LassoCV(CrossValidated, Regressor):
     """The lasso or elastic net at its best penalty, by `esljax.lasso_cv`."""
 
-    alphas: Any = None
-    n_alphas: int = 100
     alpha_min_ratio: float | None = None
     cv: Any = 5
     l1_ratio: float = 1.0
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
     tol: float | None = None
     max_iter: int = 10_000
 
@@ -110,14 +90,11 @@ class LassoCV(CrossValidated, Regressor):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Bridge(Regressor):
+class Bridge(Penalized, Regressor):
     """Regression under the penalty |b|^q, by `esljax.bridge`."""
 
     alpha: Any = 1.0
     q: float = 1.0
-    penalty_factor: Any = None
-    standardize: bool = False
-    fit_intercept: bool = True
     tol: float | None = None
     max_iter: int = 1000
 
@@ -201,10 +178,6 @@ class KNNRegression(Regressor):
 class NadarayaWatson(Windowed, Regressor):
     """A kernel average, by `esljax.nadaraya_watson`. The default is `span=0.75`."""
 
-    bandwidth: Any = None
-    span: float | None = None
-    kernel: Any = "tricube"
-
     _function = nadaraya_watson
     _poor_score = True
 
@@ -213,10 +186,7 @@ class NadarayaWatson(Windowed, Regressor):
 class LocalRegression(Windowed, Regressor):
     """Local polynomials, by `esljax.local_regression`. The default is `span=0.75`."""
 
-    bandwidth: Any = None
-    span: float | None = None
     degree: int = 1
-    kernel: Any = "tricube"
 
     _function = local_regression
 

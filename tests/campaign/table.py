@@ -155,6 +155,29 @@ def poisson_likelihood(problem):
     return found.status, [level + (problem.queries - center) @ coef]
 
 
+def exposures(problem):
+    return np.sin(np.arange(len(problem.X)))
+
+
+def poisson(fit, setting=None, offset=None, **options):
+    """Gives the log mean at the queries, where the mean itself could overflow."""
+
+    def log_mean(model, problem):
+        models = getattr(model, "models", model)
+        deviations = problem.queries - models.center[..., None, :]
+        return [models.level[..., None] + (deviations @ models.coef[..., None])[..., 0]]
+
+    def run(problem):
+        rows = {"offset": offset and offset(problem), "family": "poisson"}
+        return call(fit, setting, log_mean, **rows, **options)(problem)
+
+    return run
+
+
+def poisson_deviances(log_mean, y):
+    return 2 * special.kl_div(y, np.exp(log_mean))
+
+
 def gaussian_mixture(problem):
     model = esl.gaussian_mixture(
         problem.X, 2, jax.random.key(0), sample_weight=problem.weight
@@ -316,6 +339,35 @@ ENTRIES = [
         regression.poisson,
         counts,
         ((300, 8),),
+    ),
+    Entry("glm", poisson(esl.glm), regression.poisson, counts, (TALL, (2000, 30))),
+    Entry(
+        "glm:lasso",
+        poisson(esl.glm, "alpha", exposures, l1_ratio=1.0),
+        partial(regression.penalized_poisson, 1.0, exposures),
+        counts,
+        (TALL, (60, 600)),
+        lasso_penalty,
+    ),
+    Entry(
+        "glm_path",
+        poisson(esl.glm_path, "alphas", exposures, l1_ratio=0.5),
+        partial(regression.penalized_poisson, 0.5, exposures),
+        counts,
+        (TALL,),
+        lasso_grid,
+    ),
+    Entry(
+        "glm_cv",
+        call(esl.glm_cv, "alphas", mean_loss, family="poisson", n_folds=N_FOLDS),
+        held_out(
+            partial(regression.penalized_poisson, 1.0, lambda p: 0 * p.weight),
+            poisson_deviances,
+        ),
+        # The deviance has no derivative in a count of zero.
+        lambda rng, X: counts(rng, X) + 0.5,
+        (TALL,),
+        lasso_grid,
     ),
     Entry(
         "logistic",

@@ -51,6 +51,7 @@ def mixture(fit, **options):
 
 
 ROWS = [
+    Row("qda", esl.qda, "classes", wide=False),
     Row("indicator_regression", esl.indicator_regression, "classes"),
     Row(
         "lda",

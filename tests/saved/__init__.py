@@ -1,6 +1,7 @@
 """Files that earlier releases saved, and what their models then gave. See make.py."""
 
 import dataclasses
+import json
 import re
 from pathlib import Path
 
@@ -8,10 +9,14 @@ import jax
 import numpy as np
 
 FOLDER = Path(__file__).parent / "format1"
-EXPECTED = FOLDER / "expected.json"
-FIELDS = FOLDER / "fields.json"
 QUERIES = np.array([[0.3, -0.2], [-0.4, 0.9]])
 _ATTRIBUTES = ("alphas", "coef", "intercept", "mean_loss", "params", "cp", "rss")
+
+
+def recorded(name):
+    """The "expected" outputs or the "fields", from the files that each release has added."""
+    files = (json.loads(file.read_text()) for file in FOLDER.glob(f"{name}*.json"))
+    return {key: entry for entries in files for key, entry in entries.items()}
 
 
 def observe(result):
@@ -38,7 +43,11 @@ def _outputs(model):
     if model.status.ndim:
         return jax.vmap(_outputs)(model)
     columns = len(getattr(model, "feature_names", None) or QUERIES.T)
-    seen = {"status": model.status, "output": jax.vmap(model)(QUERIES[:, :columns])}
+    rows = {"offset": QUERIES[:, 0]} if getattr(model, "has_offset", False) else {}
+    seen = {
+        "status": model.status,
+        "output": jax.vmap(model)(QUERIES[:, :columns], **rows),
+    }
     if hasattr(model, "n_steps"):
         seen["between"] = model.at(0.2).coef
     return seen | {n: getattr(model, n) for n in _ATTRIBUTES if hasattr(model, n)}

@@ -1,8 +1,9 @@
 """Save each case that has no file yet, and record what it gives.
 
-    PYTHONPATH=tests python -m saved.make [--replace [CASE ...]]
+    PYTHONPATH=tests python -m saved.make LABEL
 
-A file that has been released is never replaced: it stands for the files that users hold.
+The records go into new files, named with LABEL. A file that has been released is never
+changed: it stands for the files that users hold.
 """
 
 import argparse
@@ -17,9 +18,9 @@ import numpy as np
 import pandas as pd
 
 import esljax as esl
-from esljax._edges.kinds import KINDS
+from esljax._contract.kinds import KINDS
 
-from . import EXPECTED, FIELDS, FOLDER, layout, observe
+from . import FOLDER, layout, observe, recorded
 
 rng = np.random.default_rng(0)
 rows = rng.normal(size=(18, 2)).round(2)
@@ -130,41 +131,33 @@ CASES = {
     "predict_interval": lambda: esl.predict_interval(esl.ols(X, y), X, y, X[:2]),
     "moments": lambda: esl.Moments.of(X, Y),
     "moments_of_classes": lambda: esl.Moments.of(X, three, classes=three[:3]),
+    "glm": lambda: esl.glm(X, codes, family="poisson", offset=y / 4),
+    "glm_path": lambda: esl.glm_path(X, y, alphas=ALPHAS),
+    "glm_summary": lambda: esl.summary(esl.glm(X, codes, family="poisson"), X, codes),
     "f_test": lambda: esl.f_test(X, y, drop=[0]),
 }
-
-
-def read(path):
-    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def write(path, entries):
     """One entry a line, so that a diff shows which changed."""
     lines = [f'"{name}": {json.dumps(entries[name])}' for name in sorted(entries)]
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    with path.open("x") as file:
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--replace",
-        nargs="*",
-        metavar="CASE",
-        help="before a release: record the fields anew, and remake these cases, or all",
+    parser.add_argument("label", help="a word for what is new, such as glm")
+    label, known = parser.parse_args().label, recorded("fields")
+    results = {n: make() for n, make in CASES.items() if n not in recorded("expected")}
+    fields = {kind: layout(cls) for kind, cls in KINDS.items() if kind not in known}
+    write(FOLDER / f"fields-{label}.json", fields)
+    write(
+        FOLDER / f"expected-{label}.json", {n: observe(r) for n, r in results.items()}
     )
-    replace = parser.parse_args().replace
-    if unknown := set(replace or ()) - set(CASES):
-        parser.error(f"unknown cases {sorted(unknown)}; choose from {list(CASES)}")
-    fields = {kind: layout(cls) for kind, cls in KINDS.items()}
-    write(FIELDS, fields | (read(FIELDS) if replace is None else {}))
-    for name, make in CASES.items():
-        path = FOLDER / f"{name}.npz"
-        if not path.exists() or replace is not None and name in (replace or CASES):
-            result = make()
-            write(EXPECTED, read(EXPECTED) | {name: observe(result)})
-            esl.save(path, result)
-            jax.clear_caches()
-            print("Saved", name, flush=True)
+    for name, result in results.items():
+        esl.save(FOLDER / f"{name}.npz", result)
+        print("Saved", name)
 
 
 if __name__ == "__main__":

@@ -215,6 +215,33 @@ def poisson(problem):
     raise NoAnswer
 
 
+def penalized_poisson(l1_ratio, offset, problem):
+    """Proximal Newton steps that move no log mean by more than one. The setting is `alpha`."""
+    Z, queries, y, share, unit = scaled(problem)
+    A, inverse_unit = with_ones(Z), np.append(1 / unit, 0)
+    offset = offset(problem)[problem.weight > 0]
+    theta, path = np.append(np.zeros(len(unit)), np.log(share @ y)), []
+    for alpha in np.ravel(problem.setting):
+        l1, l2 = (
+            alpha * l1_ratio * inverse_unit,
+            alpha * (1 - l1_ratio) * inverse_unit**2,
+        )
+        for _ in range(200):
+            mean = np.exp(A @ theta + offset)
+            rows, gradient = (
+                np.sqrt(share * mean)[:, None] * A,
+                (share * (mean - y)) @ A,
+            )
+            step = sparse.minimize(rows, l1, l2, theta, gradient + l2 * theta) - theta
+            theta = theta + step / max(np.abs(A @ step).max(), 1)
+            if np.abs(A @ step).max() < 1e-8:
+                break
+        else:
+            raise NoAnswer
+        path.append(with_ones(queries) @ theta)
+    return [np.reshape(path, (*np.shape(problem.setting), -1))]
+
+
 def cross_validated(answer, loss, n_folds, problem):
     """The mean held-out loss of a path. Row i is in fold i mod `n_folds`."""
     folds, total = np.arange(len(problem.X)) % n_folds, 0

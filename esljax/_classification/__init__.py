@@ -1,1 +1,0 @@
-"""Linear methods for classification (ESL chapter 4)."""

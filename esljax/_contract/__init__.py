@@ -1,0 +1,1 @@
+"""What every fit shares: checked input, `run`, status, models and batching."""

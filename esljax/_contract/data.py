@@ -1,0 +1,332 @@
+"""Training data: checked for shape on the host, then cleaned on the device."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from .._numerics.floats import fill, finite, finite_rows, mask_rows
+from .._numerics.sharding import in_this_process, spans_processes
+from .arrays import (
+    AnyArray,
+    Names,
+    as_matrix,
+    as_numbers,
+    cast,
+    category_order,
+    column_names,
+    is_whole,
+    require,
+    warn_if_misaligned,
+    working_dtype,
+)
+from .kinds import saved_as
+from .labels import NO_CLASS, Labels, as_labels, encode
+from .resolution import warn_if_collapsed
+from .routes import Routes
+from .status import Status, flag, is_traced, worst
+
+
+@saved_as("schema")
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """What the host knows about the data. Compiled code never sees it."""
+
+    feature_names: Names = None
+    labels: Labels | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """A user's data in the working dtype. Its shapes are right; its values may not be.
+
+    `per_row` holds whatever else each row carries, such as an offset. `arguments` holds
+    the data as they were passed, for any pandas index that they have.
+    """
+
+    X: AnyArray
+    y: AnyArray | None
+    weight: AnyArray | None
+    schema: Schema
+    given_labels: AnyArray | None = None
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    per_row: dict[str, AnyArray] = dataclasses.field(default_factory=dict)
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self.X, self.y, self.weight, self.per_row
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.X.dtype
+
+    @property
+    def n_columns(self) -> int:
+        return self.X.shape[1]
+
+    @property
+    def n_classes(self) -> int | None:
+        return None if self.schema.labels is None else len(self.schema.labels.values)
+
+    @property
+    def response_shape(self) -> tuple[int, ...]:
+        """(t,) for t responses, and () otherwise."""
+        return () if self.y is None else self.y.shape[1:]
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        """The shape of a linear model's intercept. Two classes have a single score."""
+        if self.n_classes is None:
+            return self.response_shape
+        return () if self.n_classes == 2 else (self.n_classes,)
+
+    def carrying(self, **per_row: Any) -> "Sample":
+        """This sample with further numbers for each row, by name. None adds nothing."""
+        sample, arrays = self, row_arrays(per_row, len(self.X), self.dtype)
+        for name in arrays:
+            sample = sample.beside(name, per_row[name])
+        return dataclasses.replace(sample, per_row=self.per_row | arrays)
+
+    def beside(self, name: str, values: Any) -> "Sample":
+        """This sample, having checked the index of one more argument with an entry per row."""
+        arguments = self.arguments | {name: values}
+        warn_if_misaligned(**arguments)
+        return dataclasses.replace(self, arguments=arguments)
+
+    def raise_if_bad(self) -> None:
+        """Name the first bad value among those that are concrete."""
+        if is_traced(self.weight) or spans_processes(self.arrays):
+            return
+        dead = np.zeros(len(self.X), bool)
+        if self.weight is not None:
+            weight = np.asarray(self.weight)
+            valid = np.isfinite(weight) & (weight >= 0)
+            require("sample_weight", weight, valid, "finite and non-negative")
+            if (dead := weight == 0).all():
+                raise ValueError("sample_weight is zero for every row: too few rows.")
+        rule = "finite in rows of nonzero weight"
+        if not is_traced(self.X):
+            valid = np.isfinite(np.asarray(self.X)) | dead[:, None]
+            require("X", self.X, valid, rule, self.schema.feature_names)
+        labels = self.schema.labels
+        for name, values in ({"y": self.y} | self.per_row).items():
+            if values is None or is_traced(values):
+                continue
+            if name == "y" and labels is not None:
+                valid = (np.asarray(values) != NO_CLASS) | dead
+                require(
+                    "y", self.given_labels, valid, f"one of the classes {labels.array}"
+                )
+            else:
+                require(
+                    name, values, (np.isfinite(np.asarray(values)).T | dead).T, rule
+                )
+
+
+def row_arrays(per_row: Mapping[str, Any], n: int, dtype: np.dtype) -> dict[str, Any]:
+    """Arrays with an entry for each of n rows. Integers stay so, since they may be codes."""
+    arrays = {}
+    for name, values in per_row.items():
+        if values is None:
+            continue
+        array = as_numbers(name, values)
+        if not array.ndim:
+            array = array.reshape(1).repeat(n)
+        if len(array) != n:
+            raise ValueError(f"X has {n} rows, but {name} has shape {array.shape}.")
+        arrays[name] = array if is_whole(array) else cast(array, dtype)
+    return arrays
+
+
+def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
+    """Rows with no response."""
+    names, rows = column_names(X), as_matrix("X", X)
+    if not rows.size:
+        raise ValueError(f"X must have a row and a column, but has shape {rows.shape}.")
+    dtype, weight = working_dtype(rows), None
+    if sample_weight is not None:
+        weight = cast(as_numbers("sample_weight", sample_weight), dtype)
+        if weight.shape != rows.shape[:1]:
+            raise ValueError(
+                f"sample_weight must have shape {rows.shape[:1]}, one weight per row "
+                f"of X, not {weight.shape}."
+            )
+    if rows.dtype != dtype and not spans_processes(rows, weight):
+        warn_if_collapsed("X", rows, dtype, _live(weight), names)
+    sample = Sample(cast(rows, dtype), None, weight, Schema(names), arguments={"X": X})
+    return sample if weight is None else sample.beside("sample_weight", sample_weight)
+
+
+def regression_sample(X: Any, y: Any, sample_weight: Any) -> Sample:
+    """Rows with one numeric response, (n,), or several, (n, t)."""
+    sample, response = unlabelled_sample(X, sample_weight), as_numbers("y", y)
+    if response.ndim not in (1, 2) or 0 in response.shape[1:]:
+        raise ValueError(f"y must have shape (n,) or (n, t), not {response.shape}.")
+    require_rows("y", response, sample)
+    if response.dtype != sample.dtype and not spans_processes(response, sample.weight):
+        warn_if_collapsed("y", response, sample.dtype, _live(sample.weight))
+    return dataclasses.replace(sample.beside("y", y), y=cast(response, sample.dtype))
+
+
+def classification_sample(
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    classes: Any = None,
+    n_classes: int | None = None,
+) -> Sample:
+    """Rows with a label each, held as codes."""
+    sample, given = unlabelled_sample(X, sample_weight), as_labels(in_this_process(y))
+    require_rows("y", given, sample)
+    codes, labels = encode(given, classes, n_classes)
+    if len(labels.values) < 2:
+        raise ValueError(
+            f"y needs at least two classes, but has only {labels.array}. "
+            "Pass classes= to declare those that are absent."
+        )
+    if (declared := category_order(y) if classes is None else classes) is not None:
+        labels = labels.declared_as(declared)
+    schema = Schema(sample.schema.feature_names, labels)
+    return dataclasses.replace(
+        sample.beside("y", y), y=codes, schema=schema, given_labels=given
+    )
+
+
+def require_rows(name: str, values: AnyArray, sample: Sample) -> None:
+    """Raise unless `values` has an entry for each row."""
+    if values.shape[:1] != sample.X.shape[:1]:
+        raise ValueError(
+            f"X has {len(sample.X)} rows, but {name} has shape {values.shape}."
+        )
+
+
+def _live(weight: AnyArray | None) -> AnyArray | None:
+    return None if weight is None else weight != 0
+
+
+def weight_beyond(total: Array, needed: Any) -> Array:
+    """`total − needed` for a sum of weights, or exactly zero if that is only rounding.
+
+    Weights that were normalised sum to one only roughly, and must not pass a test of
+    `total > 1` by chance. They may have been normalised in float32, whatever their dtype.
+    """
+    surplus = total - needed
+    rounding = jnp.minimum(100 * float(jnp.finfo(jnp.float32).eps) * total, 0.25)
+    return jnp.where(jnp.abs(surplus) <= rounding, 0, surplus)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """What the body of a fit sees: finite values, and zeros in rows of no weight.
+
+    `per_row` holds what the sample was `carrying`.
+    """
+
+    # It may hold anything in rows of no weight, and is there to be read with no cleaned copy.
+    given_X: Float[Array, "n p"]
+    unmasked_y: Array | None
+    weight: Float[Array, "n"]
+    n_classes: int | None = dataclasses.field(default=None, metadata={"static": True})
+    per_row: dict[str, Array] = dataclasses.field(default_factory=dict)
+    routes: Routes = dataclasses.field(default=Routes.BOTH, metadata={"static": True})
+
+    @property
+    def live(self) -> Bool[Array, "n"]:
+        return self.weight > 0
+
+    @property
+    def X(self) -> Float[Array, "n p"]:
+        return mask_rows(self.live, self.given_X)
+
+    @property
+    def unmasked_X(self) -> Float[Array, "n p"]:
+        """Finite values that do not depend on the weights, for a batch of weights to share."""
+        return finite(self.given_X)
+
+    @property
+    def y(self) -> Array:
+        """The response, or the class codes."""
+        assert self.unmasked_y is not None
+        return mask_rows(self.live, self.unmasked_y)
+
+    @property
+    def offset(self) -> Float[Array, "n"] | None:
+        """A known term of the linear predictor."""
+        given = self.per_row.get("offset")
+        return None if given is None else given.astype(self.weight.dtype)
+
+    @property
+    def n(self) -> Float[Array, ""]:
+        return self.weight.sum()
+
+    @property
+    def share(self) -> Float[Array, "n"]:
+        """Weights that sum to one."""
+        return self.weight / jnp.where(self.n > 0, self.n, 1)
+
+    @property
+    def indicators(self) -> Float[Array, "n K"]:
+        """One-hot class codes."""
+        assert self.n_classes is not None
+        return jax.nn.one_hot(self.y, self.n_classes, dtype=self.weight.dtype)
+
+    @property
+    def counts(self) -> Float[Array, "K"]:
+        """The weight in each class."""
+        assert self.n_classes is not None
+        members = self.y == jnp.arange(self.n_classes)[:, None]
+        return jnp.where(members, self.weight, 0).sum(axis=1)
+
+    def reweighted(self, weight: Float[Array, "n"]) -> "Data":
+        return dataclasses.replace(self, weight=weight)
+
+    def less_offset(self) -> "Data":
+        """Under squared loss, an offset is simply taken from the response."""
+        if self.offset is None:
+            return self
+        return dataclasses.replace(self, unmasked_y=self.y - self.offset, per_row={})
+
+
+def clean(
+    X: Array,
+    y: Array | None,
+    weight: Array | None,
+    per_row: dict[str, Array],
+    n_classes: int | None,
+    routes: Routes = Routes.BOTH,
+) -> tuple[Data, Int[Array, ""]]:
+    """Hide bad values, and give the status that the fit must report."""
+    weight = jnp.ones(len(X), X.dtype) if weight is None else weight
+    # XLA would fold sums of constant weights while compiling: 20 s for a million rows.
+    weight = lax.optimization_barrier(weight)
+    usable = jnp.isfinite(weight) & (weight >= 0)
+    live, known = usable & (weight > 0), finite_rows((X, per_row))
+    bad = (~usable | (live & ~known)).any()
+    if y is not None:
+        valid = jnp.isfinite(y) if n_classes is None else y >= 0
+        y, bad = jnp.where(valid, y, 0), bad | (live & ~valid.T).any()
+    status = worst(flag(Status.BAD_INPUT, bad), flag(Status.TOO_FEW_ROWS, ~live.any()))
+    per_row = jax.tree.map(functools.partial(mask_rows, live & known), per_row)
+    weight = jnp.where(live & known, weight, 0)
+    return Data(X, y, weight, n_classes, per_row, routes), status
+
+
+def with_stand_ins(
+    rows: PyTree, weight: Float[Array, "n"], known: Any = True
+) -> tuple[PyTree, Float[Array, "n"], Int[Array, ""]]:
+    """Rows that are bad or have no weight become weightless copies of a good one."""
+    good = known & finite_rows((rows, weight)) & (weight > 0)
+    status = worst(
+        flag(Status.BAD_INPUT, ~good & (weight != 0)),
+        flag(Status.TOO_FEW_ROWS, ~good.any()),
+    )
+    index = jnp.where(good, jnp.arange(len(good)), good.argmax())
+    rows = fill(jax.tree.map(lambda leaf: leaf[index], rows), ~good.any(), 1)
+    return rows, mask_rows(good, weight), status

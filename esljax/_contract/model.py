@@ -1,0 +1,205 @@
+"""What every fitted model shares: checked queries, labels and trainable leaves."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from .._numerics.floats import fill, finite_rows, mask_rows, standard_arithmetic
+from .._numerics.sharding import partitioned
+from .arrays import AnyArray, Names, as_matrix, as_row, cast, warn_if_misaligned
+from .data import Schema, row_arrays
+from .labels import NO_CLASS, Labels
+from .status import Result, Status
+
+T = TypeVar("T")
+
+
+class Model(Result):
+    """A fitted model. Subclasses give `n_features`, `output` and any `trainable_fields`."""
+
+    schema: Schema = eqx.field(static=True, default=Schema(), kw_only=True, repr=False)
+
+    @property
+    @abc.abstractmethod
+    def n_features(self) -> int:
+        """The number of columns that the model takes."""
+
+    @abc.abstractmethod
+    def output(self, X: Float[Array, "m p"]) -> Float[Array, "m ..."]:
+        """Values or class scores, with no checks: rows must be finite, and in the model's dtype."""
+
+    @property
+    def trainable_fields(self) -> tuple[str, ...]:
+        """The fields that an optimiser may change."""
+        return ()
+
+    @property
+    def feature_names(self) -> Names:
+        """The columns of the data frame that the model was fitted on, if any."""
+        return self.schema.feature_names
+
+    def __call__(self, x: Any, **per_row: Any) -> Array:
+        """The differentiable output for one row: a value, or a score per class."""
+        self._require_single()
+        row, rest = as_row(x, self.feature_names), jax.tree.map(_one_row, per_row)
+        return self._evaluate(type(self).output, row, **rest)[0]
+
+    def _rows(self, X: Any) -> AnyArray:
+        """Query rows in the model's dtype, with a frame's columns matched by name."""
+        rows = as_matrix("X", X, self.feature_names)
+        if (given := rows.shape[1]) != self.n_features:
+            raise ValueError(
+                f"X has {given} column{'s' * (given != 1)}, but the model was fitted on "
+                f"{self.n_features}. (A 1-D X is one column; model(x) takes one row.)"
+            )
+        floats = (leaf for leaf in jax.tree.leaves(self) if eqx.is_inexact_array(leaf))
+        return cast(rows, jnp.result_type(next(floats)))
+
+    def _without_nan(self, failed: Array) -> Self:
+        return fill(self, failed, 1)
+
+    def _evaluate(self, method: Callable[..., T], X: Any, **per_row: Any) -> T:
+        """Run `method(model, rows, **per_row)` compiled. Rows that are not finite give NaN."""
+        self._require_single()
+        rows = self._rows(X)
+        if per_row:
+            warn_if_misaligned(X=X, **per_row)
+            per_row = row_arrays(per_row, len(rows), rows.dtype)
+        return _evaluate(method, with_schema(self, Schema()), rows, per_row)
+
+
+def _one_row(value: Any) -> Array:
+    return jnp.asarray(value)[None]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(method: Callable[..., Any], model: Model, X: Array, per_row: Any) -> Any:
+    guarded = functools.partial(_guarded, method)
+    return partitioned(guarded, model, (X, per_row), like_rows_of=X)
+
+
+def _guarded(method: Callable[..., Any], model: Model, rows: tuple[Array, Any]) -> Any:
+    # NaN goes in last: through a product it would reach the other factor's gradient.
+    failed, known = model.status >= Status.TOO_FEW_ROWS, finite_rows(rows)
+    X, per_row = jax.tree.map(functools.partial(mask_rows, known), rows)
+    with standard_arithmetic():
+        output = method(model._without_nan(failed), X, **per_row)
+    return jax.vmap(lambda row, undefined: fill(row, undefined, jnp.nan))(
+        output, failed | ~known
+    )
+
+
+class Regressor(Model):
+    """A model whose output is its prediction."""
+
+    def predict(self, X: Any, **per_row: Any) -> Float[Array, "m *t"]:
+        """The fitted value at each row of `X`. A model with an offset also takes `offset=`."""
+        return self._evaluate(type(self).output, X, **per_row)
+
+
+class Classifier(Model):
+    """A model whose output is a score for each class."""
+
+    def _contrasts(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
+        """The scores less any constant per row that would only cost precision."""
+        return self.output(X)
+
+    @property
+    def _labels(self) -> Labels:
+        assert self.schema.labels is not None
+        return self.schema.labels
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The sorted labels."""
+        return self._labels.array
+
+    def decision_function(self, X: Any) -> Float[Array, "m *K"]:
+        """Scores, (m, K). Two classes give one, (m,), positive toward `classes[1]`."""
+        scores = self._evaluate(type(self).output, X)
+        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+
+    def predict_index(self, X: Any) -> Int[Array, "m"]:
+        """The index in `classes` of the best class; -1 where the scores are NaN."""
+        return best_index(self._evaluate(type(self)._contrasts, X))
+
+    def predict(self, X: Any) -> AnyArray:
+        """The label of the best class; ties go to the lowest."""
+        return self._labels.decode(self.predict_index(X))
+
+
+@jax.jit
+def best_index(scores: Float[Array, "m K"]) -> Int[Array, "m"]:
+    return jnp.where(jnp.isnan(scores).any(axis=1), NO_CLASS, scores.argmax(axis=1))
+
+
+class ProbabilisticClassifier(Classifier):
+    """A classifier whose scores are log probabilities, up to a constant per row."""
+
+    def predict_log_proba(self, X: Any) -> Float[Array, "m K"]:
+        """Log probabilities, in the order of `classes`."""
+        return self._evaluate(_log_probabilities, X)
+
+    def predict_proba(self, X: Any) -> Float[Array, "m K"]:
+        """Probabilities, in the order of `classes`."""
+        return self._evaluate(_probabilities, X)
+
+
+def _log_probabilities(model: Classifier, X: Array) -> Array:
+    return jax.nn.log_softmax(model._contrasts(X))
+
+
+def _probabilities(model: Classifier, X: Array) -> Array:
+    return jax.nn.softmax(model._contrasts(X))
+
+
+def with_schema(result: T, schema: Schema) -> T:
+    """Set the labels and column names of the models in `result`, keeping their arrays."""
+    if not isinstance(result, Result):
+        return result
+    changes: dict[str, Any] = {}
+    for field in dataclasses.fields(result):
+        old = getattr(result, field.name)
+        if isinstance(old, Schema) and old != schema:
+            changes[field.name] = schema
+        elif (new := with_schema(old, schema)) is not old:
+            changes[field.name] = new
+    return dataclasses.replace(result, **changes) if changes else result
+
+
+def trainable(model: PyTree) -> PyTree[bool]:
+    """The filter for `eqx.partition` that selects parameters, and not diagnostics.
+
+    `model` may be a larger pytree, such as a network with a fitted layer. Floating
+    arrays outside fitted models are selected too.
+
+    >>> model = esl.ridge(X, y, alpha=1.0)
+    >>> parameters, rest = eqx.partition(model, esl.trainable(model))
+    >>> [leaf.shape for leaf in jax.tree.leaves(parameters)]
+    [(3,), ()]
+    """
+
+    def mark(node: Any) -> Any:
+        if not isinstance(node, Result):
+            return eqx.is_inexact_array(node)
+        parameters = getattr(node, "trainable_fields", ())
+        fields, structure = jax.tree.flatten_with_path(
+            node, is_leaf=lambda x: x is not node
+        )
+        marks = [
+            trainable(value)
+            if key.name in parameters
+            else jax.tree.map(lambda _: False, value)
+            for (key,), value in fields
+        ]
+        return jax.tree.unflatten(structure, marks)
+
+    return jax.tree.map(mark, model, is_leaf=lambda node: isinstance(node, Result))

@@ -1,0 +1,34 @@
+"""Where a fit's quick route and its careful one are joined.
+
+The quick route, such as a Cholesky factorisation, says whether it can be relied on. The
+careful one, such as a QR, is right at any conditioning, but costs more to compile and run.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import TypeVar
+
+from jaxtyping import Array, Bool, Int
+
+from .._numerics.branches import only_if
+from .status import Status, flag, ok_status
+
+T = TypeVar("T")
+
+# A status that no user sees. It outranks whatever an unreliable result could cause.
+NEEDS_CARE = Status.BAD_INPUT - 1
+
+
+class Routes(enum.Enum):
+    """Which routes a program holds."""
+
+    QUICK = enum.auto()
+    BOTH = enum.auto()
+
+    def join(
+        self, quick: T, reliable: Bool[Array, ""], careful: Callable[[], T]
+    ) -> tuple[T, Int[Array, ""]]:
+        """The result to use, and a status that must reach that of the fit."""
+        if self is Routes.QUICK:
+            return quick, flag(NEEDS_CARE, ~reliable)
+        return only_if(~reliable, careful, quick), ok_status()

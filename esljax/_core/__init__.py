@@ -1,1 +1,0 @@
-"""Input checks, status, moments, linear algebra, tiling and derivative rules."""

@@ -1,1 +1,0 @@
-"""Where models leave the library and come back."""

@@ -1,1 +1,0 @@
-"""Basis expansions, pipelines and the smoothing spline (ESL chapter 5)."""

@@ -1,1 +1,0 @@
-"""Standard errors, tests and intervals for least squares and logistic fits."""

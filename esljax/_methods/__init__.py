@@ -1,0 +1,1 @@
+"""The book's methods, a folder for each family."""

@@ -1,0 +1,1 @@
+"""Basis expansions, splines and pipelines (ESL chapter 5)."""

@@ -1,0 +1,169 @@
+"""The cubic smoothing spline by two passes over sorted rows, in O(n).
+
+All that the rows on one side of a point, and the penalty there, say about the value f
+and slope s at that point is a quadratic: an `Evidence`. One pass from each end gathers
+it, and the spline anywhere minimises the sum of the two sides. Every precision is built
+from sums, products and quotients of positive numbers, so nothing cancels where banded
+normal equations would: in float32, at ties, or under a heavy penalty.
+
+`freedom` is 1 / penalty throughout, so that zero gives the least squares line.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._numerics.floats import divide
+
+T = TypeVar("T")
+
+
+class Evidence(NamedTuple):
+    """`weight·(f - lag·s - level)² + precision·s² - 2·score·s`, s pointing away from it."""
+
+    weight: Array
+    lag: Array
+    precision: Array
+    level: Array
+    score: Array
+
+    def observe(self, w: Array, y: Any) -> "Evidence":
+        """Add a row at this point."""
+        total = self.weight + w
+        inverse = divide(1, total)
+        lag, surprise = self.lag * (self.weight * inverse), y - self.level
+        return Evidence(
+            total,
+            lag,
+            self.precision + w * lag * self.lag,
+            self.level + w * inverse * surprise,
+            self.score + w * lag * surprise,
+        )
+
+    def advance(self, gap: Array, freedom: Array) -> "Evidence":
+        """Move on by `gap`, across which the spline is the best cubic."""
+        kept, carried = self.transfer(gap, freedom)
+        arm = self.lag + gap / 2
+        added_variance = freedom * gap * gap * gap / 12 + carried * arm
+        return Evidence(
+            self.weight / (1 + self.weight * added_variance),
+            gap / 2 + arm * kept,
+            self.precision * kept,
+            self.level + carried * self.score,
+            self.score * kept,
+        )
+
+    def transfer(self, gap: Array, freedom: Array) -> tuple[Array, Array]:
+        """The share of `score` that crosses a gap, and how far a unit of it moves `level`."""
+        kept = 1 / (1 + freedom * gap * self.precision)
+        return kept, (self.lag + gap / 2) * (freedom * gap * kept)
+
+
+class Noise(NamedTuple):
+    """The covariance of `level` and `score`, when a row of weight w has variance 1 / w."""
+
+    level: Array
+    both: Array
+    score: Array
+
+    def observe(self, before: Evidence, w: Array) -> "Noise":
+        inverse = divide(1, before.weight + w)
+        old = before.weight * inverse
+        lag = before.lag * old
+        return Noise(
+            old * old * self.level + w * inverse * inverse,
+            old * (self.both - w * lag * self.level) + w * inverse * lag,
+            self.of(-w * lag, 1) + w * lag * lag,
+        )
+
+    def advance(self, before: Evidence, gap: Array, freedom: Array) -> "Noise":
+        kept, carried = before.transfer(gap, freedom)
+        return Noise(
+            self.of(1, carried),
+            kept * (self.both + carried * self.score),
+            kept * (kept * self.score),
+        )
+
+    def of(self, level: Any, score: Any) -> Array:
+        """The variance of a combination of the two."""
+        return level * (level * self.level + 2 * score * self.both) + score * (
+            score * self.score
+        )
+
+
+def join(left: Evidence, right: Evidence) -> Evidence:
+    """Both sides together, with the slope pointing right."""
+    weight = left.weight + right.weight
+    on_left, on_right = divide(left.weight, weight), divide(right.weight, weight)
+    span, rise = left.lag + right.lag, right.level - left.level
+    leverage = left.weight * on_right * span
+    return Evidence(
+        weight,
+        on_left * left.lag - on_right * right.lag,
+        left.precision + right.precision + leverage * span,
+        left.level + on_right * rise,
+        left.score - right.score + leverage * rise,
+    )
+
+
+def value(whole: Evidence, beyond: Any = 0) -> Array:
+    """The spline at the point, or its tangent at a distance `beyond`."""
+    return whole.level + (whole.lag + beyond) * divide(whole.score, whole.precision)
+
+
+def misfit(others: Evidence, w: Array, y: Array) -> tuple[Array, Array, Array]:
+    """A row's residual, its leverage, and one less that, from all the other rows."""
+    own = w * (divide(others.precision, others.weight) + others.lag**2)
+    total = others.precision + own
+    residual = others.precision * (y - others.level) - others.lag * others.score
+    inverse = divide(1, total)
+    return residual * inverse, own * inverse, others.precision * inverse
+
+
+def _from_both_ends(
+    step: Callable[[Any, Any], tuple[Any, T]], start: Any, gaps: Array, *rows: Array
+) -> tuple[T, T]:
+    """Scan `(gap crossed, *row)` from the left, then from the right."""
+    crossed = jnp.pad(jnp.stack([gaps, gaps[::-1]]), ((0, 0), (1, 0)))
+    both = [jnp.stack([values, values[::-1]]) for values in rows]
+    step = jax.checkpoint(step, prevent_cse=False)
+    # A loop over scalars compiles to one kernel, nine times as fast as one over pairs.
+    out = lax.map(lambda one: lax.scan(step, start, one)[1], (crossed, *both))
+    return jax.tree.map(lambda a: a[0], out), jax.tree.map(lambda a: a[1, ::-1], out)
+
+
+def sweep(
+    gaps: Float[Array, "n-1"],
+    w: Float[Array, "n"],
+    y: Float[Array, "n"],
+    freedom: Array,
+) -> tuple[Evidence, Evidence]:
+    """At each row, the evidence of the rows before it, and of those after it."""
+
+    def step(evidence: Evidence, row: tuple[Array, ...]) -> tuple[Evidence, Evidence]:
+        arrived = evidence.advance(row[0], freedom)
+        return arrived.observe(*row[1:]), arrived
+
+    nothing = Evidence(*[jnp.zeros_like(y[0])] * 5)
+    return _from_both_ends(step, nothing, gaps, w, y)
+
+
+def sweep_noise(
+    gaps: Float[Array, "n-1"], w: Float[Array, "n"], freedom: Array
+) -> tuple[Noise, Noise]:
+    """At each row, the noise in the evidence from each side, that row included."""
+
+    def step(
+        state: tuple[Evidence, Noise], row: tuple[Array, Array]
+    ) -> tuple[Any, Noise]:
+        (evidence, noise), (gap, weight) = state, row
+        arrived = evidence.advance(gap, freedom)
+        noise = noise.advance(evidence, gap, freedom).observe(arrived, weight)
+        return (arrived.observe(weight, 0), noise), noise
+
+    zero = jnp.zeros_like(w[0])
+    return _from_both_ends(step, (Evidence(*[zero] * 5), Noise(*[zero] * 3)), gaps, w)

@@ -1,0 +1,1 @@
+"""Classifiers that model the density of each class (ESL 4.3, 12.7)."""

@@ -1,0 +1,152 @@
+"""The within-class covariance of LDA: shrinking it, and solving with it at any shape."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..._numerics.branches import only_if
+from ..._numerics.derivatives import linear_solve
+from ..._numerics.floats import divide, eps, safe_sqrt
+from ..._numerics.linalg import RESOLVED, rounding_level, svd
+from ..._numerics.sums import long_dot
+from ..._numerics.tiling import reduce_rows
+from .class_moments import ClassMoments
+
+# Multiples of rounding: at which a singular value, once squared, has two good digits, and
+# below which an eigenvalue gives a solution with fewer than three.
+_RESOLVED_SQUARE, _THREE_DIGITS = 1e4, 200
+
+
+class PooledCovariance(NamedTuple):
+    """S, in units of `moments.scale`. It is `matrix`, or `matrix.T @ matrix` if p > n."""
+
+    moments: ClassMoments
+    matrix: Float[Array, "m p"]
+
+    @classmethod
+    def of(cls, moments: ClassMoments) -> "PooledCovariance":
+        n, p = moments.data.given_X.shape
+        divisor = moments.degrees_of_freedom
+        if p <= n:
+            return cls(moments, divide(moments.pooled_scatter(), divisor))
+        root = safe_sqrt(divide(moments.data.weight, divisor))
+        return cls(moments, root[:, None] * moments.residuals())
+
+    @property
+    def wide(self) -> bool:
+        return len(self.matrix) < self.matrix.shape[1]
+
+    @property
+    def variances(self) -> Float[Array, "p"]:
+        return (self.matrix**2).sum(axis=0) if self.wide else jnp.diagonal(self.matrix)
+
+    def ledoit_wolf(self) -> Float[Array, ""]:
+        """The shrinkage of Ledoit and Wolf (2004), for the within-class residuals."""
+        data, ratio = self.moments.data, self.moments.relative_scale(self.variances)
+        ratio = jnp.where(self.variances > 0, ratio, 0)
+        if self.wide:
+            rows = self.matrix * ratio
+            S = rows @ rows.T
+        else:
+            S = self.matrix * ratio[:, None] * ratio
+        S = S * divide(self.moments.degrees_of_freedom, data.n)
+        squares = (S**2).sum()
+        lengths = ((self.moments.residuals() * ratio) ** 2).sum(axis=1)
+        noise = divide(long_dot(data.share, lengths**2) - squares, data.n)
+        distance = jnp.maximum(squares - jnp.trace(S) ** 2 / len(ratio), 0)
+        return jnp.clip(divide(noise, distance), 0, 1)
+
+    def solve(
+        self, shrinkage: Float[Array, ""], rhs: Float[Array, "p K"], has_rows: bool
+    ) -> tuple[Float[Array, "p K"], Bool[Array, ""]]:
+        """Σ⁺·rhs for Σ = (1 − shrinkage)·S + shrinkage·σ̂²I, and whether to doubt it.
+
+        Directions with no variance are left out. That is harmless unless `rhs` has a part
+        along them. If the moments still have their rows, those refine the solution.
+        """
+        ridge = shrinkage * self.moments.spherical(self.variances)
+
+        def times(b: Array) -> Array:
+            product = self.matrix @ b
+            product = self.matrix.T @ product if self.wide else product
+            return (1 - shrinkage) * product + ridge[:, None] * b
+
+        frozen, *values = lax.stop_gradient((self, shrinkage, ridge, rhs))
+        inverse, doubtful, rough = frozen._inverse(*values)
+        if not has_rows:
+            return linear_solve(times, rhs, inverse), doubtful | rough
+
+        def refined(b: Array) -> Array:
+            def improved() -> Array:
+                product = (1 - values[0]) * frozen._by_rows(x) + values[1][:, None] * x
+                return x + inverse(b - product)
+
+            x = inverse(b)
+            return only_if(rough, improved, x)
+
+        return linear_solve(times, rhs, inverse if self.wide else refined), doubtful
+
+    def _by_rows(self, b: Float[Array, "p K"]) -> Float[Array, "p K"]:
+        """S·b, without the rounding of S."""
+
+        def on_tile(rows: tuple[Array, Array], weight: Array) -> Array:
+            deviations = self.moments.deviations(*rows, weight)
+            return long_dot(deviations.T, weight[:, None] * (deviations @ b))
+
+        data = self.moments.data
+        total = reduce_rows(on_tile, (data.given_X, data.y), data.weight)
+        return divide(total, self.moments.degrees_of_freedom)
+
+    def _inverse(
+        self, shrinkage: Array, ridge: Array, rhs: Array
+    ) -> tuple[Callable[[Array], Array], Bool[Array, ""], Bool[Array, ""]]:
+        """Σ⁺, whether it is doubtful, and whether it has fewer than three good digits."""
+        diagonal = (1 - shrinkage) * self.variances + ridge
+        if self.wide:
+            # In these units the ridge is the same in every direction, so an SVD takes it.
+            diagonal = jnp.where(shrinkage > 0, divide(ridge, shrinkage), diagonal)
+        factor = divide(1, safe_sqrt(diagonal))[:, None]
+        if self.wide:
+            vectors, roots, _ = svd(factor * self.matrix.T)
+            values, elsewhere = (1 - shrinkage) * roots**2 + shrinkage, shrinkage
+            level = rounding_level(roots) ** 2 * values.max()
+            resolved = _RESOLVED_SQUARE * level
+        else:
+            shrunk = (1 - shrinkage) * self.matrix + jnp.diag(ridge)
+            values, vectors = jnp.linalg.eigh(factor * shrunk * factor.T)
+            level = rounding_level(values) + 2 * eps(values) * values.max()
+            elsewhere, resolved = jnp.zeros_like(level), RESOLVED * level
+        values = jnp.where(values > level, values, 0)
+
+        def apply(gains: Array, gain_elsewhere: Array, b: Array) -> Array:
+            along = vectors.T @ b
+            image = vectors @ (gains[:, None] * along)
+            if not self.wide:
+                return image
+            rest = b - vectors @ along
+            return image + gain_elsewhere * (rest - vectors @ (vectors.T @ rest))
+
+        def inverse(b: Array) -> Array:
+            return factor * apply(divide(1, values), divide(1, elsewhere), factor * b)
+
+        lost = apply(values == 0, elsewhere == 0, factor * rhs)
+        # Rounding tilts the null directions toward those of small variance.
+        solution = apply(divide(1, values), jnp.zeros_like(level), factor * rhs)
+        noise = (
+            RESOLVED
+            * rounding_level(rhs)
+            * (1 + jnp.abs(solution).max() * values.max())
+        )
+        doubtful = (
+            (jnp.abs(lost).max() > noise)
+            | ((factor == 0) & (rhs != 0)).any()
+            | ((values > 0) & (values < resolved)).any()
+        )
+        return (
+            inverse,
+            doubtful,
+            ((values > 0) & (values < _THREE_DIGITS * level)).any(),
+        )

@@ -1,0 +1,1 @@
+"""One fit, one path and one cross-validation, for any `Objective`."""

@@ -1,0 +1,107 @@
+"""Squared loss with a ridge penalty, which needs no iteration."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ..._contract.data import Data, weight_beyond
+from ..._contract.held_out import Pooled, pool
+from ..._contract.linear import Coefficients
+from ..._contract.status import Status, flag, worst
+from ..._numerics.centering import root_mean_square
+from ..._numerics.floats import divide
+from ..._numerics.programs import self_tuned
+from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
+from ..._objective.design import Design
+from ..._objective.objective import Objective
+from ..._solvers.least_squares.ridge import RidgeSmoother, solve_ridge
+from ..._solvers.least_squares.ridge_problem import Estimate, RidgeProblem
+from .problem import Fitted, PenaltyGrid, Problem
+from .quadratic import SparseQuadratic
+
+# Ridge's default grid runs between these powers of ten of a typical column's sum of squares.
+_DECADES = 3, -5
+
+
+class ClosedForm(Problem):
+    @classmethod
+    def of(cls, data: Data, objective: Objective) -> "ClosedForm":
+        return cls(data, objective)
+
+    def _lam(self, alpha: Array) -> Array:
+        """The penalty against the mean squared error."""
+        return divide(alpha, self.data.n) if self.objective.summed else alpha
+
+    @property
+    def _settings(self) -> tuple[Array, bool, bool]:
+        objective = self.objective
+        return objective.penalty.factor, objective.fit_intercept, objective.standardize
+
+    def _fitted(self, estimate: Estimate, alpha: Array, status: Array) -> Fitted:
+        coefficients = estimate.coefficients.shaped(self.data.y.shape[1:])
+        zero, df = jnp.zeros_like(self.data.n), estimate.df.reshape(alpha.shape)
+        return Fitted(status, coefficients, alpha, zero.astype(jnp.int32), zero, df)
+
+    def fit(self, alpha: Float[Array, "*t"], init: Coefficients | None) -> Fitted:
+        if alpha.ndim:
+            return self.at(self.smoother(alpha), alpha)
+        data = self.data.less_offset()
+        estimate, _, status = solve_ridge(data, self._lam(alpha), *self._settings)
+        return self._fitted(estimate, alpha, status)
+
+    def smoother(self, alphas: Array) -> RidgeSmoother:
+        """One decomposition, for any penalty in the range of `alphas`."""
+        problem = RidgeProblem.of(self.data.less_offset(), *self._settings)
+        return RidgeSmoother.of(problem, self._lam(alphas), self.data.routes)
+
+    def at(self, smoother: RidgeSmoother, alpha: Float[Array, "*t"]) -> Fitted:
+        lam = self._lam(alpha).reshape(-1)
+        return self._fitted(smoother.estimate(lam), alpha, smoother.status(lam))
+
+    def _each(self, function: Callable[[Array], Any], alphas: Array) -> Any:
+        tile = tile_size(n_bytes((self.data.given_X, self.data.y)))
+        return tiled_vmap(function, alphas, tile)
+
+    def path(self, alphas: Float[Array, "steps"]) -> Fitted:
+        return self._each(functools.partial(self.at, self.smoother(alphas)), alphas)
+
+    def largest_alpha(self) -> Float[Array, ""]:
+        return SparseQuadratic.of(self.data, self.objective).largest_alpha()
+
+    def alphas(self, grid: PenaltyGrid) -> Float[Array, "steps"]:
+        if grid.alphas is not None or not self.objective.summed:
+            return super().alphas(grid)
+        design = Design.of(self.data, *self._settings[1:])
+        sizes = root_mean_square(design.Z, design.share) / design.penalty_unit
+        logs = jnp.log(jnp.where(sizes > 0, sizes, 1))
+        typical = self.data.n * jnp.exp(2 * divide(logs.sum(), (sizes > 0).sum()))
+        return typical * jnp.logspace(*_DECADES, grid.count, dtype=typical.dtype)
+
+    def leave_one_out(
+        self, smoother: RidgeSmoother, alphas: Array, gcv: bool, per_target: bool
+    ) -> tuple[Pooled, Int[Array, ""]]:
+        """The mean of (residual / (1 − leverage))²; GCV uses the mean leverage (ESL 7.51–52)."""
+        data = self.data
+
+        def at(alpha: Array) -> Pooled:
+            weighted, complement = smoother.residuals(self._lam(alpha))
+            if gcv:
+                spare = jnp.where(data.live, data.weight - 1 + complement, 0)
+                margin = divide(spare.sum(), data.n)
+            else:
+                removed = 1 / jnp.maximum(data.weight, 1)
+                margin = (1 - removed + removed * complement)[:, None]
+            loss = divide(divide(weighted, margin) ** 2, data.share[:, None])
+            loss = jnp.where(margin > 0, loss, jnp.nan)
+            loss = loss.reshape(data.y.shape) if per_target else loss.mean(axis=1)
+            return pool(loss, data.weight, data.n)
+
+        mean_loss, std_error = self._each(at, alphas)
+        too_few = jnp.isnan(mean_loss).all(axis=0) | (weight_beyond(data.n, 1) <= 0)
+        status = worst(
+            smoother.status(self._lam(alphas)), flag(Status.TOO_FEW_ROWS, too_few)
+        )
+        return Pooled(self_tuned(mean_loss), std_error), status

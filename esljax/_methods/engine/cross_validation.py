@@ -1,0 +1,130 @@
+"""The penalty of any `Objective`, chosen on held-out rows (ESL 7.10)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..._contract.data import Data, Sample
+from ..._contract.folds import Folds
+from ..._contract.forwarding import Selected
+from ..._contract.held_out import HeldOut, Pooled, pool_folds
+from ..._contract.status import worst
+from ..._numerics.floats import take_rows
+from ..._objective.objective import Objective
+from .closed_form import ClosedForm
+from .fit import problem_of, runner
+from .problem import Fitted, PenaltyGrid, Problem
+
+
+class Tuned(Selected, HeldOut, kind="tuned"):
+    """The loss at each penalty, and the model refitted on all rows at the best.
+
+    `alpha_1se` is the largest penalty within one standard error of the best. A penalty
+    at which a fold failed has a NaN loss, is passed over, and sets `status`.
+    """
+
+    alphas: Float[Array, "steps"]
+    mean_loss: Float[Array, "steps *t"]
+    std_error: Float[Array, "steps *t"]
+    alpha: Float[Array, "*t"]
+    alpha_1se: Float[Array, "*t"]
+
+
+class TunedClassifier(Tuned, kind="tuned_classifier"):
+    """A tuned model with the methods of its classifier."""
+
+
+def fit_tuned(
+    model: type,
+    sample: Sample,
+    objective: Objective,
+    grid: PenaltyGrid,
+    folds: Folds | None,
+    gcv: bool = False,
+    per_target: bool = False,
+) -> Tuned:
+    """Without `folds`, a closed form gives its leave-one-out error, or GCV."""
+    options = {"model": model, "gcv": gcv, "per_target": per_target}
+    return runner(objective)(_fit_tuned, sample, objective, grid, folds, **options)
+
+
+def _fit_tuned(
+    data: Data,
+    objective: Objective,
+    grid: PenaltyGrid,
+    folds: Folds | None,
+    *,
+    model: Any,
+    gcv: bool,
+    per_target: bool,
+) -> Tuned:
+    problem = problem_of(data, objective)
+    alphas = problem.alphas(grid)
+    if isinstance(problem, ClosedForm):
+        smoother = problem.smoother(alphas)
+        losses, status = (
+            problem.leave_one_out(smoother, alphas, gcv, per_target)
+            if folds is None
+            else _held_out(problem, alphas, folds, per_target, refit=False)[:2]
+        )
+        best, within_one_se = _choose(alphas, losses)
+        fitted = problem.at(smoother, alphas[best])
+    else:
+        assert folds is not None
+        losses, status, path = _held_out(problem, alphas, folds, per_target, refit=True)
+        best, within_one_se = _choose(alphas, losses)
+        fitted = jax.tree.map(lambda leaf: leaf[best], path)
+    tuned = Tuned if data.n_classes is None else TunedClassifier
+    status, chosen = worst(status, fitted.status), (alphas[best], alphas[within_one_se])
+    return tuned(status, model._of(fitted, problem), alphas, *losses, *chosen)
+
+
+def _choose(
+    alphas: Float[Array, "steps"], losses: Pooled
+) -> tuple[Int[Array, "*t"], Int[Array, "*t"]]:
+    """The steps of least loss and of the one-standard-error rule. Ties go to more penalty."""
+    mean = jnp.where(jnp.isnan(losses.mean_loss), jnp.inf, losses.mean_loss)
+
+    def most_penalized(bound: Array) -> Array:
+        return jnp.where((mean <= bound).T, alphas, -1).argmax(axis=-1)
+
+    best = most_penalized(mean.min(axis=0))
+    margin = jnp.take_along_axis(losses.std_error, best[None], axis=0)[0]
+    return best, most_penalized(mean.min(axis=0) + jnp.nan_to_num(margin))
+
+
+def _held_out(
+    problem: Problem, alphas: Array, folds: Folds, per_target: bool, refit: bool
+) -> tuple[Pooled, Int[Array, ""], Fitted]:
+    """The losses, their status and, with `refit`, the path on all the rows.
+
+    That is one more pass of the same loop, so the solver compiles once.
+    """
+    data = problem.data
+    layout = folds.lay_out(data.weight)
+
+    @jax.jit
+    def fit_and_score(fold: Array) -> tuple[Fitted, tuple[Array, Array, Array]]:
+        rows = layout.rows.at[fold].get(mode="fill", fill_value=len(data.weight))
+        held = take_rows(data, rows)
+        trains = layout.trains(fold) | (fold == folds.count)
+        train = data.reweighted(jnp.where(trains, data.weight, 0))
+        if folds.forward:
+            # The rows that follow those held are left out too.
+            part = problem.of(train, problem.objective)
+        else:
+            part = problem.without(held, train)
+        path = part.path(alphas)
+        loss = part.mean_loss(path.coefficients, held)
+        loss = loss if per_target else loss.reshape(len(alphas), -1).mean(axis=1)
+        return path, (loss, path.status, held.n)
+
+    passes = jnp.arange(folds.count + refit)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(fit_and_score, passes[0])[0])
+    step = jax.checkpoint(lambda _, fold: fit_and_score(fold), prevent_cse=False)
+    path, per_fold = lax.scan(step, blank, passes)
+    losses, _, status = pool_folds(*(values[: folds.count] for values in per_fold))
+    return losses, worst(layout.status, status), path

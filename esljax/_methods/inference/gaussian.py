@@ -1,0 +1,131 @@
+"""A least squares fit under the Gaussian model (ESL 3.2)."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._contract.data import Data
+from ..._contract.linear import Linear
+from ..._contract.status import Status, flag, worst
+from ..._numerics.centering import root_mean_square
+from ..._numerics.floats import divide, eps, fill, mask_rows
+from ..._numerics.sums import long_dot
+from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
+from .geometry import Geometry
+from .inputs import Counts, model_status
+
+# A fit this many standard errors from the optimum was not made on these data.
+OFF_OPTIMUM = 0.1
+# A solver may leave a fit this many roundings from the optimum, and an effect this many.
+FIT_ROUNDINGS, _EFFECT_ROUNDINGS = 100, 30
+# However poor the accuracy, a leverage this far below one is not one.
+_LEAST_UNEXPLAINED = 1e-3
+
+
+class Noise(NamedTuple):
+    """The standard error of a coordinate, and one rounding of a fitted value."""
+
+    error: Float[Array, "t"]
+    rounding: Float[Array, "t"]
+
+    def hides(self, effect: Float[Array, "... t"]) -> Bool[Array, "... t"]:
+        """Whether an effect and its error are both rounding, so that their ratio is too."""
+        return (self.error <= self.rounding) & (
+            effect <= _EFFECT_ROUNDINGS * self.rounding
+        )
+
+
+class GaussianFit(NamedTuple):
+    """Residuals and their size. One response has a response axis too."""
+
+    data: Data
+    counts: Counts
+    model: Linear
+    geometry: Geometry
+    residual: Float[Array, "n t"]
+    rms: Float[Array, "t"]
+    rounding: Float[Array, "t"]
+    df: Float[Array, ""]
+    status: Int[Array, ""]
+
+    @classmethod
+    def of(cls, data: Data, model: Linear, precisions: bool) -> "GaussianFit":
+        given = model_status(model)
+        model = fill(model, model.status >= Status.NOT_FINITE, 0)
+        data, counts = data.less_offset(), Counts.of(data, precisions)
+        geometry, route = Geometry.of(data, model.fit_intercept)
+        coef = model.coef.reshape(model.n_features, -1)
+        y = data.y.reshape(len(data.y), -1)
+
+        def subtract_fit(rows: Array, origin: Array) -> Array:
+            rest = y - model.level - (origin - model.center) @ coef
+            return mask_rows(data.live, rest - (coef.T @ rows.T).T)
+
+        residual = geometry.with_rows(data, subtract_fit)
+        step = geometry.project(data, residual)
+        if model.fit_intercept:
+            # At a large offset, `level` is rounded by enough to inflate the residuals.
+            residual = mask_rows(data.live, residual - step[0])
+        rms = root_mean_square(residual, data.share)
+        df, too_few = counts.spare(geometry.rank)
+
+        terms = geometry.scale @ jnp.abs(coef)
+        size = jnp.abs(model.level) + terms
+        allowed = (OFF_OPTIMUM / jnp.sqrt(df) + geometry.accuracy) * rms
+        astray = (jnp.abs(step) > allowed + FIT_ROUNDINGS * eps(rms) * size).any()
+        status = worst(given, route, too_few, flag(Status.NOT_CONVERGED, astray))
+        rounding = eps(rms) * terms
+        return cls(data, counts, model, geometry, residual, rms, rounding, df, status)
+
+    @property
+    def coordinate_error(self) -> Float[Array, "t"]:
+        """The standard error of each of the geometry's coordinates."""
+        return self.rms / jnp.sqrt(self.df)
+
+    @property
+    def noise(self) -> Noise:
+        return Noise(self.coordinate_error, self.rounding)
+
+    @property
+    def sigma(self) -> Float[Array, "t"]:
+        """σ̂ (ESL 3.8), for an observation of weight one."""
+        return self.coordinate_error * jnp.sqrt(self.data.n)
+
+    @property
+    def log_likelihood(self) -> Float[Array, "t"]:
+        n, (copies, precision) = self.counts.n, self.counts
+        log_variance = 2 * jnp.log(self.rms) + jnp.log(self.data.n / n)
+        return (
+            long_dot(copies, jnp.log(precision))
+            - n * (math.log(math.tau) + 1 + log_variance)
+        ) / 2
+
+    def rows(self) -> tuple[Float[Array, "n r"], Float[Array, "n"]]:
+        """Each row's coordinates, and the leverage of one observation in it."""
+        Z = mask_rows(self.data.live, self.geometry.coordinates(self.data.X))
+        return Z, divide(self.counts.left_out, self.data.n) * (Z**2).sum(axis=1)
+
+    def sandwich(self, power: float) -> Float[Array, "t r r"]:
+        """The coordinates' covariance, in units of `coordinate_error`.
+
+        Each residual is divided by this power of one minus its leverage.
+        """
+        Z, leverage = self.rows()
+        weight = self.data.share * divide(self.counts.precision, self.data.n) * self.df
+        if power:
+            weight = weight / unexplained(leverage, self.geometry) ** (2 * power)
+        return tiled_vmap(
+            lambda residual: long_dot(Z.T * (weight * residual**2), Z),
+            divide(self.residual, self.rms).T,
+            tile_size(n_bytes(Z)),
+        )
+
+
+def unexplained(leverage: Array, geometry: Geometry) -> Array:
+    """One minus the leverage, or NaN where an observation alone determines its fit."""
+    rest = 1 - leverage
+    return jnp.where(
+        rest > jnp.minimum(geometry.accuracy, _LEAST_UNEXPLAINED), rest, jnp.nan
+    )

@@ -1,0 +1,314 @@
+"""Tests of a smaller model against a larger one (ESL 3.2, 4.4.2)."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._contract.arrays import AnyArray, as_numbers
+from ..._contract.data import Data, Sample, classification_sample, regression_sample
+from ..._contract.printing import number, probability
+from ..._contract.run import run, run_quick_first
+from ..._contract.settings import bounded, switch
+from ..._contract.status import (
+    Result,
+    Status,
+    advice_lines,
+    flag,
+    is_printable,
+    is_traced,
+    warn,
+    worst,
+)
+from ..._numerics import tails
+from ..._numerics.centering import root_mean_square
+from ..._numerics.floats import divide, eps
+from ..._numerics.linalg import cholesky_inverse, svd
+from ..._numerics.sums import long_dot
+from ..._objective.objective import Objective
+from ..._objective.penalty import Penalty
+from ..engine.fit import fit_model
+from ..linear.least_squares import fit_ols
+from ..linear.logistic import LogisticModel, logistic_objective
+from .gaussian import FIT_ROUNDINGS, GaussianFit, Noise
+from .inputs import Counts, are_precisions
+from .likelihood import informative_geometry, linear_predictor
+
+# A singular value of a contrast within this many roundings of the largest is zero.
+_ROUNDINGS = 30
+
+
+class HypothesisTest(Result, kind="hypothesis_test"):
+    """A statistic, its upper tail, and the number of restrictions tested, `df`.
+
+    `df_residual` belongs to the larger model; it is the denominator's in an F test.
+    """
+
+    statistic: Float[Array, "*t"]
+    p_value: Float[Array, "*t"]
+    log_p_value: Float[Array, "*t"]
+    df: Float[Array, ""]
+    df_residual: Float[Array, ""]
+    law: str = eqx.field(static=True)
+
+    _remedies = {
+        Status.SINGULAR: (
+            "singular: columns are constant or collinear, or the contrast is empty or "
+            "contradicts itself. If nothing is left to test, the p-value is NaN."
+        ),
+        Status.NOT_FINITE: "the statistic is not finite: both models fit the response exactly.",
+    }
+
+    def __repr__(self) -> str:
+        """A line for each response."""
+        if not is_printable(self):
+            return super().__repr__()
+        df = f"{self.df:g}" + f", {self.df_residual:.10g}" * (self.law == "F")
+        pairs = zip(np.ravel(self.statistic), np.ravel(self.log_p_value), strict=True)
+        lines = [
+            f"{self.law}({df}) = {number(x)}, p = {probability(float(p))}"
+            for x, p in pairs
+        ]
+        return "\n".join(lines + advice_lines(self))
+
+
+def f_test(
+    X: Any,
+    y: Any,
+    drop: Any = None,
+    *,
+    contrast: Any = None,
+    value: Any = None,
+    sample_weight: Any = None,
+    weighting: str = "repeats",
+    fit_intercept: bool = True,
+) -> HypothesisTest:
+    """Test that the columns in `drop` add nothing to a least squares fit (ESL 3.13).
+
+    `F = ((RSS₀ − RSS₁) / df) / (RSS₁ / df_residual)`, where `df` is the rank that is lost.
+    `drop` holds column indices or a frame's names, or is a boolean mask (p,), which may
+    be traced. An integer is an index if it can be one. Instead of `drop`, pass `contrast`
+    to test `contrast @ estimate = value` (zero by default): it has a row for each
+    restriction and a column for each coefficient, intercept first, or for the slopes
+    alone. A `y` of shape (n, t) gives t tests. They are differentiable in the data, the
+    weights and the contrast.
+
+    >>> print(esl.f_test(X, y, drop=[0, 1]).p_value < 0.001)
+    True
+    """
+    sample = regression_sample(X, y, sample_weight)
+    options = {
+        "precisions": are_precisions(weighting),
+        "fit_intercept": switch("fit_intercept", fit_intercept),
+    }
+    if (drop is None) == (contrast is None) or (contrast is None and value is not None):
+        raise ValueError("Pass either drop, or contrast and optionally its value.")
+    if contrast is None:
+        return run_quick_first(_nested_f, sample, _dropped(drop, sample), **options)
+    widths = sample.n_columns + options["fit_intercept"], sample.n_columns
+    shapes = dict.fromkeys([*((None, w) for w in widths), *((w,) for w in widths)])
+    rows = bounded("contrast", contrast, shapes)
+    count = len(rows.value) if rows.value.ndim == 2 else 1
+    target = bounded("value", 0 if value is None else value, [(), (count,)])
+    return run_quick_first(_contrast_f, sample, rows, target, **options)
+
+
+def likelihood_ratio_test(
+    X: Any,
+    y: Any,
+    drop: Any,
+    *,
+    sample_weight: Any = None,
+    weighting: str = "repeats",
+    fit_intercept: bool = True,
+    classes: Any = None,
+    n_classes: int | None = None,
+    tol: Any = None,
+    max_iter: Any = 100,
+) -> HypothesisTest:
+    """Test that the columns in `drop` add nothing to a logistic fit (ESL 4.4.2).
+
+    The statistic is the rise in deviance, and is compared with χ² on `df`: the rank that
+    is lost, times one less than the number of classes. `drop` is as in `f_test`, and the
+    labels and solver settings are as in `logistic`. Separated classes give NaN. The
+    statistic is differentiable in `X` and the weights.
+
+    >>> print(esl.likelihood_ratio_test(X, labels, drop=[0, 1]).p_value < 0.001)
+    True
+    """
+    sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    objective = logistic_objective(sample, None, 0, fit_intercept, False, tol, max_iter)
+    dropped, precisions = _dropped(drop, sample), are_precisions(weighting)
+    return run(_likelihood_ratio, sample, dropped, objective, precisions=precisions)
+
+
+def _dropped(drop: Any, sample: Sample) -> AnyArray:
+    """A mask of columns, so that a new choice of them compiles nothing."""
+    p, names = sample.n_columns, sample.schema.feature_names or ()
+    if is_traced(drop):
+        mask = as_numbers("drop", drop)
+        if mask.dtype != bool or mask.shape != (p,):
+            raise ValueError(
+                f"drop is traced, so it must be a boolean mask of shape ({p},). Close over "
+                "indices, or build the mask as jnp.arange(p) == index."
+            )
+        return mask
+    given = np.array(list(drop) if isinstance(drop, set) else drop, object, ndmin=1)
+    columns = [c.item() if isinstance(c, np.generic) else c for c in given.tolist()]
+    if len(columns) == p and all(isinstance(c, bool) for c in columns):
+        mask = np.array(columns)
+    else:
+        mask = np.zeros(p, bool)
+        for column in columns:
+            mask[_position(column, p, names)] = True
+    if not mask.any():
+        raise ValueError("drop must name at least one column.")
+    return mask
+
+
+def _position(column: Any, p: int, names: tuple[str, ...]) -> int:
+    """Names are kept as text, so an integer may be a name, a position or both."""
+    named = names.index(str(column)) if str(column) in names else None
+    if type(column) is int and -p <= column < p:
+        if named not in (None, column % p):
+            warn(
+                f"drop holds {column}, which is taken as a position: the column named "
+                f"{names[column]}. For the column named {column}, pass the text '{column}'."
+            )
+        return column
+    if named is None:
+        raise ValueError(
+            f"drop holds {column!r}, which is not a column of X. Give indices "
+            f"below {p}, a boolean mask of that length, or a frame's names."
+        )
+    return named
+
+
+def _without(data: Data, dropped: Bool[Array, "p"]) -> Data:
+    return dataclasses.replace(data, given_X=jnp.where(dropped, 0, data.given_X))
+
+
+def _none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:
+    """The masks of the larger and the smaller model, which one loop body fits."""
+    return jnp.stack([jnp.zeros_like(dropped), dropped])
+
+
+def _nested_f(
+    data: Data, dropped: Array, *, precisions: bool, fit_intercept: bool
+) -> HypothesisTest:
+    def fit_without(mask: Array) -> tuple[Any, ...]:
+        part = _without(data, mask)
+        fit = GaussianFit.of(
+            part, fit_ols(part, fit_intercept=fit_intercept), precisions
+        )
+        return fit.residual, fit.noise, fit.geometry.rank, fit.df, fit.status
+
+    residual, noise, rank, df, status = lax.map(fit_without, _none_then(dropped))
+    larger = Noise(*(values[0] for values in noise))
+    # The distance between the two fits is RSS₀ − RSS₁, without the cancellation.
+    distance = root_mean_square(residual[1] - residual[0], data.share)
+    squares = jnp.where(larger.hides(distance), jnp.nan, (distance / larger.error) ** 2)
+    squares = squares.reshape(data.y.shape[1:])
+    return _outcome(worst(status), squares, rank[0] - rank[1], df[0], law="F")
+
+
+def _contrast_f(
+    data: Data, contrast: Array, value: Array, *, precisions: bool, fit_intercept: bool
+) -> HypothesisTest:
+    model = fit_ols(data, fit_intercept=fit_intercept)
+    fit, p = GaussianFit.of(data, model, precisions), model.n_features
+    contrast = jnp.atleast_2d(contrast)
+    value = jnp.broadcast_to(value, len(contrast))[:, None]
+    slopes, constant = contrast[:, -p:], contrast[:, :-p].sum(axis=1)
+    miss = (
+        constant[:, None] * model.level
+        - value
+        + (slopes - jnp.outer(constant, model.center)) @ model.coef.reshape(p, -1)
+    )
+    M = fit.geometry.coordinates(slopes, constant)
+
+    # Combine the restrictions into `count` that are orthonormal in these coordinates.
+    count = _rank(contrast)
+    size = lax.stop_gradient(jnp.abs(M).max(axis=1, keepdims=True))
+    U, singular, _ = svd(divide(M, size))
+    kept = (jnp.arange(len(singular)) < count) & (
+        singular > FIT_ROUNDINGS * eps(M) * singular[0]
+    )
+    combine = divide(U, jnp.where(kept, singular, 0)).T
+    M, miss = combine @ divide(M, size), combine @ divide(miss, size)
+    hidden = fit.noise.hides(jnp.abs(miss).max(axis=0))
+    miss = miss / fit.coordinate_error
+    squares = (miss * (cholesky_inverse(M @ M.T + jnp.diag(~kept)) @ miss)).sum(axis=0)
+
+    testable = (
+        fit.geometry.estimable(fit.geometry.deviations(slopes, constant)).all()
+        & (_rank(jnp.hstack([contrast, value])) == count)
+        & (kept.sum() == count)
+    )
+    squares = jnp.where(hidden, jnp.nan, squares).reshape(data.y.shape[1:])
+    return _outcome(fit.status, squares, count * testable, fit.df, law="F")
+
+
+def _rank(matrix: Float[Array, "k q"]) -> Int[Array, ""]:
+    """The rank, whatever the units of the rows and the columns."""
+    matrix = lax.stop_gradient(matrix)
+    for axis in (1, 0):
+        matrix = divide(matrix, jnp.abs(matrix).max(axis=axis, keepdims=True))
+    singular = jnp.linalg.svd(matrix, compute_uv=False)
+    return jnp.sum(singular > _ROUNDINGS * eps(matrix) * singular[0], dtype=jnp.int32)
+
+
+def _likelihood_ratio(
+    data: Data, dropped: Array, objective: Objective, *, precisions: bool
+) -> HypothesisTest:
+    def fit_without(mask: Array) -> tuple[Array, ...]:
+        # A penalty on the zeroed columns changes no fit, and keeps them from being singular.
+        part, penalty = _without(data, mask), Penalty(mask.astype(data.weight.dtype))
+        own = dataclasses.replace(objective, penalty=penalty)
+        model = fit_model(part, own, jnp.ones_like(data.n), None, model=LogisticModel)
+        family, eta = model._family, linear_predictor(part, model)
+        frozen = lax.stop_gradient((part, family, eta))
+        geometry, route = informative_geometry(*frozen, objective.fit_intercept)
+        return family.loss(eta, data.y), geometry.rank, worst(model.status, route)
+
+    loss, rank, status = lax.map(fit_without, _none_then(dropped))
+    rise = long_dot(2 * data.weight, loss[1] - loss[0])
+    odds = jnp.sum(data.counts > 0, dtype=jnp.int32) - 1
+    df, too_few = Counts.of(data, precisions).spare(rank[0])
+    count = odds * (rank[0] - rank[1])
+    return _outcome(
+        worst(status, too_few), jnp.maximum(rise, 0), count, df, law="chi-squared"
+    )
+
+
+def _outcome(
+    status: Array,
+    squares: Array,
+    count: Array,
+    df_residual: Array,
+    *,
+    law: str,
+) -> HypothesisTest:
+    """Refer a sum of `count` squares to F if its scale was estimated, and else to χ²."""
+    df = jnp.maximum(count, 1).astype(squares.dtype)
+    if law == "F":
+        statistic, log_p = squares / df, tails.f_log_tail(squares / df, df, df_residual)
+    else:
+        statistic, log_p = squares, tails.chi_squared_log_tail(squares, df)
+    undefined = (count < 1) | (status >= Status.SEPARATED)
+    status = worst(
+        status,
+        flag(Status.SINGULAR, count < 1),
+        flag(Status.NOT_FINITE, ~undefined & jnp.isnan(statistic)),
+    )
+    numbers = (
+        jnp.where(undefined, jnp.nan, a) for a in (statistic, jnp.exp(log_p), log_p)
+    )
+    statistic, p_value, log_p = numbers
+    return HypothesisTest(
+        status, statistic, p_value, log_p, jnp.where(count < 1, 0, df), df_residual, law
+    )

@@ -1,0 +1,183 @@
+"""The information in a fit of any family whose curvature varies (ESL 4.4.1, 8.2.2)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._contract.data import Data
+from ..._contract.linear import Linear
+from ..._contract.status import Status, flag, worst
+from ..._numerics.floats import divide, eps, fill, finite, mask_rows, with_live_stand_in
+from ..._numerics.linalg import cholesky_inverse, unit_diagonal
+from ..._numerics.sums import long_dot
+from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
+from ..._objective.family import Family
+from ..._objective.gram import block_gram
+from ..._solvers.penalized.row_loss import unit_scores
+from .gaussian import FIT_ROUNDINGS, OFF_OPTIMUM, unexplained
+from .geometry import Geometry
+from .inputs import Counts, estimates, model_status
+
+# Past this relative error in a variance, the information is singular.
+_MOST_ERROR = 0.01
+
+
+def linear_predictor(data: Data, model: Linear) -> Float[Array, "n *K"]:
+    """Zero in rows of no weight."""
+    eta = model._scores(jnp.where(data.live[:, None], data.X, model.center))
+    return mask_rows(data.live, eta if data.offset is None else eta + data.offset)
+
+
+def informative_geometry(
+    data: Data, family: Family, eta: Array, fit_intercept: bool
+) -> tuple[Geometry, Int[Array, ""]]:
+    """Rows count by their information. One that is all but certain has none, however extreme."""
+    of_row = _row_information(family, eta)
+    trace = lax.map(lambda k: of_row(k)[:, k], jnp.arange(eta[0].size)).sum(axis=0)
+    return Geometry.of(data.reweighted(data.weight * trace), fit_intercept)
+
+
+def _row_information(family: Family, eta: Array) -> Callable[[Any], Array]:
+    """A function of k, which gives row k of each observation's expected information."""
+    times = family.hessian(eta, family.expected_response(eta))
+    scores = eta.reshape(len(eta), -1)
+    return lambda k: times(unit_scores(scores, k).reshape(eta.shape)).reshape(
+        scores.shape
+    )
+
+
+class LikelihoodFit(NamedTuple):
+    """J linear predictors in a geometry's coordinates: one, or log odds against a baseline.
+
+    `residual` is minus the gradient of each row's loss, and `information` is its curvature
+    if J is one. `inverse` is that of the total information, over each predictor in turn.
+    """
+
+    data: Data
+    counts: Counts
+    family: Family
+    geometry: Geometry
+    eta: Float[Array, "n *K"]
+    Z: Float[Array, "n r"]
+    estimate: Float[Array, "q J"]
+    others: Int[Array, "J"]
+    compared: Bool[Array, "J"]
+    residual: Float[Array, "n J"]
+    information: Float[Array, "n"]
+    inverse: Float[Array, "Jr Jr"]
+    dispersion: Float[Array, ""]
+    n_coefficients: Int[Array, ""]
+    df: Float[Array, ""]
+    status: Int[Array, ""]
+
+    @classmethod
+    def of(cls, data: Data, model: Any, precisions: bool, baseline: int = 0) -> Self:
+        given = model_status(model)
+        model = fill(model, model.status >= Status.SEPARATED, 0)
+        family, eta = model._family, linear_predictor(data, model)
+        y = with_live_stand_in(data.y, data.weight)
+        data = dataclasses.replace(data, unmasked_y=y)
+        geometry, route = informative_geometry(data, family, eta, model.fit_intercept)
+        Z = mask_rows(data.live, geometry.coordinates(data.X))
+        estimate = estimates(model)
+        free = compared = scored = family.scored
+        others = jnp.zeros(1, int)
+        if eta.ndim > 1:
+            others = jnp.asarray(np.delete(np.arange(len(scored)), baseline))
+            estimate = (estimate - estimate[:, baseline, None])[:, others]
+            compared = scored[others] & scored[baseline]
+            # If the baseline is absent, the first class that is present stands in for it.
+            free = scored[others] & (scored[baseline] | (scored[others].cumsum() > 1))
+        elif baseline:
+            estimate = -estimate
+        gradient = family.gradient(eta, y).reshape(len(Z), -1)
+        residual = mask_rows(data.live, -gradient[:, others])
+
+        of_row, share = _row_information(family, eta), data.share[:, None]
+        blocks = block_gram(
+            Z, lambda j: share * of_row(others[j])[:, others], len(others)
+        )
+        kept = (free[:, None] & geometry.used).ravel()
+        matrix = blocks.transpose(1, 0, 3, 2).reshape(len(kept), -1)
+        unit, factor = unit_diagonal(matrix, kept)
+        inverse = cholesky_inverse(unit)
+        singular = ~(jnp.diagonal(inverse).max() * eps(unit) < _MOST_ERROR)
+        inverse = inverse * factor * factor[:, None]
+
+        counts, information = Counts.of(data, precisions), of_row(0)[:, 0]
+        df, too_few = counts.spare(geometry.rank)
+        dispersion = jnp.ones_like(df)
+        if family.free_dispersion:
+            pearson = divide(residual[:, 0] ** 2, information)
+            dispersion = long_dot(data.weight, pearson) / df
+        score = long_dot(residual.T * data.share, Z).ravel()
+        rounding = geometry.accuracy + FIT_ROUNDINGS * eps(score)
+        allowed = OFF_OPTIMUM * jnp.sqrt(dispersion / df)
+        allowed += rounding * jnp.sqrt(family.loss_unit(eta, data.share))
+        impossible = (data.live & jnp.isinf(family.held_out_loss(eta, y))).any()
+        astray = flag(
+            Status.NOT_CONVERGED, (score @ inverse @ score > allowed**2) | impossible
+        )
+        status = worst(given, route, too_few, astray, flag(Status.SINGULAR, singular))
+        inverse = jnp.where(singular, jnp.nan, divide(inverse, data.n))
+        rows = eta, Z, estimate, others, compared, residual, information
+        totals = inverse, dispersion, kept.sum(dtype=jnp.int32), df, status
+        return cls(data, counts, family, geometry, *rows, *totals)
+
+    def total(self, of_row: Callable[..., Array], eta: Array) -> Float[Array, ""]:
+        """The weighted sum of a function of each row's `eta` and response."""
+        values = of_row(eta, self.data.unmasked_y)
+        return long_dot(self.data.weight, mask_rows(self.data.live, values))
+
+    def null_deviance(self) -> Float[Array, ""]:
+        data, eta, y = self.data, jnp.zeros_like(self.eta), self.data.y
+        offset = jnp.zeros_like(data.weight) if data.offset is None else data.offset
+        if self.geometry.fit_intercept:
+            y = with_live_stand_in(y, data.weight)
+            eta += finite(self.family.null_fit(y, data.share, offset))
+        return 2 * self.total(
+            self.family.loss, mask_rows(data.live, (eta.T + offset).T)
+        )
+
+    def sandwich(self, power: float) -> Float[Array, "Jr Jr"]:
+        """The robust covariance, with residuals divided by this power of I − H."""
+        residual = self._inflated(power) if power else self.residual
+        scores = (residual[:, :, None] * self.Z[:, None]).reshape(len(self.Z), -1)
+        influence = scores @ self.inverse
+        return long_dot(
+            influence.T * (self.data.weight * self.counts.precision), influence
+        )
+
+    def leverage(self) -> Float[Array, "n"]:
+        """That of one observation in each row, if J is one."""
+        weight = self.counts.left_out * self.information
+        return ((weight[:, None] * self.Z) @ self.inverse * self.Z).sum(axis=1)
+
+    def _inflated(self, power: float) -> Float[Array, "n J"]:
+        J, r = len(self.others), self.Z.shape[1]
+        if J == 1:
+            rest = unexplained(self.leverage(), self.geometry)
+            return self.residual / rest[:, None] ** power
+        blocks = self.inverse.reshape(J, r, J, r)
+
+        def one_row(row: tuple[Array, ...]) -> Array:
+            # The leverage is the matrix CCᵀL, where CCᵀ is the variance of the indicators
+            # and L is that of the scores. Its powers come from the symmetric CᵀLC.
+            z, proba, residual, weight = row
+            L = weight * jnp.einsum("a,jakb,b->jk", z, blocks, z)
+            root = jnp.sqrt(jnp.append(proba, jnp.maximum(1 - proba.sum(), 0)))
+            C = (jnp.eye(J, J + 1, dtype=z.dtype) - proba[:, None]) * root
+            leverage, vectors = jnp.linalg.eigh(C.T @ L @ C)
+            rest = unexplained(leverage, self.geometry)
+            gain = 1 / (rest if power == 1 else rest + jnp.sqrt(rest))
+            turned = C @ vectors
+            return residual + turned @ (gain * (turned.T @ (L @ residual)))
+
+        proba = self.family.mean(self.eta)[:, self.others]
+        rows = self.Z, proba, self.residual, self.counts.left_out
+        return tiled_vmap(one_row, rows, tile_size(n_bytes(blocks) // r))

@@ -1,0 +1,218 @@
+"""The table of coefficients of an unpenalised linear model (ESL 3.2, 4.4.2)."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..._contract.data import Data
+from ..._contract.linear import Linear
+from ..._contract.run import run_quick_first
+from ..._contract.settings import choice
+from ..._contract.status import Status, flag, worst
+from ..._numerics import tails
+from ..._numerics.centering import centered, root_mean_square
+from ..._numerics.floats import divide, fill, safe_sqrt
+from ..._objective.gaussian import GAUSSIAN
+from .gaussian import GaussianFit
+from .inputs import are_precisions, confidence_level, estimates, fitted_sample
+from .likelihood import LikelihoodFit
+from .table import GLMSummary, Summary
+
+# The power of one minus its leverage that divides each residual.
+_LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}
+
+
+def summary(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    weighting: str = "repeats",
+    covariance: str = "classical",
+    level: Any = 0.95,
+    baseline: Any = None,
+    offset: Any = None,
+) -> Summary:
+    """Standard errors, tests and intervals for `ols`, or unpenalised `logistic` or `glm`.
+
+    Pass the data, weights and `offset` that `model` was fitted on. `statistic` is the
+    estimate over its standard error: t for least squares (ESL 3.12), and z for Poisson and
+    logistic fits (ESL 4.4.2). Logistic estimates are log odds against the `baseline` class,
+    by default the first. `covariance` is "classical", or "HC0" to "HC3" for a sandwich.
+    Weights are repeats, or inverse variances with `weighting="precision"`.
+
+    A coefficient that the data do not determine is NaN throughout. Results are
+    differentiable in the model, the data and the weights.
+
+    >>> table = esl.summary(esl.ols(X, y), X, y)
+    >>> print(table.terms, table.p_value < 0.001)
+    ('intercept', 'x0', 'x1', 'x2') [False  True False  True]
+    """
+    model, sample = fitted_sample(model, X, y, sample_weight, offset)
+    options: dict[str, Any] = {
+        "precisions": are_precisions(weighting),
+        "kind": choice("covariance", covariance, ("classical", *_LEVERAGE_POWER)),
+    }
+    labels, level = sample.schema.labels, confidence_level(level)
+    if baseline is not None and labels is None:
+        raise ValueError("baseline names a class, so it needs a logistic model.")
+    if labels is not None:
+        if baseline is not None and (
+            np.ndim(baseline) or baseline not in labels.values
+        ):
+            raise ValueError(
+                f"baseline must be one of {labels.array}, not {baseline!r}."
+            )
+        options["baseline"] = 0 if baseline is None else labels.values.index(baseline)
+    squared = getattr(model, "_family", GAUSSIAN).constant_curvature
+    body = _least_squares if squared else _likelihood
+    return run_quick_first(body, sample, model, level, **options)
+
+
+def _least_squares(
+    data: Data, model: Linear, level: Array, *, precisions: bool, kind: str
+) -> Summary:
+    fit = GaussianFit.of(data, model, precisions)
+    data, geometry, n, df = fit.data, fit.geometry, fit.counts.n, fit.df
+    estimate = estimates(fit.model)
+    T = geometry.coefficient_map()
+    TS = T[None] if kind == "classical" else T @ _sandwich(fit, kind)
+    units = fit.coordinate_error[:, None] * geometry.units
+    known = geometry.estimable_coefficients()
+    std_error, covariance = _errors(TS, T, units, known)
+    columns = _wald(estimate, std_error.T, known[:, None], level, df)
+    unit_error = jnp.linalg.norm(lax.stop_gradient(T), axis=1) * geometry.units
+    noise = known[:, None] & fit.noise.hides(jnp.abs(estimate) / unit_error[:, None])
+    for name in ("statistic", "p_value", "log_p_value"):
+        columns[name] = jnp.where(noise, jnp.nan, columns[name])
+
+    y = centered(data.y.reshape(len(data.y), -1), data.share, model.fit_intercept)
+    spread = root_mean_square(y.values, data.share)
+    left = jnp.where(spread > 0, divide(fit.rms, spread) ** 2, jnp.nan)
+    measures = {
+        "sigma": fit.sigma,
+        "r_squared": 1 - left,
+        "adjusted_r_squared": 1 - left * (n - model.fit_intercept) / df,
+        "deviance": data.n * fit.rms**2,
+        "null_deviance": data.n * spread**2,
+        # As in R, σ counts as a parameter.
+        **_criteria(fit.log_likelihood, geometry.rank + 1, n),
+        "covariance": covariance,
+    }
+    undefined = (
+        (spread == 0).any() | noise.any() | (known & ~jnp.isfinite(std_error)).any()
+    )
+    shape = model.level.shape
+    return Summary(
+        worst(fit.status, flag(Status.NOT_FINITE, undefined)),
+        **jax.tree.map(lambda column: column.reshape(-1, *shape), columns),
+        **jax.tree.map(lambda value: value if shape else value[0], measures),
+        n=n,
+        df_residual=df,
+        level=level,
+        covariance_type=kind,
+        fit_intercept=model.fit_intercept,
+    )
+
+
+def _likelihood(
+    data: Data,
+    model: Any,
+    level: Array,
+    *,
+    precisions: bool,
+    kind: str,
+    baseline: Any = None,
+) -> Summary:
+    fit = LikelihoodFit.of(data, model, precisions, baseline or 0)
+    family, geometry, n, J = fit.family, fit.geometry, fit.counts.n, len(fit.compared)
+    T = jnp.kron(jnp.eye(J, dtype=n.dtype), geometry.coefficient_map())
+    S = fit.dispersion * fit.inverse if kind == "classical" else _sandwich(fit, kind)
+    known = fit.compared[:, None] & geometry.estimable_coefficients()
+    errors, covariance = _errors(T @ S, T, jnp.tile(geometry.units, J), known.ravel())
+    df = fit.df if family.free_dispersion else None
+    columns = _wald(fit.estimate, errors.reshape(J, -1).T, known.T, level, df)
+
+    deviance, null = 2 * fit.total(family.loss, fit.eta), fit.null_deviance()
+    count = fit.n_coefficients
+    slopes = count - model.fit_intercept * fit.compared.sum(dtype=jnp.int32)
+    density = functools.partial(family.log_likelihood, dispersion=fit.dispersion)
+    at_optimum: dict[str, Any] = {
+        **{name: value[:, 0] if J == 1 else value for name, value in columns.items()},
+        "covariance": covariance,
+        "r_squared": 1 - divide(deviance, null),
+        "adjusted_r_squared": 1 - divide(deviance + 2 * slopes * fit.dispersion, null),
+        "deviance": deviance,
+        **_criteria(fit.total(density, fit.eta), count + family.free_dispersion, n),
+    }
+    undefined = (known.ravel() & ~jnp.isfinite(errors)).any() & (fit.status == 0)
+    table: Any = functools.partial(GLMSummary, family=family)
+    return (table if baseline is None else Summary)(
+        worst(fit.status, flag(Status.NOT_FINITE, undefined)),
+        **fill(at_optimum, fit.status >= Status.SEPARATED, math.nan),
+        sigma=jnp.sqrt(fit.dispersion),
+        null_deviance=null,
+        n=n,
+        df_residual=fit.df,
+        level=level,
+        covariance_type=kind,
+        fit_intercept=model.fit_intercept,
+        baseline_index=baseline,
+    )
+
+
+def _sandwich(fit: GaussianFit | LikelihoodFit, kind: str) -> Array:
+    inflation = fit.counts.n / fit.df if kind == "HC1" else 1
+    return inflation * fit.sandwich(_LEVERAGE_POWER[kind])
+
+
+def _errors(
+    TS: Float[Array, "*t q r"],
+    T: Float[Array, "q r"],
+    units: Float[Array, "*t q"],
+    known: Bool[Array, "q"],
+) -> tuple[Float[Array, "*t q"], Float[Array, "*t q q"]]:
+    """Standard errors and TSTᵀ. Units come last, since their squares may overflow."""
+    covariance = TS @ T.T * units[..., None] * units[..., None, :]
+    return (
+        safe_sqrt((TS * T).sum(axis=-1)) * units,
+        jnp.where(known & known[:, None], covariance, jnp.nan),
+    )
+
+
+def _wald(
+    estimate: Array, std_error: Array, known: Array, level: Array, df: Array | None
+) -> dict[str, Array]:
+    """Two-sided tests and intervals, by Student's t, or by the normal law without `df`."""
+    exact = lax.stop_gradient(estimate) * jnp.inf
+    statistic = jnp.where(std_error == 0, exact, divide(estimate, std_error))
+    if df is None:
+        log_p = tails.normal_log_tails(statistic)
+        width = tails.normal_quantile(1 - level)
+    else:
+        log_p, width = tails.t_log_tails(statistic, df), tails.t_quantile(1 - level, df)
+    columns = {
+        "estimate": estimate,
+        "std_error": std_error,
+        "statistic": statistic,
+        "p_value": jnp.exp(log_p),
+        "log_p_value": log_p,
+        "conf_low": estimate - width * std_error,
+        "conf_high": estimate + width * std_error,
+    }
+    return jax.tree.map(lambda column: jnp.where(known, column, jnp.nan), columns)
+
+
+def _criteria(log_likelihood: Array, n_parameters: Array, n: Array) -> dict[str, Array]:
+    return {
+        "log_likelihood": log_likelihood,
+        "aic": 2 * n_parameters - 2 * log_likelihood,
+        "bic": jnp.log(n) * n_parameters - 2 * log_likelihood,
+    }

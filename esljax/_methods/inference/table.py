@@ -1,0 +1,236 @@
+"""A `Summary`, and its tables as text, HTML and data frames."""
+
+import html
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import narwhals.stable.v2 as nw
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..._contract.data import Schema
+from ..._contract.printing import number, one_line, probability
+from ..._contract.settings import choice
+from ..._contract.status import Status, advice_lines, is_printable, is_readable
+from ..._objective.family import Family
+from ..._objective.gaussian import GAUSSIAN
+from ..._objective.multinomial import MULTINOMIAL
+from .inputs import Inference
+
+_COLUMNS = (
+    "estimate",
+    "std_error",
+    "statistic",
+    "p_value",
+    "log_p_value",
+    "conf_low",
+    "conf_high",
+)
+
+
+class Summary(Inference, kind="summary"):
+    """Coefficients, intercept first, and the measures of a fit. Print it for a table.
+
+    The first seven arrays have a column for each of t responses, or for each class but
+    the baseline if there are more than two.
+    """
+
+    estimate: Float[Array, "q *t"]
+    std_error: Float[Array, "q *t"]
+    statistic: Float[Array, "q *t"]
+    p_value: Float[Array, "q *t"]
+    log_p_value: Float[Array, "q *t"]
+    conf_low: Float[Array, "q *t"]
+    conf_high: Float[Array, "q *t"]
+    covariance: Float[Array, "*t q q"]
+    sigma: Float[Array, "*t"]
+    r_squared: Float[Array, "*t"]
+    adjusted_r_squared: Float[Array, "*t"]
+    deviance: Float[Array, "*t"]
+    null_deviance: Float[Array, "*t"]
+    log_likelihood: Float[Array, "*t"]
+    aic: Float[Array, "*t"]
+    bic: Float[Array, "*t"]
+    n: Float[Array, ""]
+    df_residual: Float[Array, ""]
+    level: Float[Array, ""]
+    covariance_type: str = eqx.field(static=True)
+    fit_intercept: bool = eqx.field(static=True)
+    baseline_index: int | None = eqx.field(static=True, default=None)
+    schema: Schema = eqx.field(static=True, default=Schema(), repr=False)
+
+    _remedies = {
+        Status.NOT_FINITE: (
+            "some statistics are not finite: the response is constant, fitted exactly or "
+            "too large for its dtype, or HC2 or HC3 met a row of leverage 1, which HC1 allows."
+        ),
+    }
+
+    @property
+    def _family(self) -> Family:
+        return GAUSSIAN if self.schema.labels is None else MULTINOMIAL
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The name of each row: a frame's columns, or x0, x1 and so on."""
+        p = self.estimate.shape[self.status.ndim] - self.fit_intercept
+        names = self.schema.feature_names or tuple(f"x{j}" for j in range(p))
+        return ("intercept",) * self.fit_intercept + names
+
+    def to_frame(self, backend: str = "pandas") -> Any:
+        """The coefficients as a "pandas", "polars" or "pyarrow" frame, a row for each."""
+        return _frame(self, backend)
+
+    def _repr_html_(self) -> str | None:
+        return _html(self)
+
+    def __repr__(self) -> str:
+        return _text(self) if is_printable(self) else super().__repr__()
+
+
+class GLMSummary(Summary, kind="glm_summary"):
+    """A `Summary` whose `sigma` is the root of the dispersion of its `family`."""
+
+    family: Family = eqx.field(kw_only=True)
+
+    @property
+    def _family(self) -> Family:
+        return self.family
+
+
+class _Table(NamedTuple):
+    """Cells by row. The first row holds the titles, and the first column the terms."""
+
+    caption: str
+    cells: list[list[str]]
+
+
+def _text(summary: Summary) -> str:
+    """A block of coefficients for each response or class, with the measures of the fit."""
+    lines = []
+    for part in _parts(summary):
+        lines += [part] if isinstance(part, str) else ["", *_aligned(part)]
+    return "\n".join(lines)
+
+
+def _aligned(table: _Table) -> list[str]:
+    first, *widths = (max(map(len, c)) for c in zip(*table.cells, strict=True))
+    lines = [
+        term.ljust(first)
+        + "".join(cell.rjust(w + 2) for cell, w in zip(cells, widths, strict=True))
+        for term, *cells in table.cells
+    ]
+    return [table.caption, *lines] if table.caption else lines
+
+
+def _html(summary: Summary) -> str | None:
+    """The same for a notebook, or None where there is no table to show."""
+    if not is_printable(summary):
+        return None
+    parts = [
+        _element("p", part) if isinstance(part, str) else _html_table(part)
+        for part in _parts(summary)
+        if part
+    ]
+    # Without these classes, notebooks typeset what lies between two dollar signs.
+    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
+
+
+def _html_table(table: _Table) -> str:
+    titles, *rows = table.cells
+    head = "".join(_element("th", title) for title in titles)
+    body = "\n".join(
+        f"<tr>{_element('th', term)}{''.join(_element('td', c) for c in cells)}</tr>"
+        for term, *cells in rows
+    )
+    caption = _element("caption", table.caption) if table.caption else ""
+    return (
+        f"<table>{caption}<thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
+    )
+
+
+def _element(tag: str, text: str) -> str:
+    return f"<{tag}>{html.escape(text)}</{tag}>"
+
+
+def _frame(summary: Summary, backend: Any) -> Any:
+    """A row for each term, within each response or class, within each member."""
+    choice("backend", backend, ("pandas", "polars", "pyarrow"))
+    if not is_readable(summary):
+        raise ValueError(
+            "A data frame needs values: make it outside jit, vmap and grad."
+        )
+    blocks = math.prod(summary.estimate.shape[summary.status.ndim + 1 :])
+    shape = summary.status.size, len(summary.terms), blocks
+    columns = {
+        name: np.asarray(getattr(summary, name)).reshape(shape).swapaxes(1, 2)
+        for name in _COLUMNS
+    }
+    member, block, term = np.indices(columns["estimate"].shape).reshape(3, -1)
+    keys: dict[str, Any] = {"member": member} if summary.status.ndim else {}
+    if summary.estimate.ndim > summary.status.ndim + 1:
+        if (labels := summary.schema.labels) is None:
+            keys["response"] = block
+        else:
+            classes = np.delete(labels.array, summary.baseline_index or 0)[block]
+            keys["class"] = list(classes) if classes.dtype == object else classes
+    keys["term"] = np.array(summary.terms, object)[term].tolist()
+    values = {name: column.flatten() for name, column in columns.items()}
+    return nw.from_dict(keys | values, backend=backend).to_native()
+
+
+def _parts(summary: Summary) -> list[str | _Table]:
+    kind, labels = summary.covariance_type, summary.schema.labels
+    parts: list[str | _Table] = [
+        f"{summary._family.title}: n = {summary.n:.10g}, {summary.df_residual:.10g} "
+        f"residual degrees of freedom, {kind} standard errors"
+    ]
+    if labels is None:
+        for k in range(summary.sigma.size):
+            caption = f"Response {k}" if summary.sigma.ndim else ""
+            parts += [_Table(caption, _coefficients(summary, k))]
+            parts += ["", _measures(summary, k)]
+    else:
+        others = list(labels.values)
+        baseline = others.pop(summary.baseline_index or 0)
+        for k, label in enumerate(others):
+            caption = f"Log odds of {label!r} against {baseline!r}"
+            parts += [_Table(caption, _coefficients(summary, k))]
+        parts += ["", _measures(summary, 0)]
+    if summary.ok and np.isnan(summary.estimate).any():
+        parts.append("NaN marks a coefficient that these data do not determine.")
+    return [*parts, *advice_lines(summary)]
+
+
+def _coefficients(summary: Summary, k: int) -> list[list[str]]:
+    terms, tail = summary.terms, 50 * (1 - float(summary.level))
+    letter = "t" if summary._family.free_dispersion else "z"
+    columns: list[tuple[str, Any, Callable[[float], str]]] = [
+        ("estimate", summary.estimate, number),
+        ("std error", summary.std_error, number),
+        (letter, summary.statistic, number),
+        ("p", summary.log_p_value, probability),
+        (f"{tail:.4g}%", summary.conf_low, number),
+        (f"{100 - tail:.6g}%", summary.conf_high, number),
+    ]
+    cells = [["", *map(one_line, terms)]]
+    for title, values, show in columns:
+        numbers = np.asarray(values).reshape(len(terms), -1)[:, k].tolist()
+        cells.append([title, *map(show, numbers)])
+    return [list(row) for row in zip(*cells, strict=True)]
+
+
+def _measures(summary: Summary, k: int) -> str:
+    shown = {"deviance": summary.deviance, "null deviance": summary.null_deviance}
+    if summary._family.constant_curvature:
+        shown = {
+            "sigma": summary.sigma,
+            "R-squared": summary.r_squared,
+            "adjusted": summary.adjusted_r_squared,
+        }
+    shown |= {"AIC": summary.aic, "BIC": summary.bic}
+    return ", ".join(
+        f"{name} {number(np.ravel(values)[k], 6)}" for name, values in shown.items()
+    )

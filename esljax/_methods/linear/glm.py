@@ -1,0 +1,254 @@
+"""Generalised linear models, their path and their cross-validation (ESL 4.4, 9.1)."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..._contract.arrays import require
+from ..._contract.data import Sample, regression_sample
+from ..._contract.folds import checked_folds
+from ..._contract.linear import LinearRegressor
+from ..._contract.path import IterativePath
+from ..._contract.settings import choice
+from ..._contract.status import Status, is_traced
+from ..._numerics.sharding import spans_processes
+from ..._objective.family import Family
+from ..._objective.gaussian import GAUSSIAN
+from ..._objective.objective import Objective
+from ..._objective.penalty import Penalty
+from ..._objective.poisson import Poisson
+from ..engine.cross_validation import Tuned, fit_tuned
+from ..engine.fit import fit_at, fit_path
+from ..engine.problem import Fitted, PenaltyGrid, Problem
+
+FAMILIES: dict[str, Family] = {"gaussian": GAUSSIAN, "poisson": Poisson()}
+
+
+class GLMModel(LinearRegressor, kind="glm"):
+    """A fit whose mean is `family.mean(X @ coef + intercept + offset)`.
+
+    `deviance` is summed over the training rows. `residual` is as for a logistic fit, relative
+    to the loss's curvature, or for the Gaussian family as for the lasso.
+    """
+
+    alpha: Float[Array, ""]
+    n_iter: Int[Array, ""]
+    residual: Float[Array, ""]
+    deviance: Float[Array, ""]
+    family: Family
+    has_offset: bool = eqx.field(static=True)
+
+    _remedies = {
+        Status.SEPARATED: (
+            "the likelihood has no finite maximum, as when every count in a group is zero. "
+            "Penalise every column with alpha > 0, or drop those that mark such groups."
+        ),
+    }
+
+    @property
+    def df(self) -> Int[Array, ""]:
+        """The number of nonzero coefficients."""
+        return self._n_nonzero()
+
+    @property
+    def _family(self) -> Family:
+        return self.family
+
+    def _require_offset(self, offset: Any) -> None:
+        if self.has_offset and offset is None:
+            raise ValueError(
+                "This model was fitted with an offset, so it needs offset= here too. To "
+                "assess it, give offset= to cross_validate, grid_search, tune or bootstrap, "
+                "and not to the fit alone."
+            )
+
+    def output(self, X: Float[Array, "m p"], offset: Any = None) -> Float[Array, "m"]:
+        self._require_offset(offset)
+        _require_one_column("offset", offset)
+        return self.family.mean(self._scores(X) + (0 if offset is None else offset))
+
+    @classmethod
+    def _of(cls, fitted: Fitted, problem: Problem) -> "GLMModel":
+        status, coefficients, alpha, n_iter, residual, _ = fitted
+        data, objective = problem.data, problem.objective
+        deviance = data.n * problem.mean_loss(coefficients, data)
+        fields = (
+            *coefficients,
+            objective.fit_intercept,
+            alpha,
+            n_iter,
+            residual,
+            deviance,
+        )
+        return cls(status, *fields, objective.family, data.offset is not None)
+
+
+def _require_one_column(name: str, values: Any) -> None:
+    if values is not None and values.ndim != 1:
+        raise ValueError(f"{name} must have shape (n,), not {values.shape}.")
+
+
+def family_sample(
+    X: Any, y: Any, sample_weight: Any, family: Any, offset: Any
+) -> tuple[Sample, Family]:
+    """Rows whose response is in the family's domain, or else is bad input."""
+    if not isinstance(family, Family):
+        family = FAMILIES[choice("family", family, FAMILIES)]
+    sample = regression_sample(X, y, sample_weight).carrying(offset=offset)
+    _require_one_column("y", sample.y)
+    _require_one_column("offset", sample.per_row.get("offset"))
+    response: Any = sample.y
+    if is_traced(response, sample.weight) or spans_processes(response, sample.weight):
+        response = jnp.where(family.in_domain(response), response, jnp.nan)
+        return dataclasses.replace(sample, y=response), family
+    response = np.asarray(response)
+    dead = False if sample.weight is None else np.asarray(sample.weight) == 0
+    valid = np.asarray(family.in_domain(response)) | ~np.isfinite(response) | dead
+    require("y", response, valid, f"{family.domain} for this family")
+    return sample, family
+
+
+def _objective(
+    sample: Sample, family: Family, factor: Any, l1_ratio: Any, *settings: Any
+) -> Objective:
+    """mean deviance/2 + alpha·elastic net."""
+    penalty = Penalty.either(sample, factor, l1_ratio)
+    return Objective.checked(sample, family, penalty, *settings)
+
+
+def glm(
+    X: Any,
+    y: Any,
+    *,
+    family: str | Family = "gaussian",
+    offset: Any = None,
+    alpha: Any = 0.0,
+    l1_ratio: Any = 0,
+    sample_weight: Any = None,
+    penalty_factor: Any = None,
+    standardize: bool = False,
+    fit_intercept: bool = True,
+    init: GLMModel | None = None,
+    tol: Any = None,
+    max_iter: Any = None,
+) -> GLMModel:
+    """Minimise `mean deviance/2 + alpha·Σ penalty_factor·(l1_ratio·|b| + (1−l1_ratio)·b²/2)`.
+
+    `X` is (n, p), and `y` is (n,). `family` is "gaussian" or "poisson", or one from
+    `esljax.families`. `offset` (n,) is a known term of the linear predictor, such as the
+    logarithm of an exposure. A model fitted with one needs it in `predict(X, offset=)`,
+    which gives the mean.
+
+    The Gaussian family is solved as `ridge` or `elastic_net` is, and the others as
+    `logistic` is, with the same defaults for `tol` and `max_iter`. The fit is
+    differentiable in the data, the offset, the weights and all three penalty arguments.
+
+    >>> counts = jax.random.poisson(jax.random.key(0), jnp.exp(2 + X[:, 0]))
+    >>> print(esl.glm(X, counts, family="poisson").coef.round() + 0)
+    [1. 0. 0.]
+    """
+    sample, family = family_sample(X, y, sample_weight, family, offset)
+    objective = _objective(
+        sample,
+        family,
+        penalty_factor,
+        l1_ratio,
+        fit_intercept,
+        standardize,
+        tol,
+        max_iter,
+    )
+    return fit_at(GLMModel, sample, objective, alpha, init)
+
+
+def glm_path(
+    X: Any,
+    y: Any,
+    *,
+    family: str | Family = "gaussian",
+    offset: Any = None,
+    alphas: Any = None,
+    l1_ratio: Any = 1.0,
+    n_alphas: int = 100,
+    alpha_min_ratio: Any = None,
+    sample_weight: Any = None,
+    penalty_factor: Any = None,
+    standardize: bool = False,
+    fit_intercept: bool = True,
+    tol: Any = None,
+    max_iter: Any = None,
+) -> IterativePath:
+    """`glm` at every penalty in `alphas`, in the order given.
+
+    As in glmnet, the default is the L1 path. The default grid is built like that of
+    `lasso_path`.
+
+    >>> path = esl.glm_path(X, jnp.exp(y / 2), family="poisson", n_alphas=10)
+    >>> print(path.df[0], path.predict(X).shape)
+    0 (10, 100)
+    """
+    sample, family = family_sample(X, y, sample_weight, family, offset)
+    objective = _objective(
+        sample,
+        family,
+        penalty_factor,
+        l1_ratio,
+        fit_intercept,
+        standardize,
+        tol,
+        max_iter,
+    )
+    grid = PenaltyGrid.checked(alphas, n_alphas, alpha_min_ratio)
+    return fit_path(IterativePath, GLMModel, sample, objective, grid)
+
+
+def glm_cv(
+    X: Any,
+    y: Any,
+    *,
+    family: str | Family = "gaussian",
+    offset: Any = None,
+    alphas: Any = None,
+    folds: Any = 10,
+    l1_ratio: Any = 1.0,
+    key: Any = None,
+    n_folds: int | None = None,
+    stratify: Any = False,
+    groups: Any = None,
+    forward: bool = False,
+    gap: int = 0,
+    n_alphas: int = 100,
+    alpha_min_ratio: Any = None,
+    sample_weight: Any = None,
+    penalty_factor: Any = None,
+    standardize: bool = False,
+    fit_intercept: bool = True,
+    tol: Any = None,
+    max_iter: Any = None,
+) -> Tuned:
+    """`glm_path`, at the penalty with the least mean held-out deviance (ESL 7.10).
+
+    Folds are as in `lasso_cv`.
+
+    >>> tuned = esl.glm_cv(X, jnp.exp(y / 2), family="poisson", n_alphas=10, folds=5)
+    >>> tuned.predict(X).shape
+    (100,)
+    """
+    sample, family = family_sample(X, y, sample_weight, family, offset)
+    objective = _objective(
+        sample,
+        family,
+        penalty_factor,
+        l1_ratio,
+        fit_intercept,
+        standardize,
+        tol,
+        max_iter,
+    )
+    grid = PenaltyGrid.checked(alphas, n_alphas, alpha_min_ratio)
+    split = checked_folds(sample, folds, key, n_folds, stratify, groups, forward, gap)
+    return fit_tuned(GLMModel, sample, objective, grid, split)

@@ -1,0 +1,150 @@
+"""Rosenblatt's perceptron (ESL 4.5.1)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._contract.data import Data, classification_sample
+from ..._contract.linear import Hyperplanes, warm_start
+from ..._contract.run import run
+from ..._contract.settings import stopping
+from ..._contract.status import Status, flag, worst
+from ..._numerics.centering import centered, root_mean_square
+from ..._numerics.sums import long_dot
+from ..._objective.design import Design
+
+# However heavy a row is, one pass corrects it at most this often.
+_MAX_REPEATS = 1000
+
+
+class PerceptronModel(Hyperplanes, kind="perceptron"):
+    """`n_iter` counts passes, and `residual` is the share of rows not on their own side."""
+
+    n_iter: Int[Array, ""]
+    residual: Float[Array, ""]
+
+    _remedies = {
+        Status.NOT_SEPARABLE: (
+            "no separating hyperplane was found in max_iter passes. The classes overlap, "
+            "or the gap is narrow: use svm or logistic, or raise max_iter."
+        ),
+    }
+
+    def _common_intercept(self) -> Float[Array, "*K"]:
+        return jnp.zeros_like(self.level)
+
+
+class _Tally(NamedTuple):
+    """How much of each row has gone into each plane, and its slope in the row's weight."""
+
+    amount: Float[Array, "*n K"]
+    slope: Float[Array, "*n K"]
+
+
+def perceptron(
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    classes: Any = None,
+    n_classes: int | None = None,
+    init: Any = None,
+    max_iter: Any = 1000,
+) -> PerceptronModel:
+    """Visit the rows in order, and add each misclassified one to the plane (ESL 4.5.1).
+
+    `X` is (n, p). The rule runs on standardised columns from zero, or from the linear
+    model `init`; `coef` is in the original units. With K > 2 classes a mistake is added
+    to its own class's plane and taken from that of the class predicted. If `max_iter`
+    passes leave a row misclassified, the status is `Status.NOT_SEPARABLE`. The fit is
+    differentiable in `X` and the weights, with the sequence of mistakes held fixed.
+
+    >>> model = esl.perceptron(X, X[:, 0] > X[:, 2])
+    >>> print(model.ok, model.residual)
+    True 0.0
+    """
+    sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    _, limit = stopping(None, max_iter, sample.dtype, tol32=0, tol64=0)
+    return run(_fit, sample, limit, warm_start(init, sample))
+
+
+def _fit(data: Data, max_iter: Array, init: Any) -> PerceptronModel:
+    present, weight = data.counts > 0, data.weight
+    columns = centered(data.given_X, data.share)
+    # The answer depends on the scale, so here the scale must carry its gradient.
+    spread = root_mean_square(columns.values, data.share)
+    design = Design(columns, jnp.where(spread > 0, spread, 1))
+    A, two = design.Z_and_ones, len(present) == 2
+    start = jnp.zeros_like(A, shape=(1 if two else len(present), A.shape[1]))
+    start = start if init is None else design.pack(lax.stop_gradient(init)).T
+    start = jnp.vstack([-start, start]) if two else start
+    found, tally, n_iter = _train(
+        *lax.stop_gradient((start, A, data.y, weight, present, max_iter))
+    )
+    amount = tally.amount + tally.slope * (weight - lax.stop_gradient(weight))[:, None]
+    twin = start + long_dot(amount.T, A)
+    planes = found + (twin - lax.stop_gradient(twin))
+
+    _, wrong = jax.vmap(_rival, (0, 0, None))(A @ found.T, data.y, present)
+    wrong &= data.live
+    return PerceptronModel(
+        worst(
+            flag(Status.NOT_SEPARABLE, wrong),
+            flag(Status.ONE_CLASS, present.sum() < 2),
+        ),
+        *design.unpack((planes[1:] if two else planes).T),
+        fit_intercept=True,
+        present=present,
+        n_iter=n_iter,
+        residual=long_dot(data.share, wrong),
+    )
+
+
+def _rival(
+    scores: Float[Array, "K"], code: Int[Array, ""], present: Bool[Array, "K"]
+) -> tuple[Int[Array, ""], Bool[Array, ""]]:
+    """The best of the other classes, and whether it does as well as the row's own."""
+    others = jnp.where(present & (jnp.arange(len(scores)) != code), scores, -jnp.inf)
+    return others.argmax(), others.max() >= scores[code]
+
+
+def _train(
+    start: Array, A: Array, codes: Array, weight: Array, present: Array, max_iter: Array
+) -> tuple[Float[Array, "K q"], _Tally, Int[Array, ""]]:
+    def visit(planes: Array, row: Any) -> tuple[Array, Any]:
+        """A row of weight w comes up w times in succession, the last perhaps in part."""
+        a, code, w, tally = row
+
+        def mistaken(state: tuple[Array, _Tally, Array]) -> Array:
+            planes, _, seen = state
+            wrong = _rival((planes * a).sum(axis=1), code, present)[1]
+            return wrong & (seen < jnp.minimum(w, _MAX_REPEATS))
+
+        def correct(state: tuple[Array, _Tally, Array]) -> tuple[Array, _Tally, Array]:
+            planes, (amount, slope), seen = state
+            rival, _ = _rival((planes * a).sum(axis=1), code, present)
+            own, other = (jnp.arange(len(planes)) == k for k in (code, rival))
+            signs = own.astype(a.dtype) - other
+            step = signs * jnp.minimum(w - seen, 1)
+            tally = _Tally(amount + step, slope + signs * (w - seen <= 1))
+            return planes + step[:, None] * a, tally, seen + 1
+
+        state = planes, tally, jnp.zeros_like(w)
+        planes, tally, seen = lax.while_loop(mistaken, correct, state)
+        return planes, (tally, seen > 0)
+
+    def one_pass(state: Any) -> Any:
+        planes, tally, n_iter, _ = state
+        planes, (tally, corrected) = lax.scan(visit, planes, (A, codes, weight, tally))
+        return planes, tally, n_iter + 1, corrected.any()
+
+    nothing = jnp.zeros_like(A, shape=(len(A), len(start)))
+    count = jnp.zeros_like(A[0, 0], jnp.int32)
+    return lax.while_loop(
+        lambda state: state[3] & (state[2] < max_iter),
+        one_pass,
+        (start + nothing[0, 0], _Tally(nothing, nothing), count, count == 0),
+    )[:3]

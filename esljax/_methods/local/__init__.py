@@ -1,0 +1,1 @@
+"""Neighbours and kernel methods (ESL chapters 6 and 13)."""

@@ -1,0 +1,117 @@
+"""A few rows with the moments of many, on which the ordinary regressions are run."""
+
+import dataclasses
+import functools
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from ..._contract.linear import LinearRegressor
+from ..._contract.status import Status, flag
+from ..._numerics.floats import divide, eps, mask_rows, safe_sqrt
+from ..._numerics.linalg import RESOLVED, cholesky, rounding_level, unit_diagonal
+from ..._numerics.sharding import compiled
+from ..._solvers.penalized.elastic_net import cancels
+from .totals import Totals
+
+ModelT = TypeVar("ModelT", bound=LinearRegressor)
+
+
+class StandIn(NamedTuple):
+    """`sizes` holds the standard deviation of each column of X, then the size of each y.
+
+    `doubtful` is whether the sums are too coarse to determine the fit.
+    """
+
+    X: Float[Array, "m p"]
+    y: Float[Array, "m *t"]
+    weight: Float[Array, "m"]
+    sizes: Float[Array, "q"]
+    doubtful: Bool[Array, ""]
+
+
+@functools.partial(compiled, static_argnames=("shape", "fit_intercept", "standardize"))
+def stand_in(
+    totals: Totals,
+    alpha: Array,
+    factor: Array,
+    *,
+    shape: tuple[int, ...],
+    fit_intercept: bool,
+    standardize: bool,
+) -> StandIn:
+    """Rows in pairs about the mean, for a fit with at least this ridge penalty.
+
+    With an intercept they are about zero instead, which costs no digits.
+    """
+    p, (n,) = totals.n_features, totals.counts.value
+    products, squares = totals.products.value, totals.squares.value
+    unit, inverse_length = unit_diagonal(products[:, :p])
+    lengths = safe_sqrt(jnp.append(jnp.diagonal(products), squares))
+    cross = divide(inverse_length[:, None] * products[:, p:], lengths[p:])
+    deviation = totals.scale * lengths * divide(1, safe_sqrt(n))
+    penalty = divide(jnp.min(alpha) * factor, n).astype(unit.dtype)
+    if not standardize:
+        penalty = divide(divide(penalty, deviation[:p]), deviation[:p])
+
+    root, doubtful = _square_root(unit, cross, lax.stop_gradient(penalty))
+    rows = jnp.vstack([root, -root]) * (len(root) ** 0.5 * deviation)
+    sizes = lax.stop_gradient(deviation)
+    if not fit_intercept:
+        rows = rows + totals.means.value
+        sizes = sizes.at[p:].add(jnp.abs(totals.means.value[0, p:]))
+    weight = jnp.full(len(rows), n / len(rows))
+    X, y = rows[:, :p], rows[:, p:].reshape(-1, *shape)
+    return StandIn(X, y, weight, sizes, doubtful)
+
+
+def _square_root(
+    unit: Float[Array, "p p"], cross: Float[Array, "p t"], penalty: Float[Array, "p"]
+) -> tuple[Float[Array, "p+1 p+t"], Bool[Array, ""]]:
+    """Columns of length one that have these correlations, among X and with y."""
+    frozen = lax.stop_gradient(unit)
+    values, vectors = jnp.linalg.eigh(frozen)
+    level = rounding_level(values) + 2 * eps(values) * values[-1]
+    held = values + jnp.minimum(penalty, 1) @ vectors**2 > RESOLVED * level
+
+    # Rounding tilts a null direction toward those of small variance.
+    along = vectors.T @ lax.stop_gradient(cross)
+    solution = divide(along, jnp.where(values > RESOLVED * level, values, 0)[:, None])
+    noise = level * (1 + jnp.linalg.norm(solution, axis=0))
+    # A direction in which neither X nor y shows anything is an exact dependence.
+    real = (values > level) | (jnp.abs(along) > noise).any(axis=1)
+    cross = cross - vectors @ mask_rows(~real, along)
+    # Under a penalty it stays, since the fit has derivatives along it.
+    kept = real | held
+    size = kept * jnp.sqrt(jnp.maximum(values, eps(values)))
+    whitener = divide(vectors, size).T
+
+    # `change` is zero. It carries the derivatives, which `eigh` loses at tied values.
+    change = whitener @ (unit - frozen)
+    lower = cholesky(jnp.eye(len(unit), dtype=unit.dtype) + change @ whitener.T)
+    rows = jnp.hstack([(vectors * size).T + change, whitener @ cross])
+    rows = solve_triangular(lower, rows, lower=True)
+    explained = lax.stop_gradient((rows[:, len(unit) :] ** 2).sum(axis=0))
+    residual = jnp.pad(safe_sqrt(1 - explained), (len(unit), 0))
+    return jnp.vstack([rows, residual]), (kept & ~held).any()
+
+
+@compiled
+def relocated(model: ModelT, totals: Totals, rows: StandIn) -> tuple[ModelT, Array]:
+    """The model about the true means, and the status that the sums add to its own."""
+    p, shape = totals.n_features, model.level.shape
+    coef = model.coef.reshape(p, -1)
+    scaled = divide(coef * rows.sizes[:p, None], rows.sizes[p:])
+    status = flag(Status.SINGULAR, rows.doubtful | cancels(scaled).any())
+    status = jnp.where(status > model.status, status, 0)
+    model = dataclasses.replace(model, status=jnp.maximum(model.status, status))
+    if not model.fit_intercept:
+        return model, status
+    (mean,), (remainder,) = totals.means
+    shift = remainder[p:] - (remainder[:p] + model.center) @ coef
+    level = mean[p:].reshape(shape) + (model.level + shift.reshape(shape))
+    center = jnp.where(jnp.isnan(model.center), jnp.nan, mean[:p])
+    return dataclasses.replace(model, center=center, level=level), status

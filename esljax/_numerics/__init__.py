@@ -1,0 +1,1 @@
+"""Linear algebra, sums, tiles, lazy branches, derivative rules and tails."""

@@ -1,0 +1,83 @@
+"""Weighted centring and scaling that survive large offsets and extreme units."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .derivatives import with_derivative_of
+from .floats import divide, finite, heaviest_row, mask_rows, safe_sqrt
+from .sums import long_dot
+from .tiling import reduce_rows, row_tile
+
+
+class Centered(NamedTuple):
+    """Columns about their mean, which is `center + remainder`.
+
+    `center` is the mean rounded to the dtype. At a large offset that rounding is not
+    small beside the spread, so `remainder` keeps it.
+    """
+
+    given: Float[Array, "n *p"]
+    share: Float[Array, "n"]
+    center: Float[Array, "*p"]
+    remainder: Float[Array, "*p"]
+
+    @property
+    def values(self) -> Float[Array, "n *p"]:
+        """The deviations, which are zero in rows of no weight."""
+        live = self.share > 0
+        return mask_rows(live, self.given - self.center - self.remainder)
+
+    def tile(self, rows: Array, share: Array) -> Float[Array, "m *p"]:
+        """`values`, for some of the rows."""
+        return self._replace(given=rows, share=share).values
+
+    def scale(self) -> Float[Array, "*p"]:
+        """A unit for each column, and one for a column of zeros. It has no gradient."""
+        fixed = lax.stop_gradient(self)
+        size = reduce_rows(
+            lambda rows, share: root_mean_square(fixed.tile(rows, share), share),
+            fixed.given,
+            fixed.share,
+            jnp.hypot,
+        )
+        return jnp.where(size > 0, size, 1)
+
+
+def _mean_deviation(values: Array, share: Array, origin: Array) -> Array:
+    return long_dot(share, mask_rows(share > 0, values - origin))
+
+
+def mean_deviation(
+    values: Float[Array, "n *p"], share: Float[Array, "n"], origin: Float[Array, "*p"]
+) -> Float[Array, "*p"]:
+    """The mean of `values - origin`. Rows of no weight may hold anything."""
+    if row_tile(values) == len(values):
+        return _mean_deviation(values, share, origin)
+    rows, weight, fixed = lax.stop_gradient((values, share, origin))
+    mean = reduce_rows(functools.partial(_mean_deviation, origin=fixed), rows, weight)
+    return with_derivative_of(_mean_deviation, mean, values, share, origin)
+
+
+def centered(
+    values: Float[Array, "n *p"], share: Float[Array, "n"], subtract: bool = True
+) -> Centered:
+    """Centre columns under weights that sum to one. Constant ones become exact zeros."""
+    if not subtract:
+        zero = jnp.zeros_like(values[0])
+        return Centered(values, share, zero, zero)
+    shift = finite(heaviest_row(values, share))
+    center = shift + mean_deviation(values, share, shift)
+    # The second pass finds what rounding left behind.
+    return Centered(values, share, center, mean_deviation(values, share, center))
+
+
+def root_mean_square(
+    values: Float[Array, "n *p"], share: Float[Array, "n"]
+) -> Float[Array, "*p"]:
+    """The weighted size of each column, with no square that could overflow."""
+    largest = lax.stop_gradient(jnp.abs(values).max(axis=0))
+    return largest * safe_sqrt(long_dot(share, divide(values, largest) ** 2))

@@ -1,0 +1,57 @@
+"""A bound on memory, and work that fits the cache, under a plain vmap too."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from .derivatives import batched_like
+from .floats import standard_arithmetic
+from .tiling import tiled_vmap
+
+T = TypeVar("T")
+
+# From the size of a batch, its mapped inputs and its shared ones; the rest are None.
+ChunkSize = Callable[[int, list[Any], list[Any]], int]
+
+
+def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[..., T]:
+    """`function`, of which an enclosing vmap runs only some members at once.
+
+    `function` closes over no traced value.
+    """
+    # Each rule below would otherwise trace the function anew.
+    function = jax.jit(function)
+    batchable = custom_vmap(function)
+
+    @batchable.def_vmap
+    def batch_rule(size: int, batched: Any, *inputs: Any) -> tuple[Any, Any]:
+        mapped, shared = eqx.partition(list(inputs), list(batched))
+        # A loop over a sharded batch would gather it onto one device.
+        chunk = size if jax.device_count() > 1 else chunk_size(size, mapped, shared)
+        with standard_arithmetic():
+            out = tiled_vmap(
+                lambda member: function(*eqx.combine(member, shared)), mapped, chunk
+            )
+        return out, jax.tree.map(lambda _: True, out)
+
+    chunked = jax.custom_jvp(lambda *inputs: batched_like(inputs, batchable(*inputs)))
+
+    # A batching rule has no reverse mode, so derivatives go around it.
+    @functools.partial(chunked.defjvp, symbolic_zeros=True)
+    def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        varies = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
+        moving, fixed = eqx.partition(primals, varies)
+        with standard_arithmetic():
+            out, tangent = jax.jvp(
+                lambda part: function(*eqx.combine(part, fixed)),
+                (moving,),
+                (eqx.filter(tangents, varies),),
+            )
+        return batched_like(primals, out), tangent
+
+    return chunked

@@ -1,0 +1,84 @@
+"""Arithmetic at full precision, which lets no NaN into a value or a gradient."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+
+@contextlib.contextmanager
+def standard_arithmetic() -> Iterator[None]:
+    """Matmuls out of TF32, and NumPy's broadcasting and promotion, whatever the caller set.
+
+    It is a decorator too. Every custom derivative rule must enter it again.
+    """
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def eps(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def divide(numerator: Any, denominator: Array) -> Array:
+    """The quotient, or zero where the denominator is zero. Its gradient is finite."""
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+
+
+def safe_sqrt(values: Array) -> Array:
+    """The square root, with a zero gradient at zero."""
+    zero = values <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, values)))
+
+
+def mask_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
+    """`values` where `keep`, which has their leading axes."""
+    keep = keep.reshape(keep.shape + (1,) * (values.ndim - keep.ndim))
+    return jnp.where(keep, values, jnp.asarray(otherwise, values.dtype))
+
+
+def finite(values: Array) -> Array:
+    """Zero in place of NaN and infinity."""
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def finite_rows(rows: PyTree) -> Bool[Array, "n"]:
+    """Which rows are finite in every leaf."""
+    each = (jnp.isfinite(a).all(axis=range(1, a.ndim)) for a in jax.tree.leaves(rows))
+    return functools.reduce(jnp.logical_and, each)
+
+
+def take_rows(rows: PyTree, index: Int[Array, "m"]) -> PyTree:
+    """Some rows of every leaf. An index past the end gives zeros."""
+    return jax.tree.map(lambda a: a.at[index].get(mode="fill", fill_value=0), rows)
+
+
+def heaviest_row(rows: Array, weight: Float[Array, "n"]) -> Array:
+    """It has no gradient. Of sharded rows `take` fetches one, where indexing would fetch all."""
+    return lax.stop_gradient(jnp.take(rows, weight.argmax(), axis=0, mode="clip"))
+
+
+def with_live_stand_in(rows: Array, weight: Float[Array, "n"]) -> Array:
+    """The heaviest row in place of those of no weight, which might not be safe to evaluate."""
+    return mask_rows(weight > 0, rows, heaviest_row(rows, weight))
+
+
+def fill(tree: PyTree, where: Array, value: float) -> PyTree:
+    """Put `value` in every floating leaf if the scalar condition holds."""
+    return jax.tree.map(
+        lambda leaf: (
+            jnp.where(where, value, leaf) if eqx.is_inexact_array(leaf) else leaf
+        ),
+        tree,
+    )

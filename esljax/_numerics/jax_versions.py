@@ -1,0 +1,31 @@
+"""Workarounds for particular versions of JAX. Each can go when its versions are dropped."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+# Seen on 0.9.2, and gone in 0.12.2. Reverse mode through a scan inlines every custom
+# derivative rule that remains, so second derivatives would ignore how a solution moves.
+# `implicit` then adds a Newton step of length zero, whose plain derivative is the right one.
+SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 2)
+
+# Seen on 0.12.2, and not on 0.9.2. On a CPU, a product at full precision takes five times
+# as long for one row as for two, once the matrix has a few thousand entries.
+_ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
+_SLOW_ENTRIES = 2**12
+
+
+def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:
+    """`row @ matrix`, for hot loops."""
+    large = matrix.size >= _SLOW_ENTRIES
+    if _ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu":
+        return (jnp.stack([row, row]) @ matrix).mean(axis=0)
+    return row @ matrix
+
+
+def varying_axes(leaf: Array) -> frozenset[Any]:
+    """The `shard_map` axes along which `leaf` varies. 0.9.2 and 0.12.2 name them differently."""
+    kind = jax.typeof(leaf)
+    return kind.vma if hasattr(kind, "vma") else kind.manual_axis_type.varying

@@ -1,0 +1,178 @@
+"""Linear algebra on symmetric positive semi-definite matrices, free of units."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from .branches import only_if
+from .floats import divide, eps, safe_sqrt
+from .tiling import on_cpu
+
+# A value this many times its rounding has one good digit.
+RESOLVED = 10
+# Each failed factorisation raises the damping this many times.
+_DAMPING_GROWTH = 30
+# Up to this size, LAPACK's SVD uses QR iteration anyway.
+_LARGEST_UNDIVIDED = 25
+
+
+def unit_diagonal(
+    matrix: Float[Array, "p p"], keep: Bool[Array, "p"] | bool = True
+) -> tuple[Float[Array, "p p"], Float[Array, "p"]]:
+    """Rescale to a unit diagonal, with the identity in place of dropped or zero rows.
+
+    Also returns the factor applied to each row, which is zero for those.
+    """
+    diagonal = jnp.diagonal(matrix)
+    factor = jnp.where(keep, divide(1, safe_sqrt(diagonal)), 0)
+    scaled = matrix * factor[:, None] * factor
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), 1, scaled), factor
+
+
+def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """The lower factor, or NaN if the matrix is not positive definite."""
+    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    root = solve_triangular(cholesky(matrix), identity, lower=True)
+    return root.T @ root
+
+
+def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
+    """The thin SVD, without derivatives.
+
+    LAPACK's divide and conquer can fail, with NaN, on clustered singular values. QR
+    iteration is slower, and takes over.
+    """
+    matrix = lax.stop_gradient(matrix)
+
+    def by(algorithm: lax.linalg.SvdAlgorithm | None) -> Any:
+        return lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
+
+    quick = by(None)
+    if not on_cpu() or min(matrix.shape) <= _LARGEST_UNDIVIDED:
+        return quick
+    return only_if(
+        jnp.isnan(quick[1][0]), lambda: by(lax.linalg.SvdAlgorithm.QR), quick
+    )
+
+
+def rounding_level(values: Array) -> float:
+    """The size of a zero eigenvalue, in a unit-diagonal matrix with `len(values)` rows."""
+    return 4 * eps(values) * len(values) ** 0.5
+
+
+def damped_cholesky(unit: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """Factor a unit-diagonal matrix plus the least damping that rounding demands."""
+    identity = jnp.eye(len(unit), dtype=unit.dtype)
+
+    def failed(state: tuple[Array, Array]) -> Array:
+        return jnp.isnan(state[0][-1, -1]) & (state[1] < 1)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return cholesky(unit + state[1] * identity), _DAMPING_GROWTH * state[1]
+
+    damping = jnp.full_like(unit[0, 0], rounding_level(unit))
+    return lax.while_loop(failed, attempt, (jnp.full_like(unit, jnp.nan), damping))[0]
+
+
+def smallest_eigenvalue(lower: Float[Array, "p p"]) -> Float[Array, ""]:
+    """An estimate, from above, by inverse iteration on a Cholesky factor."""
+    vector = _arbitrary(lower)
+    for _ in range(2):
+        vector = cho_solve((lower, True), vector / jnp.linalg.norm(vector))
+    return 1 / jnp.linalg.norm(vector)
+
+
+def weakest_direction(
+    lower: Float[Array, "p p"], keep: Bool[Array, "p"]
+) -> Float[Array, "p"]:
+    """A unit vector near the last eigenvector of the kept coordinates, likewise."""
+    vector = jnp.where(keep, _arbitrary(lower), 0)
+    for _ in range(4):
+        vector = cho_solve((lower, True), vector)
+        vector = divide(vector, jnp.linalg.norm(vector))
+    return vector
+
+
+def _arbitrary(matrix: Float[Array, "p p"]) -> Float[Array, "p"]:
+    return jnp.cos(jnp.arange(len(matrix), dtype=matrix.dtype) ** 2)
+
+
+def pseudo_solve(
+    matrix: Float[Array, "p p"],
+    keep: Bool[Array, "p"],
+    rhs: Float[Array, "p"],
+    times: Callable[[Array], Array] | None = None,
+) -> Float[Array, "p"]:
+    """Solve on the kept coordinates, leaving out directions lost to rounding.
+
+    Nearly singular systems are refined, by `times` if that is a more accurate product.
+    """
+    unit, factor = unit_diagonal(matrix, keep)
+    lower, level = cholesky(unit), rounding_level(unit)
+
+    def by_eigenvalues() -> Array:
+        values, vectors = jnp.linalg.eigh(unit)
+        kept = jnp.where(values > level + eps(unit) * values[-1], values, 0)
+
+        def refine(_: Array, x: Array) -> Array:
+            product = matrix @ (factor * x) if times is None else times(factor * x)
+            return x + vectors @ divide(vectors.T @ (factor * (rhs - product)), kept)
+
+        return lax.fori_loop(0, 3, refine, jnp.zeros_like(factor * rhs))
+
+    singular = ~(smallest_eigenvalue(lower) > RESOLVED * level)
+    return factor * only_if(
+        singular, by_eigenvalues, cho_solve((lower, True), factor * rhs)
+    )
+
+
+_Descent = tuple[Array, Array, Array, Array, Array, Array]
+
+
+def conjugate_gradient(
+    times: Callable[[Array], Array],
+    inverse_diagonal: Float[Array, "p"],
+    rhs: Float[Array, "p"],
+    tolerance: Any,
+    max_steps: int,
+) -> tuple[Float[Array, "p"], Float[Array, ""]]:
+    """Solve where `inverse_diagonal` is nonzero; also give the relative residual left."""
+    size = jnp.abs(rhs * jnp.sqrt(inverse_diagonal)).max()
+    rhs = divide(rhs, size)
+    first = rhs @ (inverse_diagonal * rhs)
+
+    def unfinished(state: _Descent) -> Array:
+        *_, squared, flat, step = state
+        return (squared > tolerance**2 * first) & ~flat & (step < max_steps)
+
+    def advance(state: _Descent) -> _Descent:
+        x, residual, direction, squared, _, step = state
+        image = times(direction)
+        curvature = direction @ image
+        # Along a direction with no curvature, any step would be rounding error.
+        flat = curvature <= eps(rhs) * divide(direction**2, inverse_diagonal).sum()
+        length = jnp.where(flat & (step > 0), 0, divide(squared, curvature))
+        residual = residual - length * image
+        smaller = residual @ (inverse_diagonal * residual)
+        turned = inverse_diagonal * residual + smaller / squared * direction
+        return x + length * direction, residual, turned, smaller, flat, step + 1
+
+    never = jnp.zeros_like(first, bool)
+    start = (
+        jnp.zeros_like(rhs),
+        rhs,
+        inverse_diagonal * rhs,
+        first,
+        never,
+        never.astype(int),
+    )
+    x, _, _, squared, _, _ = lax.while_loop(unfinished, advance, start)
+    return size * x, jnp.sqrt(divide(squared, first))

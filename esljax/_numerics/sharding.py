@@ -1,0 +1,139 @@
+"""Arrays spread over devices. Solvers are written as if for one."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, PyTree
+
+from .floats import standard_arithmetic
+from .jax_versions import varying_axes
+
+T = TypeVar("T")
+
+
+def partitioned(function: Callable[..., T], *args: Any, like_rows_of: Any = None) -> T:
+    """`function(*args)`, with the compiler choosing how to divide the work.
+
+    Under explicit mesh axes every product over rows would have to name its output's
+    sharding. The result is replicated, or has its rows placed `like_rows_of` an array.
+    """
+    args = varying_alike(args)
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    rows = (
+        ()
+        if like_rows_of is None
+        else tuple(jax.typeof(like_rows_of).sharding.spec)[:1]
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec(*rows))(
+            *args
+        )
+
+
+def varying_alike(tree: T) -> T:
+    """Inside `shard_map`, every leaf marked as varying between devices if any is.
+
+    The branches of a `cond` and the ends of a loop must agree on that, and would not if
+    one came from shared rows and the other from a device's own response.
+    """
+    own = list(map(varying_axes, jax.tree.leaves(tree)))
+    if not (union := frozenset().union(*own)):
+        return tree
+    return jax.tree.map(
+        lambda leaf: lax.pcast(leaf, tuple(union - varying_axes(leaf)), to="varying"),
+        tree,
+    )
+
+
+def varying_like(tree: T, compute: Callable[[], Any]) -> T:
+    """`tree`, marked as varying wherever the result of `compute` does.
+
+    Inside `shard_map`, a gradient in a shared value would be summed over the devices.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    return varying_alike((tree, compute()))[0]
+
+
+def row_shards(n_rows: int) -> int:
+    """How many equal blocks of rows to keep apart, in case each is on its own device."""
+    return math.gcd(n_rows, jax.device_count())
+
+
+def sharded_qr(A: Float[Array, "n p"]) -> tuple[Array, Array]:
+    """The thin QR, from that of each device's rows. One QR would gather them all."""
+    (n, p), shards = A.shape, row_shards(len(A))
+    if shards == 1 or n < shards * p:
+        return jnp.linalg.qr(A)
+    local, triangles = jnp.linalg.qr(A.reshape(shards, -1, p))
+    joint, R = jnp.linalg.qr(triangles.reshape(-1, p))
+    return (local @ joint.reshape(shards, p, p)).reshape(n, p), R
+
+
+def spans_processes(*values: Any) -> bool:
+    """Whether part of a concrete array is held by another process."""
+    return jax.process_count() > 1 and any(
+        isinstance(leaf, jax.Array)
+        and not isinstance(leaf, jax.core.Tracer)
+        and not leaf.is_fully_addressable
+        for leaf in jax.tree.leaves(values)
+    )
+
+
+def in_this_process(values: Any) -> Any:
+    """`values`, with any parts that other processes hold. All of them must call it."""
+    if not spans_processes(values):
+        return values
+    return multihost_utils.process_allgather(values, tiled=True)
+
+
+def over_devices(many: Callable[[PyTree], T], members: PyTree, mesh: Mesh) -> T:
+    """Give each device its own share of a batch, to solve with no communication."""
+    count = len(jax.tree.leaves(members)[0])
+    divided = PartitionSpec(mesh.axis_names)
+    if extra := -count % mesh.size:
+        padded = np.minimum(np.arange(count + extra), count - 1)
+        members = partitioned(
+            lambda tree: jax.tree.map(lambda leaf: leaf[padded], tree), members
+        )
+    members = jax.device_put(members, NamedSharding(mesh, divided))
+    # Members are independent, so there is nothing for the check of varying axes to find.
+    outputs = jax.shard_map(
+        many, mesh=mesh, in_specs=divided, out_specs=divided, check_vma=False
+    )(members)
+    if not extra:
+        return outputs
+    outputs = partitioned(
+        lambda tree: jax.tree.map(lambda leaf: leaf[:count], tree), outputs
+    )
+    # The compiler would otherwise try to divide a batch that does not divide.
+    return replicated(outputs, mesh)
+
+
+def replicated(tree: T, mesh: Mesh) -> T:
+    """A whole copy on each device."""
+    # Inside jit, device_put would leave automatic axes to the compiler.
+    place = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def compiled(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
+    """`function`, jitted at full precision, and for any kind of mesh."""
+
+    @functools.wraps(function)
+    def precise(*args: Any, **options: Any) -> Any:
+        with standard_arithmetic():
+            return partitioned(functools.partial(function, **options), *args)
+
+    return jax.jit(precise, **static)

@@ -1,0 +1,217 @@
+"""Upper tails of the F, t, χ² and normal laws, in logs, and their inverses.
+
+The logarithm of an F or χ² variable has a log-concave density, so a tail is the density
+at its edge times a smooth integral, which a fixed Gauss-Legendre rule gives. Every term
+is written without cancellation, so float32 holds from 1 to 1e8 degrees of freedom, where
+the incomplete beta function fails. Arguments broadcast, and all are differentiable.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import gammaln, log_ndtr, ndtri
+from jaxtyping import Array
+
+from .derivatives import implicit, with_derivative_of
+from .floats import eps
+
+# Past this exponent, 1 is negligible beside the exponential, which float32 still holds.
+_LARGE_EXPONENT = 60
+_MAX_NEWTON_STEPS = 40
+# Bernoulli's B(2k) / (2k·(2k − 1)), the coefficients of Stirling's series.
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+
+# From z and half degrees of freedom: the log density at z, and the log of the tail
+# that lies away from the mode, which is at zero, over that density.
+Law = Callable[..., tuple[Array, Array]]
+
+
+def _horner(coefficients: Any, x: Array) -> Array:
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+
+
+def _exp_remainder(v: Array) -> Array:
+    """eᵛ − 1 − v."""
+    small, terms = jnp.abs(v) < 0.5, 14 if v.dtype == jnp.float64 else 7
+    near = jnp.where(small, v, 0)
+    series = _horner([1 / math.factorial(k + 2) for k in range(terms)], near)
+    return jnp.where(small, near * near * series, jnp.exp(v) - 1 - v)
+
+
+def stirling_error(a: Array) -> Array:
+    """log Γ(a) less Stirling's approximation to it."""
+    low, high = jnp.where(a < 10, a, 10), jnp.where(a < 10, 10, a)
+    direct = gammaln(low) - (low - 0.5) * jnp.log(low) + low - math.log(math.tau) / 2
+    return jnp.where(a < 10, direct, _horner(_STIRLING, 1 / high / high) / high)
+
+
+def _log_integral(
+    excess: Callable[[Array], Array], slope: Array, curvature: Array
+) -> Array:
+    """log ∫₀^∞ exp(−slope·u − excess(u)) du, for a convex excess of this curvature at 0."""
+    depth = 2 - math.log(eps(slope))
+    guess = depth / (
+        slope / 2 + jnp.hypot(slope / 2, jnp.sqrt(curvature * (depth / 2)))
+    )
+    # By convexity, the integrand has fallen by at least `depth` at `end`.
+    end = lax.stop_gradient(
+        guess * jnp.maximum(depth / (slope * guess + excess(guess)), 1)
+    )
+    rule = np.polynomial.legendre.leggauss(80 if slope.dtype == jnp.float64 else 28)
+    nodes, weights = (r.astype(slope.dtype).reshape(-1, *[1] * end.ndim) for r in rule)
+    u = end * ((nodes + 1) / 2)
+    return jnp.log(end / 2 * (weights * jnp.exp(-slope * u - excess(u))).sum(axis=0))
+
+
+def _bernoulli_cumulant(x: Array, y: Array, u: Array) -> Array:
+    """log(y·e^(−xu) + x·e^(yu)), for x + y = 1 and u ≥ 0."""
+    rise = jnp.minimum(y * u, _LARGE_EXPONENT)
+    inner = y * _exp_remainder(-x * u) + x * _exp_remainder(rise)
+    return jnp.log1p(inner) + jnp.maximum(y * u - _LARGE_EXPONENT, 0)
+
+
+def _log_f_law(z: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    total = a + b
+    at_mode = jnp.log(a / total * b / math.tau) / 2 + (
+        stirling_error(total) - stirling_error(a) - stirling_error(b)
+    )
+    # The lower tail of F is the upper tail of 1/F.
+    p, q = jnp.where(z < 0, b, a) / total, jnp.where(z < 0, a, b) / total
+    z = jnp.where(z < 0, -z, z)
+    ratio = jnp.exp(-z)
+    x, y = p / (p + q * ratio), q * ratio / (p + q * ratio)
+    spread = _log_integral(
+        lambda u: total * _bernoulli_cumulant(x, y, u),
+        -total * q * x * jnp.expm1(-z),
+        total * x * y,
+    )
+    return at_mode - total * _bernoulli_cumulant(p, q, z), spread
+
+
+def _log_gamma_law(z: Array, a: Array) -> tuple[Array, Array]:
+    at_mode = jnp.log(a / math.tau) / 2 - stirling_error(a)
+    outward, value = jnp.where(z < 0, -1, 1), a * jnp.exp(z)
+    spread = _log_integral(
+        lambda u: value * _exp_remainder(jnp.minimum(outward * u, _LARGE_EXPONENT)),
+        outward * a * jnp.expm1(z),
+        value,
+    )
+    return at_mode - a * _exp_remainder(z), spread
+
+
+def _log_tail(law: Law, z: Array, upper: Any, *halves: Array) -> tuple[Array, Array]:
+    """The log of the upper or lower tail at z, and the log of the density over it."""
+    density, spread = law(z, *halves)
+    outer = (z >= 0) == upper
+    rest = jnp.log1p(-jnp.exp(density + spread))
+    return jnp.where(outer, density + spread, rest), jnp.where(
+        outer, -spread, density - rest
+    )
+
+
+def _floats(*values: Any) -> list[Array]:
+    dtype = jnp.result_type(float, *values)
+    return [jnp.asarray(value, dtype) for value in values]
+
+
+def _log_upper(law: Law, x: Array, log: Callable[[Array], Array], *dfs: Array) -> Array:
+    inside = (x > 0) & (x < jnp.inf)
+    z = log(jnp.where(inside, x, 1))
+    tail, _ = _log_tail(law, z, True, *(df / 2 for df in dfs))
+    edge = jnp.where(x > 0, -jnp.inf, jnp.where(x <= 0, 0, jnp.nan))
+    return jnp.where(inside, tail, edge)
+
+
+def _log_quantile(law: Law, p: Array, *dfs: Array) -> Array:
+    """The z that leaves probability p above it."""
+    inside = (p > 0) & (p < 1)
+    safe, *halves = jnp.broadcast_arrays(
+        jnp.where(inside, p, 0.5), *(d / 2 for d in dfs)
+    )
+    upper = safe < 0.5
+    target = jnp.log(jnp.where(upper, safe, 1 - safe))
+    z = _newton(law, *lax.stop_gradient((upper, target, halves)))
+    z = with_derivative_of(functools.partial(_root, law), z, z, upper, target, halves)
+    edge = jnp.where(p == 0, jnp.inf, jnp.where(p == 1, -jnp.inf, jnp.nan))
+    return jnp.where(inside, z, edge)
+
+
+def _newton(law: Law, upper: Array, target: Array, halves: list[Array]) -> Array:
+    """Solve in log(−log tail), which is nearly linear for light tails and heavy ones."""
+
+    def unfinished(state: tuple[Array, Array, Array]) -> Array:
+        _, miss, steps = state
+        return (jnp.abs(miss) > eps(miss) ** 0.6).any() & (steps < _MAX_NEWTON_STEPS)
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        z, _, steps = state
+        tail, hazard = _log_tail(law, z, upper, *halves)
+        miss = jnp.log(tail / target)
+        return (
+            z + jnp.where(upper, miss, -miss) * tail / jnp.exp(hazard),
+            miss,
+            steps + 1,
+        )
+
+    zero = jnp.zeros_like(target * halves[-1])
+    return lax.while_loop(unfinished, advance, (zero, zero + 1, jnp.int32(0)))[0]
+
+
+def _root(law: Law, z: Array, upper: Array, target: Array, halves: Any) -> Array:
+    hazard = jnp.exp(lax.stop_gradient(_log_tail(law, z, upper, *halves)[1]))
+    return implicit(
+        z,
+        lambda z: _log_tail(law, z, upper, *halves)[0] - target,
+        lambda rhs: jnp.where(upper, -rhs, rhs) / hazard,
+    )
+
+
+@jax.jit
+def f_log_tail(x: Any, df_numerator: Any, df_denominator: Any) -> Array:
+    """log P(F > x)."""
+    x, *dfs = _floats(x, df_numerator, df_denominator)
+    return _log_upper(_log_f_law, x, jnp.log, *dfs)
+
+
+@jax.jit
+def t_log_tails(x: Any, df: Any) -> Array:
+    """log P(|T| > |x|)."""
+    x, *dfs = _floats(x, 1, df)
+    return _log_upper(_log_f_law, jnp.abs(x), lambda t: 2 * jnp.log(t), *dfs)
+
+
+@jax.jit
+def t_quantile(p: Any, df: Any) -> Array:
+    """The x at which P(|T| > x) = p."""
+    return jnp.exp(_log_quantile(_log_f_law, *_floats(p, 1, df)) / 2)
+
+
+@jax.jit
+def chi_squared_log_tail(x: Any, df: Any) -> Array:
+    """log P(χ² > x)."""
+    x, df = _floats(x, df)
+
+    def log_ratio(x: Array) -> Array:
+        near = jnp.abs(x - df) < df / 2
+        change = jnp.where(near, x - df, 0) / df
+        return jnp.where(near, jnp.log1p(change), jnp.log(x) - jnp.log(df))
+
+    return _log_upper(_log_gamma_law, x, log_ratio, df)
+
+
+@jax.jit
+def normal_log_tails(x: Any) -> Array:
+    """log P(|Z| > |x|)."""
+    return jnp.minimum(math.log(2) + log_ndtr(-jnp.abs(x), series_order=7), 0)
+
+
+@jax.jit
+def normal_quantile(p: Any) -> Array:
+    """The x at which P(|Z| > x) = p."""
+    return -ndtri(p / 2)

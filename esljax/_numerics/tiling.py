@@ -1,0 +1,140 @@
+"""Loops over tiles, in bounded memory."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from .sharding import row_shards
+
+T = TypeVar("T")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def tile_size(item_bytes: int) -> int:
+    """How many items to take at once: a cacheful on a CPU, far more on a GPU."""
+    budget = 2**22 if on_cpu() else 2**28
+    return max(budget // max(item_bytes, 1), 1)
+
+
+def n_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _even_tiles(length: int, size: int) -> tuple[int, int]:
+    """The number and size of tiles, preferring a size that needs no padded copy."""
+    fewest = math.ceil(length / size)
+    count = next((c for c in range(fewest, 2 * fewest) if length % c == 0), fewest)
+    return count, math.ceil(length / count)
+
+
+def _split(items: PyTree, size: int, mode: str) -> PyTree:
+    length = len(jax.tree.leaves(items)[0])
+    count, size = _even_tiles(length, size)
+
+    def split(leaf: Array) -> Array:
+        if extra := count * size - length:
+            last = leaf[-1] if mode == "repeat" else jnp.zeros_like(leaf[-1])
+            leaf = jnp.concatenate(
+                [leaf, jnp.broadcast_to(last, (extra, *leaf.shape[1:]))]
+            )
+        return leaf.reshape(count, size, *leaf.shape[1:])
+
+    return jax.tree.map(split, items)
+
+
+def split_rows(rows: PyTree, size: int) -> PyTree:
+    """Tiles that draw equally on each device's block of rows, so that no row moves."""
+    shards = row_shards(len(jax.tree.leaves(rows)[0]))
+    blocks = jax.tree.map(
+        lambda leaf: leaf.reshape(shards, len(leaf) // shards, *leaf.shape[1:]), rows
+    )
+    size = max(size // shards, 1)
+    tiles = jax.vmap(lambda block: _split(block, size, "zero"), out_axes=1)(blocks)
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 1, 3), tiles)
+
+
+def map_tiles(function: Callable[[Any], T], items: PyTree, size: int) -> T:
+    """Apply a function of many items to at most `size` at once, backward pass included."""
+    length = len(jax.tree.leaves(items)[0])
+    if length <= size:
+        return function(items)
+    tiles = lax.map(
+        jax.checkpoint(function, prevent_cse=False), _split(items, size, "repeat")
+    )
+    return jax.tree.map(lambda out: lax.collapse(out, 0, 2)[:length], tiles)
+
+
+def tiled_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
+    """`jax.vmap(function)(items)`, at most `size` items at once."""
+    return map_tiles(jax.vmap(function), items, size)
+
+
+def row_tile(rows: PyTree, least: int = 1) -> int:
+    """How many rows `reduce_rows` takes at once."""
+    n = len(jax.tree.leaves(rows)[0])
+    size = max(tile_size(n_bytes(rows) // n) // 4, least)
+    # A loop over rows that are sharded would gather them.
+    alone = on_cpu() and jax.device_count() == 1
+    return size if alone and n > 4 * size else n
+
+
+def reduce_rows(
+    function: Callable[[Any, Array], T],
+    rows: PyTree,
+    weight: Float[Array, "n"],
+    combine: Callable[[Array, Array], Array] = jnp.add,
+    least: int = 1,
+) -> T:
+    """`function(rows, weight)`, as the combination of its values on tiles of rows.
+
+    On a CPU, an intermediate the size of X costs more in page faults than in arithmetic;
+    this keeps them all in the cache. Rows of no weight must contribute zero. It is not
+    meant for reverse mode.
+    """
+    n, size = len(weight), row_tile(rows, least)
+    if size == n:
+        return function(rows, weight)
+    count = math.ceil(n / size)
+    size = math.ceil(n / count)
+
+    @jax.jit
+    def term(index: Array) -> T:
+        # The last tile overlaps the one before, so that no padded copy is needed.
+        start = jnp.minimum(index * size, n - size)
+        tile, tile_weight = jax.tree.map(
+            lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), (rows, weight)
+        )
+        unseen = start + jnp.arange(size) >= index * size
+        return function(tile, jnp.where(unseen, tile_weight, 0))
+
+    def add_term(total: T, index: Array) -> tuple[T, None]:
+        return jax.tree.map(combine, total, term(index)), None
+
+    indices = jnp.arange(count)
+    return lax.scan(add_term, _zeros(term, indices[0], rows), indices)[0]
+
+
+def _zeros(function: Callable[[Any], T], argument: Any, data: PyTree) -> T:
+    # zeros_like keeps a carry's type in step with the data inside shard_map.
+    return jax.tree.map(
+        lambda out: jnp.zeros_like(jax.tree.leaves(data)[0], out.dtype, out.shape),
+        jax.eval_shape(function, argument),
+    )
+
+
+def sum_tiles(function: Callable[[Any], Array], rows: PyTree, size: int) -> Array:
+    """Add up a function over tiles of rows. Rows of zeros must add nothing."""
+    if len(jax.tree.leaves(rows)[0]) <= size:
+        return function(rows)
+    tiles = split_rows(rows, size)
+    start = _zeros(function, jax.tree.map(lambda leaf: leaf[0], tiles), rows)
+    term = jax.checkpoint(function, prevent_cse=False)
+    return lax.scan(lambda total, tile: (total + term(tile), None), start, tiles)[0]

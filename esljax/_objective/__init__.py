@@ -1,0 +1,1 @@
+"""The parts of a penalised linear model: its `Design`, `Family` and `Penalty`."""

@@ -1,0 +1,201 @@
+"""Columns centred and scaled for a solver, and the way back to the user's units."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._contract.data import Data
+from .._contract.linear import Coefficients
+from .._numerics.branches import only_if
+from .._numerics.centering import Centered, centered, mean_deviation
+from .._numerics.floats import divide, finite, mask_rows, safe_sqrt
+from .._numerics.sums import long_dot
+from .._numerics.tiling import tiled_vmap
+from .gram import Gram, with_ones
+
+T = TypeVar("T")
+
+# The bulk of a column lies between the second lowest and highest of this many rows.
+_ROWS_SAMPLED = 11
+# Taking rows out by subtraction loses digits as fast as a column loses its variance.
+_LEAST_VARIANCE_KEPT = 0.25
+
+
+class Design(eqx.Module):
+    """Columns of unit size, `Z = (X - mean) / scale`.
+
+    A coefficient `b` of `Z` is `b / scale` in the user's units, and is penalised as
+    `b * penalty_unit`: with `standardize`, that is per standard deviation.
+    """
+
+    columns: Centered
+    scale: Float[Array, "p"]
+    fit_intercept: bool = eqx.field(static=True, default=True)
+    standardize: bool = eqx.field(static=True, default=False)
+
+    @classmethod
+    def of(
+        cls, data: Data, fit_intercept: bool = True, standardize: bool = False
+    ) -> "Design":
+        columns = centered(data.given_X, data.share, fit_intercept)
+        return cls(columns, columns.scale(), fit_intercept, standardize)
+
+    @classmethod
+    def about_bulk(cls, data: Data, fit_intercept: bool, standardize: bool) -> "Design":
+        """Centred on the mean, unless an extreme row drags that outside the bulk of a column.
+
+        Such a row may drop out of a likelihood, and its mean would leave the others looking
+        like a copy of the intercept. The solver must fit the intercept itself.
+        """
+        if not fit_intercept:
+            return cls.of(data, fit_intercept, standardize)
+        X, share = lax.stop_gradient((data.given_X, data.share))
+        marks = (jnp.arange(_ROWS_SAMPLED, dtype=X.dtype) + 0.5) / _ROWS_SAMPLED
+        rows = jnp.searchsorted(jnp.cumsum(share), marks, method="compare_all")
+        sampled = finite(X.at[rows].get(mode="clip"))
+        low, high = _second_lowest(sampled), -_second_lowest(-sampled)
+        center = jnp.clip(low + mean_deviation(X, share, low), low, high)
+        columns = Centered(data.given_X, data.share, center, jnp.zeros_like(center))
+        return cls(columns, columns.scale(), fit_intercept, standardize)
+
+    @property
+    def share(self) -> Float[Array, "n"]:
+        return self.columns.share
+
+    @property
+    def Z(self) -> Float[Array, "n p"]:
+        return self.columns.values / self.scale
+
+    @property
+    def Z_and_ones(self) -> Float[Array, "n q"]:
+        """`Z`, and last the intercept's column if there is one. Rows of no weight are zero."""
+        return (
+            mask_rows(self.share > 0, with_ones(self.Z))
+            if self.fit_intercept
+            else self.Z
+        )
+
+    @property
+    def weighted(self) -> Float[Array, "n p"]:
+        """√W·Z, whose columns have length one or zero."""
+        return safe_sqrt(self.share)[:, None] * self.Z
+
+    @property
+    def penalty_unit(self) -> Float[Array, "p"]:
+        if not self.standardize:
+            return 1 / self.scale
+        deviations = centered(self.Z, self.share).values
+        spread = safe_sqrt(long_dot(self.share, deviations**2))
+        return jnp.where(spread > 0, spread, 1 / self.scale)
+
+    @property
+    def offsets(self) -> Float[Array, "p"]:
+        """How far each column lies from zero, which multiplies the rounding of its input."""
+        return jnp.abs(lax.stop_gradient(self.columns.center / self.scale))
+
+    def tile(self, rows: Array, share: Array) -> Float[Array, "m p"]:
+        """`Z`, for some of the rows."""
+        return self.columns.tile(rows, share) / self.scale
+
+    def gram(self) -> Gram:
+        this = lax.stop_gradient(self)
+        return Gram.of(this.tile, this.columns.given, this.share, this.fit_intercept)
+
+    def without(
+        self, whole: Gram, held: Data, train: Data
+    ) -> tuple["Design", Float[Array, "p p"]]:
+        """The design of `train` and its Gram matrix, at the cost of only the `held` rows."""
+        this, held, frozen = lax.stop_gradient((self, held, train))
+        share, intercept = divide(held.weight, frozen.n), self.fit_intercept
+        before = (1 + share.sum()) * whole.moments
+        part = Gram.of(this.tile, held.given_X, share, intercept)
+        left = Gram(before - part.moments, intercept)
+        spread = safe_sqrt(jnp.diagonal(left.matrix))
+        subtracted = (
+            this.columns.center + (this.columns.remainder + this.scale * left.mean),
+            this.scale * jnp.where(spread > 0, spread, 1),
+            left.matrix * divide(1, spread)[:, None] * divide(1, spread),
+        )
+
+        def afresh() -> tuple[Array, Array, Array]:
+            own = Design.of(frozen, intercept)
+            return own.columns.center, own.scale, own.gram().matrix
+
+        reliable = (spread**2 >= _LEAST_VARIANCE_KEPT * jnp.diagonal(before)[:-1]).all()
+        center, scale, matrix = only_if(~reliable, afresh, subtracted)
+        X = train.given_X
+        remainder = mean_deviation(X, train.share, center) if intercept else center
+        columns = Centered(X, train.share, center, remainder)
+        return dataclasses.replace(self, columns=columns, scale=scale), matrix
+
+    def in_user_units(
+        self, b: Float[Array, "p *t"], level: Any = 0, origin: Any = 0
+    ) -> Coefficients:
+        """`origin + level + Z @ b`. A large `origin` is added last, so it is rounded once."""
+        coef = (b.T / self.scale).T
+        level = origin + (level - self.columns.remainder @ coef)
+        return Coefficients(coef, self.columns.center, level)
+
+    def unpack(self, theta: Float[Array, "q K"]) -> Coefficients:
+        """`Z_and_ones @ theta`, in the user's units. A single score has no axis."""
+        p, K = len(self.scale), theta.shape[1]
+        found = self.in_user_units(theta[:p], theta[p] if self.fit_intercept else 0)
+        return found.shaped(() if K == 1 else (K,))
+
+    def pack(self, given: Coefficients) -> Float[Array, "q K"]:
+        """The inverse of `unpack`, or zeros for coefficients that are not finite."""
+        coef, center, level = given.shaped((given.level.size,))
+        level += ((self.columns.center - center) + self.columns.remainder) @ coef
+        theta = jnp.vstack(
+            [coef * self.scale[:, None], level][: 1 + self.fit_intercept]
+        )
+        return jnp.where(jnp.isfinite(theta).all(), theta, 0)
+
+
+def _second_lowest(rows: Float[Array, "m p"]) -> Float[Array, "p"]:
+    lowest = jnp.arange(len(rows))[:, None] == rows.argmin(axis=0)
+    return jnp.where(lowest, jnp.inf, rows).min(axis=0)
+
+
+class Response(NamedTuple):
+    """One response or several under squared loss, centred and scaled like the columns."""
+
+    columns: Centered
+    scale: Float[Array, "*t"]
+
+    @classmethod
+    def of(cls, data: Data, fit_intercept: bool) -> "Response":
+        columns = centered(data.y, data.share, fit_intercept)
+        return cls(columns, columns.scale())
+
+    @property
+    def values(self) -> Float[Array, "n *t"]:
+        return self.columns.values / self.scale
+
+    def each(self, solve: Callable[..., T], tile: int, *arrays: Any) -> T:
+        """`solve(*arrays)` for `tile` responses at once. Their axis comes last, in and out."""
+        if not self.scale.ndim:
+            return solve(*arrays)
+        items = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), arrays)
+        found = tiled_vmap(lambda item: solve(*item), items, tile)
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), found)
+
+    def coefficients(self, design: Design, b: Float[Array, "..."]) -> Coefficients:
+        """The fit `Z @ b` to `values`, or a stack of such fits, in the user's units."""
+        if b.ndim > 1 + self.scale.ndim:
+            return jax.vmap(functools.partial(self.coefficients, design))(b)
+        _, _, center, remainder = self.columns
+        return design.in_user_units(b * self.scale, remainder, center)
+
+    def scaled(
+        self, design: Design, coef: Float[Array, "p *t"]
+    ) -> Float[Array, "p *t"]:
+        """The inverse of `coefficients`, with zero for what is not finite."""
+        return finite((coef.T * design.scale).T / self.scale)

@@ -1,0 +1,96 @@
+"""Weighted Gram matrices of a design."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._contract.data import Data
+from .._numerics.floats import divide, finite
+from .._numerics.sums import GRAM_ROWS, LONGEST_SUM, gram
+from .._numerics.tiling import reduce_rows, sum_tiles, tile_size
+
+
+def with_ones(rows: Float[Array, "n p"]) -> Float[Array, "n p+1"]:
+    return jnp.pad(rows, ((0, 0), (0, 1)), constant_values=1)
+
+
+class Gram(eqx.Module):
+    """The weighted mean of zzᵀ, for rows z that end in a one. It has no gradient.
+
+    The rows may have any origin, since centring is done here. But the further the origin
+    is from their mean, the more digits that costs.
+    """
+
+    moments: Float[Array, "p+1 p+1"]
+    fit_intercept: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls,
+        deviations: Callable[[Array, Array], Array],
+        X: Float[Array, "n p"],
+        share: Float[Array, "n"],
+        fit_intercept: bool,
+    ) -> "Gram":
+        """For the rows `deviations(X, share)`, which are formed a tile at a time."""
+
+        def on_tile(rows: Array, share: Array) -> Array:
+            return gram(with_ones(deviations(rows, share)), share)
+
+        return cls(reduce_rows(on_tile, X, share, least=GRAM_ROWS), fit_intercept)
+
+    @classmethod
+    def about_first_row(
+        cls, data: Data, fit_intercept: bool
+    ) -> tuple["Gram", Float[Array, "p"]]:
+        """Also gives that origin. It does not depend on the weights, so a batch shares it."""
+        X = data.given_X
+        origin = finite(X[0]) * fit_intercept
+        found = cls.of(
+            lambda rows, _: finite(rows) - origin, X, data.share, fit_intercept
+        )
+        return found, origin
+
+    @property
+    def _sums(self) -> Float[Array, "p"]:
+        return self.moments[-1, :-1]
+
+    @property
+    def squares(self) -> Float[Array, "p"]:
+        """About the origin. They set the size of the rounding in `matrix`."""
+        return jnp.diagonal(self.moments)[:-1]
+
+    @property
+    def varies(self) -> Bool[Array, "p"]:
+        return (self.squares != 0) | (self._sums != 0)
+
+    @property
+    def variances(self) -> Float[Array, "p"]:
+        return self.squares - self._sums * divide(self._sums, self.moments[-1, -1])
+
+    @property
+    def mean(self) -> Float[Array, "p"]:
+        """Zero without an intercept."""
+        return divide(self._sums, self.moments[-1, -1]) * self.fit_intercept
+
+    @property
+    def matrix(self) -> Float[Array, "p p"]:
+        """ZᵀWZ, about `mean`."""
+        return self.moments[:-1, :-1] - jnp.outer(self._sums, self.mean)
+
+
+def block_gram(
+    A: Float[Array, "n q"], weights: Callable[[Array], Float[Array, "n K"]], K: int
+) -> Float[Array, "q K q K"]:
+    """Σ aaᵀ ⊗ W over the rows, where `weights(k)` gives row k of each one's K×K matrix W."""
+
+    def on_tile(tile: tuple[Array, Array]) -> Array:
+        return jnp.einsum("nl,ni,nj->ijl", tile[1], tile[0], tile[0])
+
+    size = min(tile_size(A.shape[1] * min(A.shape[1], K) * A.itemsize), LONGEST_SUM)
+    one_row = jax.checkpoint(lambda k: sum_tiles(on_tile, (A, weights(k)), size))
+    return lax.map(one_row, jnp.arange(K)).transpose(1, 0, 2, 3)

@@ -1,0 +1,48 @@
+"""Counts."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._contract.kinds import saved_as
+from .._numerics import tails
+from .._numerics.gaussians import log_weights
+from .._numerics.sums import long_dot
+from .family import Family
+
+
+@saved_as("poisson_family")
+class Poisson(Family):
+    """A response that is not negative, with the log link and a variance equal to its mean."""
+
+    title = "Poisson regression"
+    domain = "non-negative"
+    free_dispersion = False
+    # The curvature is exp(eta), so it changes by a factor e at most.
+    safe_step = 1.0
+
+    def loss(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
+        """y·log(y/μ) − (y − μ), written so that large counts do not cancel."""
+        counted = y > 0
+        log_ratio = eta - jnp.log(jnp.where(counted, y, 1))
+        excess = jnp.expm1(log_ratio) - log_ratio
+        return jnp.where(counted, y * excess, jnp.exp(eta) - y * eta)
+
+    def mean(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
+        return jnp.exp(eta)
+
+    def null_fit(self, y: Array, share: Array, offset: Array) -> Float[Array, ""]:
+        exposure = jax.nn.logsumexp(offset + log_weights(share))
+        return log_weights(long_dot(share, y)) - exposure
+
+    def in_domain(self, y: Any) -> Any:
+        return y >= 0
+
+    def log_likelihood(
+        self, eta: Array, y: Array, dispersion: Array
+    ) -> Float[Array, "n"]:
+        count = jnp.where(y > 0, y, 1)
+        saturated = jnp.log(2 * jnp.pi * count) / 2 + tails.stirling_error(count)
+        return -self.loss(eta, y) - jnp.where(y > 0, saturated, 0)

@@ -1,1 +1,0 @@
-"""Linear methods for regression (ESL chapter 3)."""

@@ -1,0 +1,352 @@
+"""The hinge problem, by a primal-dual interior point method (Mehrotra, 1992).
+
+    minimise  Σ penalty·θ²/2 + Σ cost·max(0, 1 − Aθ)
+
+Each step solves one system the size of θ. The last iterate suggests which rows lie on
+the margin, and an active set method corrects it where rounding misled. A linear solve on
+those rows makes the answer exact and gives its derivatives.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._numerics.branches import select
+from ..._numerics.derivatives import implicit
+from ..._numerics.floats import divide, eps
+from ..._numerics.linalg import (
+    damped_cholesky,
+    pseudo_solve,
+    rounding_level,
+    svd,
+    unit_diagonal,
+)
+from ..._numerics.sums import gram, long_dot
+
+# How much of the way to the boundary a step goes.
+_STEP_SHARE = 0.99
+# Going this many times past `tol` makes the rows' places clear.
+_OVERSHOOT = 100
+# Once the gap is below _NEAR, this many steps with no new best mean rounding has won.
+_NEAR, _PATIENCE = 1e-3, 12
+# A row within this many roundings of the margin may count as on either side of it.
+_ROUNDINGS = 8
+# Where the best plane is flat, θ is rounding error, which must not be resolved further.
+_LEAST_TERM = 0.05
+# So large a share of the rows is not within `tol` of the margin by chance.
+_CROWD = 0.01
+
+# θ, and the multipliers of the rows on the margin, each over the root of its cost.
+Unknowns = tuple[Float[Array, "q"], Float[Array, "n"]]
+
+
+class Point(NamedTuple):
+    """`Aθ + slack − excess = 1`. `dual` is a multiplier over its cost; `spare` is 1 − dual."""
+
+    theta: Float[Array, "q"]
+    dual: Float[Array, "n"]
+    spare: Float[Array, "n"]
+    excess: Float[Array, "n"]
+    slack: Float[Array, "n"]
+
+
+class Margin(NamedTuple):
+    """`on` marks rows on the margin, and `inside` those that violate it."""
+
+    theta: Float[Array, "q"]
+    dual: Float[Array, "n"]
+    on: Bool[Array, "n"]
+    inside: Bool[Array, "n"]
+    residual: Float[Array, ""]
+    n_iter: Int[Array, ""]
+
+
+class Hinge(NamedTuple):
+    """Rows of `A` carry their label's sign. Those of no cost are zero."""
+
+    A: Float[Array, "n q"]
+    cost: Float[Array, "n"]
+    penalty: Float[Array, "q"]
+
+    def solve(self, start: Float[Array, "q"], tol: Array, max_iter: Array) -> Margin:
+        """Find θ. Call it on values that carry no gradient."""
+        margins, half = self.A @ start, jnp.full_like(self.cost, 0.5)
+        shortfall = 1 - margins
+        point = Point(
+            start,
+            half,
+            half,
+            jnp.maximum(-shortfall, 0) + 1,
+            jnp.maximum(shortfall, 0) + 1,
+        )
+        never, zero = half < 0, jnp.zeros_like(half[0], jnp.int32)
+        unsolved = Margin(start, half, never, never, half[0] * jnp.inf, zero)
+
+        def unfinished(state: tuple[Point, Margin, Array]) -> Array:
+            _, best, count = state
+            stalled = (count - best.n_iter > _PATIENCE) & (best.residual < _NEAR)
+            return (best.residual > tol / _OVERSHOOT) & (count < max_iter) & ~stalled
+
+        def advance(
+            state: tuple[Point, Margin, Array],
+        ) -> tuple[Point, Margin, Array]:
+            point, best, count = state
+            following, on, inside = self._step(point)
+            now = Margin(
+                point.theta, point.dual, on, inside, self._gap(point), count + 1
+            )
+            # Far from the solution the gap need not fall, and the latest point is best.
+            better = (now.residual < best.residual) | ~(best.residual < _NEAR)
+            # A step that overflowed has marked no row's place.
+            better &= jnp.isfinite(now.residual + following.theta.sum())
+            return following, select(better, now, best), count + 1
+
+        _, best, count = lax.while_loop(unfinished, advance, (point, unsolved, zero))
+        return self._settled(best._replace(n_iter=count), tol, max_iter)
+
+    def _shortfall(self, theta: Float[Array, "q"]) -> Float[Array, "n"]:
+        """1 − Aθ. Beside a rare class the intercept nearly cancels the 1, so it goes first."""
+        return (1 - self.A[:, -1] * theta[-1]) - self.A[:, :-1] @ theta[:-1]
+
+    def _depths(self, theta: Array, on: Bool[Array, "n"]) -> tuple[Array, Array]:
+        """The shortfalls without the intercept's rounding, and the size of their terms."""
+        signs, shortfall = self.A[:, -1], self._shortfall(theta)
+        level = jnp.abs(theta[-1])
+        shift = divide(long_dot(signs * shortfall, on), on.sum())
+        shift = jnp.clip(shift, -eps(theta) * level, eps(theta) * level)
+        size = jnp.abs(1 - signs * theta[-1]) + jnp.abs(self.A[:, :-1]) @ jnp.abs(
+            theta[:-1]
+        )
+        return jnp.where(
+            self.cost > 0, shortfall - signs * shift, 0
+        ), size + _LEAST_TERM
+
+    def _complementarity(self, point: Point) -> Array:
+        return long_dot(
+            self.cost, point.dual * point.excess + point.spare * point.slack
+        )
+
+    def _imbalance(self, theta: Array, dual: Array) -> Float[Array, "q"]:
+        return self.penalty * theta - long_dot(self.cost * dual, self.A)
+
+    def _gap(self, point: Point) -> Array:
+        """The duality gap or the dual infeasibility, whichever is relatively larger."""
+        objective = self.penalty @ point.theta**2 / 2 + long_dot(self.cost, point.slack)
+        imbalance = jnp.abs(self._imbalance(point.theta, point.dual)).max()
+        return jnp.maximum(
+            self._complementarity(point) / objective,
+            imbalance / long_dot(self.cost, point.dual),
+        )
+
+    def _step(self, point: Point) -> tuple[Point, Array, Array]:
+        """A predictor and a corrector, and where the predictor sends each row."""
+        theta, dual, spare, excess, slack = point
+        live = self.cost > 0
+        row_weight = 1 / (slack / spare + excess / dual)
+        matrix = gram(self.A, self.cost * row_weight) + jnp.diag(self.penalty)
+        unit, factor = unit_diagonal(matrix)
+        lower = damped_cholesky(unit)
+
+        def direction(low: Array, high: Array) -> Point:
+            """Newton's step to change dual·excess by `low`, and spare·slack by `high`."""
+            wanted = low / dual - high / spare
+            rhs = -self._imbalance(theta, dual + row_weight * wanted)
+            step = factor * cho_solve((lower, True), factor * rhs)
+            change = row_weight * (wanted - self.A @ step)
+            rows = (
+                change,
+                -change,
+                (low - excess * change) / dual,
+                (high + slack * change) / spare,
+            )
+            return Point(step, *(jnp.where(live, row, 0) for row in rows))
+
+        def along(step: Point, share: float) -> Point:
+            pairs = zip(step[1:], point[1:], strict=True)
+            fastest = jnp.stack([-change / value for change, value in pairs]).max()
+            length = share / jnp.maximum(fastest, share)
+            return jax.tree.map(
+                lambda value, change: value + length * change, point, step
+            )
+
+        guess = direction(-dual * excess, -spare * slack)
+        gap = self._complementarity(point)
+        target = (self._complementarity(along(guess, 1)) / gap) ** 3 * gap / 2
+        step = direction(
+            target - dual * excess - guess.dual * guess.excess,
+            target - spare * slack - guess.spare * guess.slack,
+        )
+        # Of each complementary pair, the one that is falling faster goes to zero.
+        inside = live & (guess.spare / spare < guess.slack / slack)
+        on = live & ~inside & (guess.excess / excess < guess.dual / dual)
+        return along(step, _STEP_SHARE), on, inside
+
+    def _settled(self, found: Margin, tol: Array, max_iter: Array) -> Margin:
+        """Exchange rows until each is in its place. If that fails, keep the interior θ."""
+        State = tuple[Margin, Margin, Array, Array]
+
+        def advance(state: State) -> State:
+            places, best, _, count = state
+            solved, following, optimal = self._exchange(places)
+            better = optimal | (solved.residual < best.residual)
+            return following, select(better, solved, best), optimal, count + 1
+
+        # Rounding scatters the places of a whole class that lies on a flat plane's margin.
+        live = self.cost > 0
+        near = live & (jnp.abs(self._shortfall(found.theta)) < tol)
+        crowd = (near & ~found.on).sum() > len(found.theta) + _CROWD * live.sum()
+        on = found.on | (near & crowd)
+        inside = found.inside & ~on
+        dual, far = jnp.where(on, found.dual, inside), found.residual + jnp.inf
+        start = found._replace(dual=dual, on=on, inside=inside, residual=far)
+        zero = jnp.zeros_like(found.n_iter)
+        _, best, _, count = lax.while_loop(
+            lambda state: ~state[2] & (state[3] < max_iter),
+            advance,
+            (start, start, zero != 0, zero),
+        )
+        theta = jnp.where(best.residual <= tol, best.theta, found.theta)
+        # A flat plane has a whole class on its margin, though a few rows suffice to hold it.
+        shortfall, size = self._depths(theta, best.on)
+        touching = live & (jnp.abs(shortfall) < 4 * _ROUNDINGS * eps(theta) * size)
+        on = best.on | (touching & ((touching & ~best.on).sum() > len(theta)))
+        return best._replace(
+            theta=theta,
+            on=on,
+            inside=best.inside & ~on,
+            n_iter=jnp.maximum(found.n_iter, count),
+        )
+
+    def _exchange(self, places: Margin) -> tuple[Margin, Margin, Bool[Array, ""]]:
+        """A step of the dual active set method: one row joins the margin, or leaves it.
+
+        Gives the solution for these places, the next places, and whether these are optimal.
+        """
+        on, inside, live = places.on, places.inside, self.cost > 0
+        theta, target = self._on_margin(places)
+        (shortfall, size), rounding = self._depths(theta, on), _ROUNDINGS * eps(theta)
+        misplaced = jnp.where(inside, -shortfall, shortfall)
+        misplaced = jnp.where(on, jnp.abs(shortfall), misplaced) / size
+        dual = jnp.clip(target, 0, 1)
+        imbalance = self._imbalance(theta, dual) / long_dot(self.cost, dual)
+        residual = jnp.maximum(misplaced.max(), jnp.abs(imbalance).max())
+
+        # Multipliers move toward their target until one meets a bound. If the rows cannot
+        # all be on the margin, they move on along the shortfalls, which leaves θ alone.
+        feasible = (dual == target).all()
+        crowded = (on & (misplaced > rounding)).any()
+        origin = jnp.where(feasible, dual, places.dual)
+        change = jnp.where(feasible, shortfall, target - places.dual) * on
+        reach = jnp.where(change != 0, divide((change > 0) - origin, change), jnp.inf)
+        blocked = ~feasible | crowded
+        dual_next = jnp.where(blocked, origin + reach.min() * change, dual)
+        leaves = blocked & on & (reach <= reach.min())
+        # A lone row that is not needed for balance does not fix the intercept.
+        idle = self.cost * jnp.minimum(dual, 1 - dual) <= rounding * (
+            long_dot(self.cost, dual)
+        )
+        leaves |= on & idle & (on.sum() == 1)
+
+        # With no row on the margin, the next must be one that can restore the balance.
+        unbalanced = ~on.any() & (jnp.abs(imbalance[-1]) > rounding)
+        restores = (self.A[:, -1] * imbalance[-1] < 0) == inside
+        need = jnp.where(live & ~on & (restores | ~unbalanced), misplaced, -jnp.inf)
+        joins = jnp.arange(len(on)) == need.argmax()
+        joins &= ~leaves.any() & (unbalanced | (need.max() > rounding))
+        inside = jnp.where(leaves, dual_next > 0.5, inside & ~joins)
+        on = (on & ~leaves) | joins
+        following = places._replace(
+            theta=theta,
+            dual=jnp.where(on, jnp.clip(dual_next, 0, 1), inside),
+            on=on,
+            inside=inside,
+        )
+        solved = places._replace(theta=theta, dual=dual, residual=residual)
+        return solved, following, ~(leaves | joins).any()
+
+    def _on_margin(self, places: Margin) -> tuple[Array, Array]:
+        """θ and each row's `dual`, if every row keeps its place."""
+        root = jnp.where(places.on, jnp.sqrt(self.cost), 0)
+        inverse = self._inverse(places.on)
+
+        def refine(_: Array, unknowns: Unknowns) -> Unknowns:
+            step = inverse(self._equations(places, root, unknowns))
+            return jax.tree.map(jnp.subtract, unknowns, step)
+
+        theta, multipliers = lax.fori_loop(
+            0, 3, refine, (places.theta, root * places.dual)
+        )
+        return theta, jnp.where(places.on, divide(multipliers, root), places.inside)
+
+    def _equations(self, found: Margin, root: Array, unknowns: Unknowns) -> Unknowns:
+        """What is zero at the solution, if every row keeps its place."""
+        theta, multipliers = unknowns
+        weights = jnp.where(found.inside, self.cost, root * multipliers)
+        return self.penalty * theta - long_dot(weights, self.A), root * self._shortfall(
+            theta
+        )
+
+    def _inverse(self, on: Bool[Array, "n"]) -> Callable[[Unknowns], Unknowns]:
+        """The pseudo-inverse Jacobian of `_equations`: rows on the margin may be dependent."""
+        n, q = self.A.shape
+        rows = jnp.where(on, jnp.sqrt(self.cost), 0)[:, None] * self.A
+        U, values, Vt = svd(jnp.pad(rows, ((0, max(q - n, 0)), (0, 0))))
+        U, free = U[:n], values <= 4 * rounding_level(values) * values[0]
+        gains = jnp.where(free, 0, divide(1, values))
+        curvature = (Vt * self.penalty) @ Vt.T
+
+        def inverse(rhs: Unknowns) -> Unknowns:
+            gradient, offset = rhs
+            theta = -(gains * long_dot(jnp.where(on, offset, 0), U)) @ Vt
+            theta += (
+                pseudo_solve(curvature, free, Vt @ (gradient - self.penalty * theta))
+                @ Vt
+            )
+            multipliers = U @ (gains * (Vt @ (self.penalty * theta - gradient)))
+            return theta, jnp.where(on, multipliers, 0)
+
+        return inverse
+
+    def minimum(self, start: Float[Array, "q"], tol: Array, max_iter: Array) -> Margin:
+        """The solution, whose θ has derivatives. The last column is the intercept's.
+
+        With more columns than rows, the others must share one penalty: θ then lies in
+        the span of the rows, and is found there.
+        """
+        frozen, start, tol, max_iter = lax.stop_gradient((self, start, tol, max_iter))
+        n, q = self.A.shape
+        basis = jnp.linalg.qr(frozen.A[:, :-1].T)[0] if q - 1 > n else None
+
+        def reduce(values: Array) -> Array:
+            if basis is None:
+                return values
+            return jnp.concatenate(
+                [values[..., :-1] @ basis, values[..., -1:]], axis=-1
+            )
+
+        def expand(values: Array) -> Array:
+            return (
+                values if basis is None else jnp.append(basis @ values[:-1], values[-1])
+            )
+
+        small = Hinge(reduce(frozen.A), frozen.cost, frozen.penalty[-min(q, n + 1) :])
+        found = small.solve(reduce(start), tol, max_iter)
+
+        def inverse(rhs: Unknowns) -> Unknowns:
+            gradient, offset = rhs
+            theta, multipliers = small._inverse(found.on)((reduce(gradient), offset))
+            unspanned = divide(gradient - expand(reduce(gradient)), frozen.penalty)
+            return expand(theta) + unspanned, multipliers
+
+        root = jnp.where(found.on, jnp.sqrt(frozen.cost), 0)
+        theta, _ = implicit(
+            (expand(found.theta), root * found.dual),
+            lambda unknowns: self._equations(found, root, unknowns),
+            inverse,
+        )
+        return found._replace(theta=theta)

@@ -1,0 +1,1 @@
+"""Ridge and least squares in closed form."""

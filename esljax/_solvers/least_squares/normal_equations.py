@@ -1,0 +1,128 @@
+"""The quick route to ridge: b = (XᵀWX + Λ)⁻¹XᵀWy, by one Cholesky factorisation (ESL 3.44).
+
+A Gram matrix squares the condition number, so a result is reliable only where the inverse
+is small. Nothing here is differentiated.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._contract.data import Data
+from ..._contract.linear import Coefficients
+from ..._numerics.branches import only_if
+from ..._numerics.centering import centered
+from ..._numerics.floats import divide, eps, finite, safe_sqrt
+from ..._numerics.linalg import cholesky_inverse
+from ..._numerics.sums import GRAM_ROWS, long_dot
+from ..._numerics.tiling import reduce_rows
+from ..._objective.gram import Gram, with_ones
+from .ridge_problem import Estimate, Inverse, RidgeProblem, Unknowns
+
+# A relative error that is not worth another pass over the data.
+_NEGLIGIBLE = 1e-13
+# One step of refinement squares an error, so up to this many times √eps will do.
+_REFINABLE = 3
+
+
+class Attempt(NamedTuple):
+    estimate: Estimate
+    multipliers: Float[Array, "n t"] | None
+    rank: Int[Array, ""]
+
+
+class Factor(NamedTuple):
+    """The inverse of the primal or the dual matrix."""
+
+    matrix: Float[Array, "m m"]
+    reliable: Bool[Array, ""]
+
+    def inverse(self, problem: RidgeProblem, lam: Array) -> Inverse:
+        """The inverse Jacobian of `problem.equations`."""
+
+        def tall(rhs: Unknowns) -> Unknowns:
+            scale = problem.design.scale[:, None]
+            return None, scale * (self.matrix @ (scale * rhs[1]))
+
+        def wide(rhs: Unknowns) -> Unknowns:
+            A, penalty = problem.A, problem.penalty[:, None]
+            a = self.matrix @ (rhs[0] + A @ (rhs[1] / penalty))
+            return a, (A.T @ a - rhs[1]) / penalty
+
+        return problem.refined(lam, wide) if problem.wide else tall
+
+
+def _invert(
+    matrix: Float[Array, "m m"], size: Float[Array, "m"]
+) -> tuple[Factor, Array]:
+    """Invert a matrix whose entries carry rounding errors of eps·√(sizeᵢ·sizeⱼ)."""
+    factor = divide(1, safe_sqrt(size))
+    empty = jnp.diag(size == 0)
+    inverse = cholesky_inverse(matrix * factor[:, None] * factor + empty)
+    error = eps(matrix) * jnp.linalg.norm(inverse)
+    reliable = error < _REFINABLE * eps(matrix) ** 0.5
+    return Factor(inverse * factor[:, None] * factor, reliable), error
+
+
+def primal(
+    data: Data,
+    lam: Array,
+    factor: Float[Array, "p"],
+    fit_intercept: bool,
+    standardize: bool,
+) -> tuple[Attempt, Factor]:
+    """Solve with no copy of X. If its first row is far from the rest, that is unreliable."""
+    X, share, y = data.given_X, data.share, data.y.reshape(len(data.y), -1)
+    gram, origin = Gram.about_first_row(data, fit_intercept)
+    squares, variances, mean = gram.squares, gram.variances, gram.mean
+    penalty = (
+        lam * factor * (jnp.where(squares > 0, variances, 1) if standardize else 1)
+    )
+    inverse, error = _invert(gram.matrix + jnp.diag(penalty), squares + penalty)
+    # The intercept takes up what this mean leaves. A constant leaves exactly zero.
+    y_origin = centered(y, share, fit_intercept).center
+
+    def products(fit: Array | None) -> Float[Array, "p+1 t"]:
+        """XᵀWr and the mean of r, for the residuals r of a fit."""
+
+        def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
+            rows, residual = with_ones(finite(tile[0]) - origin), tile[1] - y_origin
+            residual = residual if fit is None else residual - rows @ fit
+            return long_dot((share[:, None] * residual).T, rows).T
+
+        return reduce_rows(on_tile, (X, y), share, least=GRAM_ROWS)
+
+    def solve(products: Array, penalty_gradient: Array | int) -> Float[Array, "p+1 t"]:
+        total = products[-1] * fit_intercept
+        b = inverse.matrix @ (products[:-1] - jnp.outer(mean, total) - penalty_gradient)
+        return jnp.vstack([b, total - mean @ b])
+
+    def refined() -> Array:
+        return first + solve(products(first), penalty[:, None] * first[:-1])
+
+    first = solve(products(None), 0)
+    fit = only_if(error > _NEGLIGIBLE, refined, first)
+    coef, center = fit[:-1], origin + mean
+    level = y_origin + (fit[-1] + (center - origin) @ coef)
+    spread = variances if fit_intercept or standardize else squares
+    rounding = _REFINABLE * eps(X) ** 0.5 * squares + jnp.finfo(X.dtype).tiny / eps(X)
+    resolved = (~gram.varies | (spread > rounding)).all() & jnp.isfinite(level).all()
+    df = (inverse.matrix * gram.matrix).sum()
+    estimate = Estimate(Coefficients(coef, center, level), df)
+    attempt = Attempt(estimate, None, gram.varies.sum(dtype=jnp.int32))
+    return attempt, Factor(inverse.matrix, inverse.reliable & resolved)
+
+
+def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
+    """Solve (A·penalty⁻¹·Aᵀ + λI)a = y. An unpenalised column makes it unreliable."""
+    A = problem.A
+    kernel, identity = (A / problem.penalty) @ A.T, jnp.eye(len(A), dtype=A.dtype)
+    matrix = (
+        kernel + lam * identity + problem.dual_scale * problem.unreachable(identity)
+    )
+    solver, _ = _invert(matrix, jnp.diagonal(matrix))
+    zeros = jnp.zeros((A.shape[1], problem.y.shape[1]), A.dtype)
+    a, b = solver.inverse(problem, lam)((problem.y, zeros))
+    estimate = problem.estimate(b, (solver.matrix * kernel).sum())
+    return Attempt(estimate, a, problem.most_rank), solver

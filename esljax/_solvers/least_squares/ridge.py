@@ -1,0 +1,158 @@
+"""Minimise the mean of (y − Xb)², plus λ·Σ factor·b² (ESL 3.4.1).
+
+The quick route solves the normal equations. The careful one takes a singular value
+decomposition, as does a grid of penalties. Derivatives are those of the equations.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..._contract.data import Data
+from ..._contract.routes import Routes
+from ..._contract.status import Status, flag, worst
+from ..._numerics.derivatives import implicit, with_derivative_of
+from ..._numerics.floats import eps
+from ..._numerics.sums import long_dot
+from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
+from .normal_equations import Attempt, Factor, dual, primal
+from .ridge_problem import Estimate, RidgeProblem, Unknowns
+from .spectrum import Spectrum, decompose
+
+# A row whose leverage is within this many roundings of one lies in the span of U.
+_SPANNED = 30
+
+
+def solve_ridge(
+    data: Data,
+    lam: Float[Array, ""] | None,
+    factor: Float[Array, "p"],
+    fit_intercept: bool,
+    standardize: bool,
+) -> tuple[Estimate, Int[Array, ""], Int[Array, ""]]:
+    """The fit at one penalty, or at none; the rank of the centred design; and a status."""
+    options = fit_intercept, standardize
+    frozen, largest, frozen_factor = lax.stop_gradient((data, lam, factor))
+    at = jnp.zeros((), data.weight.dtype) if largest is None else largest
+
+    def careful() -> Attempt:
+        problem = RidgeProblem.of(frozen, frozen_factor, *options)
+        spectrum, _ = decompose(problem, largest)
+        a, b = spectrum.solution(problem, at, long_dot(spectrum.U.T, problem.y))
+        b = jnp.where(problem.is_solved(at, b[:, 0], problem.y[:, 0]), b, jnp.nan)
+        return Attempt(
+            problem.estimate(b, spectrum.kept_share(at).sum()), a, spectrum.rank
+        )
+
+    if len(factor) > len(data.weight):
+        quick, solver = dual(RidgeProblem.of(frozen, frozen_factor, *options), at)
+    else:
+        # Without a penalty, `standardize` only chooses among equally good solutions.
+        scaled = standardize and lam is not None
+        quick, solver = primal(frozen, at, frozen_factor, fit_intercept, scaled)
+    found, status = data.routes.join(quick, solver.reliable, careful)
+    formula = functools.partial(_differentiable_fit, options)
+    estimate = with_derivative_of(
+        formula, found.estimate, data, lam, factor, found, solver
+    )
+    return estimate, found.rank, status
+
+
+def _differentiable_fit(
+    options: tuple[bool, bool],
+    data: Data,
+    given: Array | None,
+    factor: Array,
+    found: Attempt,
+    solver: Factor,
+) -> Estimate:
+    problem = RidgeProblem.of(data, factor, *options)
+    lam = jnp.zeros((), data.weight.dtype) if given is None else given
+
+    def inverse(rhs: Unknowns) -> Unknowns:
+        def careful() -> Unknowns:
+            return decompose(problem, given)[0].inverse(problem, lam)(rhs)
+
+        quick = solver.inverse(problem, lam)(rhs)
+        return Routes.BOTH.join(quick, solver.reliable, careful)[0]
+
+    b = found.estimate.coefficients.coef * problem.design.scale[:, None]
+    _, b = implicit(
+        (found.multipliers, b), lambda x: problem.equations(lam, x, problem.y), inverse
+    )
+    if given is None:
+        return problem.estimate(b, lax.stop_gradient(found.estimate.df))
+    return problem.estimate(b, problem.leverage(lam, inverse).sum())
+
+
+class RidgeSmoother(NamedTuple):
+    """One decomposition, from which each further penalty costs a matrix product."""
+
+    problem: RidgeProblem
+    spectrum: Spectrum
+    projected: Float[Array, "m t"]
+    outside: Float[Array, "n t"]
+    own_status: Int[Array, ""]
+
+    @classmethod
+    def of(cls, problem: RidgeProblem, lams: Array, routes: Routes) -> "RidgeSmoother":
+        """Prepare for any λ in the range of `lams`, and check the least, which is hardest."""
+        frozen, least = lax.stop_gradient((problem, lams.min()))
+        (spectrum, status), y = decompose(problem, lams.max(), routes), frozen.y
+        projected = long_dot(spectrum.U.T, y)
+        b = spectrum.coefficients(least, projected[:, :1])
+        sound = frozen.is_solved(least, b[:, 0], y[:, 0]) | spectrum.unresolved(least)
+        status = worst(status, flag(Status.SINGULAR, ~sound))
+        return cls(problem, spectrum, projected, y - spectrum.U @ projected, status)
+
+    def status(self, lam: Array) -> Int[Array, ""]:
+        return worst(
+            self.own_status, flag(Status.SINGULAR, self.spectrum.unresolved(lam))
+        )
+
+    def estimate(self, lam: Float[Array, "#t"]) -> Estimate:
+        """The fit at one λ, or at one for each response."""
+        df = self.spectrum.kept_share(lax.stop_gradient(lam)).sum(axis=0)
+        df = with_derivative_of(RidgeSmoother._df, df, self, lam)
+        return self.problem.estimate(self._solution(lam)[1], df)
+
+    def residuals(
+        self, lam: Float[Array, ""]
+    ) -> tuple[Float[Array, "n t"], Float[Array, "n"]]:
+        """Residuals times their root share, and one minus each row's leverage.
+
+        Both vanish as a wide fit interpolates, so neither is found by subtraction.
+        """
+        frozen, lost = lax.stop_gradient((self, self.spectrum.lost_share(lam)))
+        U = frozen.spectrum.U
+        unspanned = 1 - frozen.problem.intercept_direction**2 - (U**2).sum(axis=1)
+        spanned = unspanned < _SPANNED * eps(U)
+        residual = jnp.where(spanned[:, None], 0, self.outside) + U @ (
+            lost * self.projected
+        )
+        complement = jnp.where(spanned, 0, unspanned) + U**2 @ lost[:, 0]
+        return with_derivative_of(
+            RidgeSmoother._residuals, (residual, complement), self, lam
+        )
+
+    def _solution(self, lam: Array) -> Unknowns:
+        problem, spectrum = self.problem, self.spectrum
+        found = spectrum.solution(*lax.stop_gradient((problem, lam, self.projected)))
+        inverse = spectrum.inverse(problem, lam)
+        return implicit(found, lambda x: problem.equations(lam, x, problem.y), inverse)
+
+    def _leverage(self, lam: Float[Array, ""]) -> Float[Array, "n"]:
+        return self.problem.leverage(lam, self.spectrum.inverse(self.problem, lam))
+
+    def _df(self, lams: Float[Array, "k"]) -> Float[Array, "k"]:
+        tile = tile_size(n_bytes(self.problem.A))
+        return tiled_vmap(lambda lam: self._leverage(lam).sum(), lams, tile)
+
+    def _residuals(self, lam: Float[Array, ""]) -> tuple[Array, Array]:
+        problem = self.problem
+        a, b = self._solution(lam)
+        residual = lam * a if problem.wide else problem.y - problem.A @ b
+        return residual, problem.unexplained(lam, self.spectrum.inverse(problem, lam))

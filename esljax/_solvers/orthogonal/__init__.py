@@ -1,0 +1,1 @@
+"""Methods that take columns or directions one at a time, orthogonalising each."""

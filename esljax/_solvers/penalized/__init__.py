@@ -1,0 +1,1 @@
+"""Penalised losses, by proximal gradient and proximal Newton steps."""

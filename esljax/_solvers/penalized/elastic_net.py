@@ -1,0 +1,194 @@
+"""Minimise ½·Σ share·(y − Zb)² + Σ l1·|b| + ½·Σ l2·b², along a sequence of penalties.
+
+This is the elastic net (Zou and Hastie, 2005; ESL 18.4), for one response of unit size.
+The Hessian is constant, so it is formed once, and each penalty is one `Quadratic`.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..._contract.status import Status
+from ..._numerics.branches import only_if, select
+from ..._numerics.derivatives import implicit_on_support
+from ..._numerics.floats import eps
+from ..._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
+from ..._numerics.sums import long_dot
+from ..._numerics.tiling import reduce_rows
+from ..._objective.design import Design
+from ..._objective.penalty import ScaledPenalty
+from ..solution import Solution
+from .hessians import Columns, Dense, is_tall
+from .proximal import EXACT_COLUMNS, Quadratic, minimize, relative_violation
+from .support import Settled, settle
+from .warm_starts import along_path
+
+# A tolerance below this asks for all that float32 can give.
+_WORKING_PRECISION = 1e-5
+# With no smaller eigenvalue, coefficients are within 100 times the tolerance.
+_WELL_CONDITIONED = 0.01
+# A lone fit aims this many times past `tol`, but no nearer to rounding than that, so that
+# a column on the point of entering is not missed.
+_OVERSHOOT = 1000
+# The share of the response's variance that the Gram matrix's rounding may put in doubt.
+_MOST_DOUBT = 3e-3
+
+
+def cancels(b: Float[Array, "p *t"]) -> Bool[Array, "*t"]:
+    """Large coefficients that cancel amplify the Gram matrix's rounding by their square."""
+    return eps(b) * (b**2).sum(axis=0) > _MOST_DOUBT
+
+
+class SquaredLoss(NamedTuple):
+    """½·Σ share·(y − Zb)², and its Hessian in the smaller of the two spaces."""
+
+    design: Design
+    hessian: Dense | Columns
+
+    @classmethod
+    def of(
+        cls, design: Design, gram: Float[Array, "p p"] | None = None
+    ) -> "SquaredLoss":
+        if is_tall(design.columns.given):
+            gram = design.gram().matrix if gram is None else gram
+            return cls(design, Dense.of(gram).with_rough_copy())
+        (X, share, center, remainder), scale = lax.stop_gradient(
+            (design.columns, design.scale)
+        )
+        # With the transpose pinned first, the rest is done in place and not in more copies.
+        Z = lax.optimization_barrier(X.T) - center[:, None] - remainder[:, None]
+        Z = jnp.where(share > 0, Z / scale[:, None], 0)
+        return cls(design, Columns.of(Z * jnp.sqrt(share)))
+
+    def products(self, y: Float[Array, "n"]) -> Float[Array, "p"]:
+        """ZᵀWy, without a gradient."""
+        design, y = lax.stop_gradient((self.design, y))
+        if isinstance(self.hessian, Columns):
+            return self.hessian.columns @ (jnp.sqrt(design.share) * y)
+
+        def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
+            return long_dot(share * tile[1], design.tile(tile[0], share))
+
+        return reduce_rows(on_tile, (design.columns.given, y), design.share)
+
+    def by_residuals(
+        self, y: Float[Array, "n"], b: Float[Array, "steps p"]
+    ) -> tuple[Float[Array, "steps p"], Float[Array, "steps"]]:
+        """The gradient and the mean squared residual, without the Gram matrix's rounding."""
+        design, y = lax.stop_gradient((self.design, y))
+        if isinstance(self.hessian, Columns):
+            residual = b @ self.hessian.columns - jnp.sqrt(design.share) * y
+            return residual @ self.hessian.columns.T, (residual**2).sum(axis=1)
+
+        def on_tile(tile: tuple[Array, Array], share: Array) -> tuple[Array, Array]:
+            Z = design.tile(tile[0], share)
+            residual = b @ Z.T - tile[1]
+            return long_dot(share * residual, Z), long_dot(residual**2, share)
+
+        return reduce_rows(on_tile, (design.columns.given, y), design.share)
+
+    def gradient(self, y: Float[Array, "n"], b: Float[Array, "... p"]) -> Array:
+        Z = self.design.Z
+        return long_dot(self.design.share * (b @ Z.T - y), Z)
+
+    def null_gradient(self, y: Float[Array, "n"], free: Array) -> Float[Array, "p"]:
+        """The gradient after fitting only the `free` columns."""
+
+        def inverse(rhs: Array) -> Array:
+            solve = functools.partial(self.hessian.solve, free, rhs)
+            return only_if(free.any(), solve, jnp.zeros_like(rhs))
+
+        gradient = functools.partial(self.gradient, y)
+        b = inverse(free * self.products(y))
+        return gradient(implicit_on_support(b, free, gradient, inverse))
+
+
+def solve_elastic_net(
+    loss: SquaredLoss,
+    y: Float[Array, "n"],
+    penalty: ScaledPenalty,
+    start: Float[Array, "p"],
+    tol: Array,
+    max_iter: Array,
+) -> Solution:
+    """The stacked solutions, for a `penalty` whose weights are (steps, p)."""
+    frozen, start, tol, max_iter = lax.stop_gradient((penalty, start, tol, max_iter))
+    found = _descend(loss.hessian, loss.products(y), frozen, start, tol, max_iter)
+    if y.dtype == jnp.float32:
+        needed = (tol < _WORKING_PRECISION) & _is_correlated(loss.hessian)
+        found = only_if(needed, lambda: _settled(loss, y, frozen, tol, found), found)
+    support, signs = frozen.support(found.point), jnp.sign(found.point)
+
+    def gradient(b: Array) -> Array:
+        return loss.gradient(y, b) + penalty.l2 * b + penalty.l1 * signs
+
+    def inverse(rhs: Array) -> Array:
+        return lax.map(
+            lambda step: loss.hessian.plus_diagonal(step[0]).solve(*step[1:]),
+            (frozen.l2, support, rhs),
+        )
+
+    point = implicit_on_support(found.point, support, gradient, inverse)
+    return found._replace(point=point)
+
+
+def _descend(
+    hessian: Dense | Columns,
+    linear: Array,
+    penalties: ScaledPenalty,
+    start: Array,
+    tol: Array,
+    max_iter: Array,
+) -> Solution:
+    single = len(penalties.l1) == 1
+    finest = jnp.maximum(tol / _OVERSHOOT, _OVERSHOOT * eps(tol))
+    aim = jnp.minimum(tol, finest) if single else tol
+    exact = single or len(start) <= EXACT_COLUMNS
+
+    def solve(penalty: ScaledPenalty, guess: Any, _: Any) -> tuple[Any, Solution]:
+        problem = Quadratic(
+            hessian.plus_diagonal(penalty.l2), linear, penalty.l1, aim, max_iter
+        )
+        point = minimize(problem, guess[0], None if single else guess[1], exact=exact)
+        found = Solution.judged(point.b, point.n_iter, problem.residual(point), tol)
+        return (point.b, point.gradient), found.flagged(
+            Status.SINGULAR, cancels(point.b)
+        )
+
+    start = jnp.where(hessian.diagonal > 0, start, jnp.zeros_like(linear))
+    return along_path(solve, (start, -linear), penalties.l1.sum(axis=1), penalties)
+
+
+def _is_correlated(hessian: Dense | Columns) -> Array | bool:
+    """Whether some support could turn a small violation into a large error."""
+    if isinstance(hessian, Columns):
+        return True
+    unit, _ = unit_diagonal(hessian.gram)
+    return ~(smallest_eigenvalue(cholesky(unit)) > _WELL_CONDITIONED)
+
+
+def _settled(
+    loss: SquaredLoss, y: Array, penalty: ScaledPenalty, tol: Array, found: Solution
+) -> Solution:
+    """Finish each step that converged, and check it against the rows themselves."""
+    (l1, l2), (gradient, squares) = penalty, loss.by_residuals(y, found.point)
+
+    def finish(step: tuple[Array, ...]) -> Settled:
+        b, gradient, lasso, ridge, noise = step
+        hessian = loss.hessian.plus_diagonal(ridge)
+        return settle(hessian, b, gradient + ridge * b, lasso, noise + 0 * b)
+
+    noise = eps(y) * jnp.sqrt(squares) / 2
+    settled = lax.map(finish, (found.point, gradient, l1, l2, noise))
+    b, weakest = settled.b, settled.weakest
+    residual = jax.vmap(relative_violation)(
+        b, loss.by_residuals(y, b)[0] + l2 * b, l1, loss.hessian.diagonal + l2
+    )
+    curvature = loss.by_residuals(0 * y, weakest)[1] + (l2 * weakest**2).sum(axis=1)
+    finished = Solution.judged(b, found.n_iter, residual, tol)
+    finished = finished.flagged(Status.SINGULAR, settled.undecided(curvature))
+    return jax.vmap(select)(found.status == 0, finished, found)

@@ -1,0 +1,213 @@
+"""Hessians of the smooth part of an objective: held whole, or only applied."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._numerics.branches import batch_max
+from ..._numerics.floats import divide, eps
+from ..._numerics.jax_versions import row_times
+from ..._numerics.linalg import (
+    RESOLVED,
+    conjugate_gradient,
+    damped_cholesky,
+    pseudo_solve,
+    unit_diagonal,
+)
+from ..._numerics.tiling import n_bytes
+
+# Up to this many columns, a Gram matrix is cheap whatever the number of rows.
+_FEW_COLUMNS = 32
+# The most columns in a working set, whose Gram matrix is formed.
+_MAX_CAPACITY = 2048
+# Below these sizes, a smaller working set saves less than it costs to compile.
+_DENSE_BLOCKS_FROM, _WIDE_BLOCKS_FROM = 384, 96
+# A matrix this small stays in the cache, so a rough copy of it would save nothing.
+_CACHED_BYTES = 2**19
+# Conjugate gradients may take many more steps for a derivative than for a Newton step.
+_STEP_LIMIT, _SOLVE_LIMIT = 1000, 20_000
+# Along a direction held by fewer roundings than this, a solve has under three digits.
+_FAINT_RIDGE = 2000
+
+
+def is_tall(X: Float[Array, "n p"]) -> bool:
+    """Whether the Gram matrix is formed."""
+    return X.shape[1] <= max(len(X), _FEW_COLUMNS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """`gram + diag(ridge)`, small enough to factor.
+
+    `rough` is `gram` in single precision, if there is such a copy.
+    """
+
+    gram: Float[Array, "d d"]
+    squares: Float[Array, "d"]
+    ridge: Float[Array, "d"]
+    rough: Float[Array, "d d"] | None = None
+
+    @classmethod
+    def of(cls, gram: Float[Array, "d d"]) -> "Dense":
+        squares = jnp.diagonal(gram)
+        return cls(gram, squares, jnp.zeros_like(squares))
+
+    @property
+    def matrix(self) -> Float[Array, "d d"]:
+        on_diagonal = jnp.eye(len(self.gram), dtype=bool)
+        return jnp.where(on_diagonal, self.diagonal, self.gram)
+
+    @property
+    def diagonal(self) -> Float[Array, "d"]:
+        return self.squares + self.ridge
+
+    def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
+        return row_times(vector, self.gram) + self.ridge * vector
+
+    def roughly_times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
+        """`times`, to single precision: enough for a small change to a gradient."""
+        if self.rough is None:
+            return self.times(vector)
+        return (
+            row_times(vector.astype(self.rough.dtype), self.rough) + self.ridge * vector
+        )
+
+    @property
+    def capacities(self) -> tuple[int, ...]:
+        """Block sizes to compile for, if a block would save enough."""
+        return (len(self.gram) // 6,) if len(self.gram) >= _DENSE_BLOCKS_FROM else ()
+
+    def block(self, index: Int[Array, "m"]) -> "Dense":
+        return Dense(self.gram[index][:, index], self.squares[index], self.ridge[index])
+
+    def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
+        """`times`, for a vector that is zero outside `index`."""
+        return row_times(vector[index], self.gram[index]) + self.ridge * vector
+
+    def whole(self) -> "Dense":
+        return self
+
+    def with_rough_copy(self) -> "Dense":
+        """Halve the bytes that a product reads. The diagonal must be near one, or zero."""
+        if n_bytes(self.gram) < _CACHED_BYTES:
+            return self
+        return dataclasses.replace(self, rough=self.gram.astype(jnp.float32))
+
+    def plus_diagonal(self, extra: Float[Array, "d"]) -> "Dense":
+        return dataclasses.replace(self, ridge=self.ridge + extra)
+
+    def step(self, keep: Array | bool, rhs: Array, accuracy: Array | float) -> Array:
+        """A Newton step. Along a flat direction it is long, and the caller cuts it."""
+        unit, factor = unit_diagonal(self.matrix, keep)
+        return factor * cho_solve((damped_cholesky(unit), True), factor * rhs)
+
+    def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
+        """The solution to working precision, as derivatives need it."""
+        return pseudo_solve(self.matrix, keep, rhs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """A Hessian known through its products and its diagonal."""
+
+    times: Callable[[Array], Array]
+    diagonal: Float[Array, "d"]
+
+    def step(
+        self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
+    ) -> Array:
+        return self._iterate(keep, rhs, accuracy, min(2 * len(rhs), _STEP_LIMIT))[0]
+
+    def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
+        """NaN if conjugate gradients fail, since a derivative has no status to set."""
+        x, left = self._iterate(
+            keep, rhs, RESOLVED * eps(rhs), min(20 * len(rhs), _SOLVE_LIMIT)
+        )
+        return jnp.where(left < RESOLVED * eps(rhs) ** 0.5, x, jnp.nan)
+
+    def _iterate(
+        self, keep: Array, rhs: Array, accuracy: Array | float, limit: int
+    ) -> tuple[Array, Array]:
+        preconditioner = jnp.where(keep, divide(1, self.diagonal), 0)
+        return conjugate_gradient(self.times, preconditioner, rhs, accuracy, limit)
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """AᵀA + diag(ridge) for a wide A, of which only small blocks are ever formed.
+
+    A is held transposed, so that a column is contiguous.
+    """
+
+    columns: Float[Array, "d n"]
+    squares: Float[Array, "d"]
+    ridge: Float[Array, "d"]
+
+    @classmethod
+    def of(cls, columns: Float[Array, "d n"]) -> "Columns":
+        squares = (columns**2).sum(axis=1)
+        return cls(columns, squares, jnp.zeros_like(squares))
+
+    @property
+    def diagonal(self) -> Float[Array, "d"]:
+        return self.squares + self.ridge
+
+    @property
+    def capacities(self) -> tuple[int, ...]:
+        """Block sizes to compile for. A lasso solution has at most n nonzeros."""
+        d, n = self.columns.shape
+        largest = min(d, _MAX_CAPACITY, n + max(n // 4, 16))
+        return (largest // 3, largest) if largest >= _WIDE_BLOCKS_FROM else (largest,)
+
+    def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
+        return self.columns @ (vector @ self.columns) + self.ridge * vector
+
+    def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
+        """`times`, for a vector that is zero outside `index`."""
+        return (
+            self.columns @ (vector[index] @ self.columns[index]) + self.ridge * vector
+        )
+
+    def plus_diagonal(self, extra: Float[Array, "d"]) -> "Columns":
+        return Columns(self.columns, self.squares, self.ridge + extra)
+
+    def is_singular(self, keep: Bool[Array, "d"]) -> Bool[Array, ""]:
+        """Whether more kept columns than there are rows have a ridge that is lost to rounding."""
+        faint = keep & (self.ridge < _FAINT_RIDGE * eps(self.ridge) * self.squares)
+        return faint.sum() > self.columns.any(axis=0).sum()
+
+    def block(self, index: Int[Array, "m"]) -> Dense:
+        chosen = self.columns[index]
+        return Dense.of(chosen @ chosen.T).plus_diagonal(self.ridge[index])
+
+    def whole(self) -> Operator:
+        return Operator(self.times, self.diagonal)
+
+    def step(
+        self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
+    ) -> Array:
+        return self.whole().step(keep, rhs, accuracy)
+
+    def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
+        capacity = self.capacities[-1]
+
+        def on_block() -> Array:
+            (index,) = jnp.nonzero(keep, size=capacity)
+            used = jnp.arange(capacity) < keep.sum()
+            chosen = Columns(
+                self.columns[index], self.squares[index], self.ridge[index]
+            )
+            solved = pseudo_solve(
+                self.block(index).matrix, used, rhs[index], chosen.times
+            )
+            return jnp.zeros_like(rhs).at[index].add(solved)
+
+        too_many = batch_max(keep.sum() > capacity)
+        return lax.cond(too_many, lambda: self.whole().solve(keep, rhs), on_block)
+
+
+Hessian = Dense | Operator | Columns

@@ -1,0 +1,257 @@
+"""Minimise ½·bᵀHb − linearᵀb + Σ l1·|b|: the lasso, and each step of proximal Newton.
+
+Accelerated proximal gradient (FISTA; Beck and Teboulle, 2009) finds the support cheaply,
+but is slow on correlated columns. Newton steps on that support finish exactly. The two
+alternate, and a large problem is solved on a working set of its columns.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._numerics.branches import batch_max, only_if, select
+from ..._numerics.floats import divide, safe_sqrt
+from ..._objective.penalty import soft_threshold, violation
+from .hessians import Columns, Dense, Hessian, Operator
+
+# The relative accuracy of a Newton step that is found by conjugate gradients.
+NEWTON_ACCURACY = 1e-4
+# Up to this many columns, a last Newton step costs too little to leave out.
+EXACT_COLUMNS = 64
+# The fewest and the most gradient steps between Newton steps.
+_FEWEST_STEPS, _MOST_STEPS = 10, 150
+# The first guess at the largest curvature, and the margin over one that has been met.
+_FIRST_LIPSCHITZ, _LIPSCHITZ_MARGIN = 1.5, 1.2
+# Newton steps by conjugate gradients are dear, so only this many drop a column.
+_MOST_ITERATIVE_DROPS = 20
+
+
+class Iterate(NamedTuple):
+    b: Float[Array, "d"]
+    gradient: Float[Array, "d"]
+    n_iter: Int[Array, ""]
+
+
+def gradient_scale(b: Array, diagonal: Array) -> Float[Array, ""]:
+    """The size of the terms in the gradient, whose rounding limits its accuracy."""
+    return 1 + jnp.sqrt(b @ (diagonal * b))
+
+
+def relative_violation(b: Array, gradient: Array, l1: Array, diagonal: Array) -> Array:
+    """The worst `violation`, in columns of unit curvature and relative to `gradient_scale`."""
+    worst = divide(violation(b, gradient, l1), safe_sqrt(diagonal)).max()
+    return worst / gradient_scale(b, diagonal)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quadratic:
+    """The problem, whose gradient at zero is of size one or less, and when to stop."""
+
+    hessian: Hessian
+    linear: Float[Array, "d"]
+    l1: Float[Array, "d"]
+    tol: Float[Array, ""]
+    max_iter: Array
+
+    def at(self, b: Array, n_iter: Array) -> Iterate:
+        return Iterate(b, self.hessian.times(b) - self.linear, n_iter)
+
+    def residual(self, point: Iterate) -> Float[Array, ""]:
+        diagonal = self.hessian.diagonal
+        return relative_violation(point.b, point.gradient, self.l1, diagonal)
+
+    def unfinished(self, point: Iterate) -> Bool[Array, ""]:
+        return (self.residual(point) > self.tol) & (point.n_iter < self.max_iter)
+
+
+def minimize(
+    problem: Quadratic, start: Array, hint: Array | None = None, *, exact: bool = False
+) -> Iterate:
+    """Solve from `start`. A large problem picks its first columns by the gradient `hint`.
+
+    With `exact`, a Newton step is always the last, so only rounding error is left.
+    """
+    n_iter = jnp.zeros_like(start[0], jnp.int32)
+    hessian = problem.hessian
+    if isinstance(hessian, Operator) or not hessian.capacities:
+        return _alternate(problem, problem.at(start, n_iter), exact)
+    point = problem.at(start, n_iter) if hint is None else Iterate(start, hint, n_iter)
+    return _by_working_sets(problem, hessian, point, exact)
+
+
+def _alternate(
+    problem: Quadratic, start: Iterate, exact: Array | bool, wide: bool = False
+) -> Iterate:
+    # About as many gradient steps as cost one factorisation. A wide problem's support
+    # is nearly singular, so there they only have to find it.
+    budget = min(max(len(start.b) // (12 if wide else 4), _FEWEST_STEPS), _MOST_STEPS)
+
+    def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        point = _accelerate(problem, state[0], budget)
+        slow = point.n_iter >= state[0].n_iter + budget
+        needed = (slow & problem.unfinished(point)) | exact
+        point = only_if(needed, lambda: _newton_on_support(problem, point), point)
+        return point, problem.unfinished(point)
+
+    return lax.while_loop(
+        lambda state: state[1], round_, (start, problem.unfinished(start) | exact)
+    )[0]
+
+
+class _Momentum(NamedTuple):
+    """Coefficients and their gradient move together, so each array holds both."""
+
+    point: Float[Array, "2 d"]
+    velocity: Float[Array, "2 d"]
+    age: Float[Array, ""]
+    lipschitz: Float[Array, ""]
+    n_iter: Int[Array, ""]
+    moving: Bool[Array, ""]
+
+
+def _accelerate(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
+    """FISTA with restarts. The step size adapts to the curvature that it meets."""
+    hessian = problem.hessian
+    times = hessian.roughly_times if isinstance(hessian, Dense) else hessian.times
+    diagonal = hessian.diagonal
+    inverse_diagonal = divide(1, diagonal)
+    last = jnp.minimum(start.n_iter + budget, problem.max_iter)
+    # A step this short shows that the residual is small, and costs nothing to measure.
+    short = (problem.tol * gradient_scale(start.b, diagonal)) ** 2
+
+    def advance(state: _Momentum) -> _Momentum:
+        ahead = state.point + state.age / (state.age + 3) * state.velocity
+        step = inverse_diagonal / state.lipschitz
+        b = soft_threshold(ahead[0] - step * ahead[1], step * problem.l1)
+        move = b - ahead[0]
+        change = times(move)
+        curvature, length, progress = (
+            jnp.stack([change, diagonal * move, diagonal * (b - state.point[0])]) @ move
+        )
+        taken = curvature <= state.lipschitz * length
+        point = jnp.where(taken, jnp.stack([b, ahead[1] + change]), state.point)
+        return _Momentum(
+            point,
+            point - state.point,
+            age=jnp.where(taken & (progress >= 0), state.age + 1, 0),
+            lipschitz=jnp.where(
+                taken, state.lipschitz, _LIPSCHITZ_MARGIN * divide(curvature, length)
+            ),
+            n_iter=state.n_iter + 1,
+            moving=~taken | (state.lipschitz**2 * length > short),
+        )
+
+    point, zero = jnp.stack([start.b, start.gradient]), jnp.zeros_like(start.b[0])
+    first = _Momentum(
+        point,
+        0 * point,
+        zero,
+        zero + _FIRST_LIPSCHITZ,
+        start.n_iter,
+        problem.unfinished(start),
+    )
+    end = lax.while_loop(lambda s: s.moving & (s.n_iter < last), advance, first)
+    # The gradient was updated by increments, and has gathered their rounding.
+    return problem.at(end.point[0], end.n_iter)
+
+
+def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
+    """Solve with the signs held, dropping coefficients that would cross zero."""
+    l1 = problem.l1
+    State = tuple[Iterate, Array, Array]
+
+    def advance(state: State) -> State:
+        point, _, drops = state
+        b = point.b
+        slope = point.gradient + l1 * jnp.sign(b)
+        direction = -problem.hessian.step((b != 0) | (l1 == 0), slope, NEWTON_ACCURACY)
+        crosses = (l1 > 0) & (jnp.sign(b + direction) != jnp.sign(b))
+        reach = jnp.where(crosses, divide(-b, direction), 1)
+        # Stopping at the first crossing always descends; dropping all often does better.
+        first = jnp.where(
+            crosses & (reach <= reach.min()), 0, b + reach.min() * direction
+        )
+        every = jnp.where(crosses, 0, b + direction)
+        cut = problem.at(first, point.n_iter)
+        projected = problem.at(every, point.n_iter)
+
+        def gain(new: Iterate) -> Array:
+            return (b - new.b) @ (slope + (new.gradient - point.gradient) / 2)
+
+        return (
+            select(gain(projected) > gain(cut), projected, cut),
+            crosses.any(),
+            drops + 1,
+        )
+
+    def unfinished(state: State) -> Array:
+        return state[1] & (state[2] < limit)
+
+    # Every step but the last drops a column. Stopping sooner would let FISTA bring the
+    # same ones back.
+    limit = len(l1) if isinstance(problem.hessian, Dense) else _MOST_ITERATIVE_DROPS
+    drops = jnp.zeros_like(start.n_iter)
+    return lax.while_loop(unfinished, advance, (start, drops == 0, drops))[0]
+
+
+def _by_working_sets(
+    problem: Quadratic, hessian: Dense | Columns, start: Iterate, exact: bool
+) -> Iterate:
+    """Solve on the most promising columns, check all of them, and repeat."""
+    capacities, root = hessian.capacities, safe_sqrt(hessian.diagonal)
+    wide = isinstance(hessian, Columns)
+
+    def on_block(
+        capacity: int, point: Iterate, score: Array, stalled: Array
+    ) -> Iterate:
+        # On a CPU, top_k is fast only in float32.
+        _, index = lax.top_k(score.astype(jnp.float32), capacity)
+        block = dataclasses.replace(
+            problem,
+            hessian=hessian.block(index),
+            linear=problem.linear[index],
+            l1=problem.l1[index],
+        )
+        first = block.at(point.b[index], point.n_iter)
+        # The block's rounding can pass a point that the whole fails. The whole decides.
+        gap = jnp.where(stalled, point.gradient[index] - first.gradient, 0)
+        block = dataclasses.replace(block, linear=block.linear - gap)
+        first = first._replace(gradient=first.gradient + gap)
+        solved = _alternate(block, first, stalled | exact, wide)
+        b = jnp.zeros_like(point.b).at[index].set(solved.b, unique_indices=True)
+        return Iterate(
+            b, hessian.times_sparse(index, b) - problem.linear, solved.n_iter
+        )
+
+    def on_all(point: Iterate, _score: Array, _stalled: Array) -> Iterate:
+        whole = dataclasses.replace(problem, hessian=hessian.whole())
+        return _alternate(whole, whole.at(point.b, point.n_iter), exact, wide)
+
+    branches: list[Callable[..., Iterate]] = [
+        functools.partial(on_block, c) for c in capacities
+    ]
+    branches.append(on_all)
+
+    State = tuple[Iterate, Array, Array]
+
+    def round_(state: State) -> State:
+        point, _, stalled = state
+        excess = divide(jnp.abs(point.gradient) - problem.l1, root)
+        active = point.b != 0
+        score = jnp.where(active, jnp.inf, jnp.where(root > 0, excess, -jnp.inf))
+        wanted = active.sum() + jnp.minimum(
+            (~active & (excess > 0)).sum(), 8 + active.sum() // 8
+        )
+        level = (wanted > jnp.array(capacities)).sum()
+        point = lax.switch(batch_max(level), branches, point, score, stalled)
+        stalled = point.n_iter == state[0].n_iter
+        point = point._replace(n_iter=jnp.maximum(point.n_iter, state[0].n_iter + 1))
+        return point, problem.unfinished(point), stalled
+
+    first = start, start.n_iter == 0, start.n_iter != 0
+    return lax.while_loop(lambda state: state[1], round_, first)[0]

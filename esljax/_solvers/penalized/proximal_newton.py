@@ -1,0 +1,219 @@
+"""Minimise a `RowLoss` by Newton-Raphson (ESL 4.4.1).
+
+Under an L1 term each step solves a lasso, which is the proximal Newton method of Lee, Sun
+and Saunders (2014). If there is no minimum, the steps settle into a direction of recession,
+along which the scores grow while the loss hardly falls.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._contract.status import Status, flag, worst
+from ..._numerics.branches import batch_max, only_if
+from ..._numerics.floats import eps
+from ..._numerics.linalg import (
+    damped_cholesky,
+    rounding_level,
+    smallest_eigenvalue,
+    unit_diagonal,
+)
+from ..._objective.penalty import violation
+from ..smooth.newton import Step, newton_raphson
+from ..solution import Solution
+from .hessians import Dense, Hessian
+from .proximal import EXACT_COLUMNS, Quadratic, gradient_scale, minimize
+from .row_loss import RowLoss, Scores, Theta
+from .support import settle
+
+# Steps for which scores may keep growing after the loss has stopped falling. A row x
+# times more extreme than the rest does that for about log(x) steps; separation, for ever.
+# Where every column is penalised there is a minimum, so it is worth waiting longer.
+_PATIENCE, _PATIENCE_IF_PENALIZED = 15, 45
+# Curvature changes by about the distance that scores move, so until they have moved this
+# far, the last Hessian still cuts the error as many times at each step.
+_STALE = 1e-3
+# However loose the tolerance, scores that change by this share have not settled.
+_MOVING = 0.01
+# A step of recession moves some score this far, with a Newton decrement this small.
+_RECESSION_MOVE, _RECESSION_DECREMENT = 0.5, 0.01
+# One thing is negligible beside another that is this many times as large.
+_DWARFS = 10
+# The relative accuracy of a step. Far from the solution an exact one is wasted effort.
+_FINEST_STEP, _COARSEST_STEP = 1e-3, 0.1
+_MAX_INNER_STEPS = 2000
+# A tolerance below this asks for all that float32 can give.
+_WORKING_PRECISION = 1e-4
+
+
+class _State(NamedTuple):
+    theta: Theta
+    scores: Scores
+    residual: Float[Array, ""]
+    converged: Bool[Array, ""]
+    separated: Bool[Array, ""]
+    idle_steps: Int[Array, ""]
+    # The last step that looked like a direction of recession.
+    recession: Theta
+    matrix: Float[Array, "d d"] | None
+    moved_since_matrix: Float[Array, ""]
+
+
+def proximal_newton(
+    loss: RowLoss, slopes: Bool[Array, "q 1"], start: Theta, tol: Array, max_iter: Array
+) -> Solution:
+    """Find θ, of which the rows marked `slopes` are not the intercept's.
+
+    The residual is the larger of the gradient and the Newton decrement before the last
+    step, so the solution is much closer than it says.
+    """
+    l1, unpenalized = loss.penalty.l1, loss.penalty.free & slopes
+    patience = jnp.where(unpenalized.any(), _PATIENCE, _PATIENCE_IF_PENALIZED)
+
+    def step_from(state: _State, _: Array) -> Step:
+        theta, scores = state.theta, state.scores
+        stale = ~(state.moved_since_matrix < _STALE)
+        gradient, hessian = loss.gradient(theta, scores), _hessian(loss, state, stale)
+        steepest = violation(theta, gradient, l1).max()
+        step = _direction(loss, hessian, theta, gradient, steepest)
+        move = loss.A @ step
+        decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
+        residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
+        change = (jnp.abs(move) / (1 + jnp.abs(scores))).max()
+        moving = change > jnp.minimum(jnp.sqrt(tol), _MOVING)
+        recedes = (decrement < _RECESSION_DECREMENT) & (largest > _RECESSION_MOVE)
+
+        def after(length: Array) -> _State:
+            return _State(
+                theta + length * step,
+                scores + length * move,
+                residual,
+                converged=(residual <= tol) & ~moving,
+                separated=loss.is_separated(scores + length * move),
+                idle_steps=jnp.where(residual <= tol, state.idle_steps + 1, 0),
+                recession=jnp.where(recedes, step, state.recession),
+                matrix=hessian.gram if isinstance(hessian, Dense) else None,
+                moved_since_matrix=jnp.where(stale, 0, state.moved_since_matrix)
+                + length * largest,
+            )
+
+        l1_change = (l1 * (jnp.abs(theta + step) - jnp.abs(theta))).sum()
+        return Step(
+            after,
+            lambda length: loss.value(theta + length * step, scores + length * move),
+            before=None,
+            slope=jnp.vdot(gradient, step) + l1_change,
+            # Two scores may move in opposite directions.
+            safe=loss.family.safe_step / (largest * min(theta.shape[1], 2)),
+        )
+
+    def finished(state: _State, stuck: Array) -> Array:
+        return (
+            state.converged | state.separated | (state.idle_steps >= patience) | stuck
+        )
+
+    scores = loss.scores(start)
+    zero = jnp.zeros_like(scores[0, 0])
+    count, no, far = zero.astype(jnp.int32), zero != 0, zero + jnp.inf
+    matrix = jnp.zeros_like(zero, shape=(start.size,) * 2) if loss.dense else None
+    first = _State(start + zero, scores, far, no, no, count, zero * start, matrix, far)
+    last, n_iter = newton_raphson(step_from, finished, first, max_iter)
+    found = Solution(
+        last.theta, n_iter, last.residual, _verdict(loss, unpenalized, last)
+    )
+    if not loss.has_l1 or start.dtype != jnp.float32:
+        return found
+    needed = (found.status == 0) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
+    return only_if(needed, lambda: _settled(loss, found), found)
+
+
+def _hessian(loss: RowLoss, state: _State, stale: Array) -> Hessian:
+    if state.matrix is None:
+        return loss.hessian(state.scores)
+
+    def fresh() -> Array:
+        hessian = loss.hessian(state.scores)
+        assert isinstance(hessian, Dense)
+        return hessian.matrix
+
+    return Dense.of(only_if(stale, fresh, state.matrix))
+
+
+def _flat_l1(loss: RowLoss) -> Float[Array, "d"]:
+    """The L1 weight of each entry of θ. A huge one holds an entry at zero."""
+    huge = jnp.finfo(loss.A.dtype).max ** 0.25
+    return jnp.where(loss.movable, loss.penalty.l1, huge).ravel()
+
+
+def _direction(
+    loss: RowLoss, hessian: Hessian, theta: Theta, gradient: Theta, steepest: Array
+) -> Theta:
+    accuracy = jnp.clip(jnp.sqrt(steepest), _FINEST_STEP, _COARSEST_STEP)
+    flat, slope = theta.ravel(), gradient.ravel()
+
+    def smooth() -> Array:
+        return -hessian.step(loss.movable.ravel(), slope, accuracy)
+
+    def proximal() -> Array:
+        scale = gradient_scale(flat, hessian.diagonal)
+        tol = jnp.maximum(accuracy * steepest / scale, 4 * eps(flat))
+        linear = hessian.times(flat) - slope
+        limit = jnp.full_like(tol, _MAX_INNER_STEPS)
+        problem = Quadratic(hessian, linear, _flat_l1(loss), tol, limit)
+        return (
+            minimize(problem, flat, slope, exact=theta.size <= EXACT_COLUMNS).b - flat
+        )
+
+    sparse = (loss.penalty.l1 > 0).any()
+    step = lax.cond(batch_max(sparse), proximal, smooth) if loss.has_l1 else smooth()
+    step = step.reshape(theta.shape)
+    return step - loss.gauge(theta + step)
+
+
+def _settled(loss: RowLoss, found: Solution) -> Solution:
+    """One more step, on which the support is decided as finely as float32 allows."""
+    theta, scores = found.point, loss.scores(found.point)
+    hessian, gradient = loss.hessian(scores), loss.gradient(theta, scores).ravel()
+    noise = eps(theta) * jnp.sqrt(hessian.diagonal) / 2
+    settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss), noise)
+    weakest = settled.weakest.reshape(theta.shape)
+    curvature = loss.curvature_along(scores, weakest, loss.A @ weakest)
+    found = found._replace(point=loss.admissible(settled.b.reshape(theta.shape)))
+    return found.flagged(Status.SINGULAR, settled.undecided(curvature))
+
+
+def _verdict(loss: RowLoss, unpenalized: Array, last: _State) -> Int[Array, ""]:
+    recession = last.recession.ravel()
+    level = 4 * rounding_level(recession)
+
+    def is_flat() -> Array:
+        # Rounding ends a recession that is not along one column, by flattening the Hessian.
+        hessian = loss.hessian(last.scores)
+        usual = recession @ (hessian.diagonal * recession)
+        return recession @ hessian.times(recession) < _DWARFS * level * usual
+
+    # A penalty stops every recession but one that lies along unpenalised columns.
+    free_part = jnp.abs(last.recession * unpenalized).max()
+    receded = free_part > _DWARFS * jnp.abs(last.recession * ~loss.penalty.free).max()
+    singular = no = jnp.zeros_like(receded)
+    unending = receded & (last.idle_steps >= _PATIENCE) & ~last.converged
+    if last.matrix is not None:
+        # An L1 term picks among equivalent solutions, so only the rest must be determined.
+        smooth = (loss.movable & (loss.penalty.l1 == 0)).ravel()
+        unit, factor = unit_diagonal(last.matrix, smooth)
+
+        def collinear() -> Array:
+            return smallest_eigenvalue(damped_cholesky(unit)) < level
+
+        singular = (
+            only_if(smooth.sum() > 1, collinear, no) | (smooth & (factor == 0)).any()
+        )
+    return worst(
+        flag(Status.NOT_CONVERGED, ~last.converged),
+        flag(Status.SINGULAR, singular),
+        flag(
+            Status.SEPARATED, last.separated | unending | only_if(receded, is_flat, no)
+        ),
+    )

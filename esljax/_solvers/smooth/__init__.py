@@ -1,0 +1,1 @@
+"""Any smooth function, by Newton-Raphson or by an optax optimiser."""

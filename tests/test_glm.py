@@ -1,0 +1,238 @@
+"""Families on the engine: Poisson against R and statsmodels, and one that is written here."""
+
+import json
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import shared
+import statsmodels.api as sm
+from numpy.testing import assert_allclose, assert_array_equal
+from own_fits import slope
+from scipy import stats
+
+import esljax as esl
+from esljax._objective.family import Family
+
+poisson = partial(esl.glm, family="poisson")
+N = 80
+rng = np.random.default_rng(0)
+X = rng.normal(size=(N, 3))
+OFFSET = np.log(rng.uniform(0.1, 20, N))
+Y = 1.0 * rng.poisson(np.exp(OFFSET + X @ [0.6, 0.0, -0.3]))
+WEIGHT = rng.integers(0, 4, N).astype(float)
+IDS = np.arange(N) % 4
+
+
+def peer(rows=slice(None), y=Y, family=None, **options):
+    family = family or sm.families.Poisson()
+    design = sm.add_constant(X[rows])
+    return sm.GLM(y[rows], design, family, offset=OFFSET[rows]).fit(
+        tol=1e-13, **options
+    )
+
+
+def parameters(model):
+    return np.append(model.intercept, model.coef)
+
+
+def deviances(y, mean):
+    return 2 * (stats.poisson.logpmf(y, y) - stats.poisson.logpmf(y, mean))
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(float, marks=pytest.mark.quick), "f4"])
+@pytest.mark.parametrize("name", ["offset", "weighted", "lasso", "elastic_net"])
+def test_poisson_matches_r(name, dtype):
+    file = json.loads(shared.path("reference", "models.json").read_text())
+    (case,) = (case for case in file["cases"] if case["id"] == f"poisson_{name}")
+    data = {k: np.array(v, dtype) for k, v in file["data"][case["data"]].items()}
+    rows = {"sample_weight": data.get("weight"), "offset": data.get("offset")}
+    model = esl.glm(data["X"], data["y"], **rows, **case["args"])
+    found = {"estimate": parameters(model), "deviance": model.deviance}
+    found["predict"] = model.predict(data["X_new"], offset=data.get("offset_new"))
+    if "alpha" not in case["args"]:
+        table = esl.summary(model, data["X"], data["y"], **rows)
+        found |= {"std_error": table.std_error, "p_value": table.p_value}
+    rtol, atol = (1e-5, 1e-300) if dtype is float else (5e-3, 1e-30)
+    for key, expected in case["expect"].items():
+        assert_allclose(found[key], expected, rtol=rtol, atol=atol, err_msg=key)
+
+
+@pytest.mark.quick
+def test_summary_matches_statsmodels_on_repeated_rows():
+    rows = {"offset": OFFSET, "sample_weight": WEIGHT}
+    repeated, model = np.arange(N).repeat(WEIGHT.astype(int)), poisson(X, Y, **rows)
+    table, expected = esl.summary(model, X, Y, **rows), peer(repeated)
+    for ours, theirs in {
+        "estimate": "params",
+        "std_error": "bse",
+        "p_value": "pvalues",
+        "deviance": "deviance",
+        "null_deviance": "null_deviance",
+        "log_likelihood": "llf",
+        "aic": "aic",
+        "bic": "bic_llf",
+    }.items():
+        assert_allclose(getattr(table, ours), getattr(expected, theirs), rtol=1e-7)
+    assert str(table).startswith("Poisson regression")
+    assert " z " in str(table)
+    robust = esl.summary(model, X, Y, **rows, covariance="HC0")
+    assert_allclose(robust.std_error, peer(repeated, cov_type="HC0").bse, rtol=1e-7)
+
+
+def test_path_meets_its_conditions_and_starts_at_the_null_fit():
+    path = esl.glm_path(X, Y, family="poisson", offset=OFFSET, n_alphas=8)
+    null = np.exp(OFFSET) * Y.sum() / np.exp(OFFSET).sum()
+    assert_allclose(path.alphas[0], abs((Y - null) @ X).max() / N)
+    mean = np.asarray(path.predict(X, offset=OFFSET))
+    assert_allclose(mean[0], null)
+    score, coef = (Y - mean) @ X / N / path.alphas[:, None], np.asarray(path.coef)
+    assert_allclose(score[coef != 0], np.sign(coef[coef != 0]), atol=1e-6)
+    assert (abs(score[coef == 0]) <= 1).all()
+    assert_allclose(path.models.deviance, deviances(Y, mean).sum(axis=1))
+
+
+@pytest.mark.quick
+def test_the_offset_goes_through_folds():
+    held = np.zeros(N)
+    for fold in range(4):
+        fitted, test = peer(fold != IDS), fold == IDS
+        held[test] = fitted.predict(sm.add_constant(X[test]), offset=OFFSET[test])
+    cv = esl.cross_validate(poisson, X, Y, IDS, offset=OFFSET)
+    assert_allclose(cv.predictions, held, rtol=1e-8)
+    tuned = esl.glm_cv(
+        X, Y, family="poisson", offset=OFFSET, alphas=[5.0, 0.0], l1_ratio=0, folds=IDS
+    )
+    assert_allclose(tuned.mean_loss[1], deviances(Y, held).mean(), rtol=1e-8)
+    assert_allclose(tuned.predict(X, offset=OFFSET), peer().fittedvalues, rtol=1e-8)
+
+
+def test_the_offset_goes_through_searches_pipelines_and_resamples():
+    expected = esl.cross_validate(poisson, X, Y, IDS, offset=OFFSET).mean_loss
+    fit = esl.pipeline(esl.standardize, poisson)
+    search = esl.grid_search(fit, X, Y, {"alpha": [0.0, 50.0]}, IDS, offset=OFFSET)
+    assert_allclose(search.mean_loss[0], expected)
+    assert_allclose(search(X[0], offset=OFFSET[0]), peer().fittedvalues[0])
+    tuned = esl.tune(poisson, X, Y, {"alpha": 1e-9}, IDS, offset=OFFSET, n_steps=1)
+    assert_allclose(tuned.history.loss[0], expected, rtol=1e-6)
+    key = jax.random.key(0)
+    boot = esl.bootstrap(poisson, X, Y, key, 300, offset=OFFSET, out_of_bag=True)
+    assert_allclose(boot.std_error, peer(cov_type="HC0").bse[1:], rtol=0.25)
+    assert_allclose(boot.error.training, (peer().resid_response ** 2).mean())
+
+
+@pytest.mark.quick
+def test_an_offset_cannot_be_forgotten():
+    model, fixed = poisson(X, Y, offset=OFFSET), partial(poisson, offset=OFFSET)
+    for forgetful in (
+        lambda: model.predict(X),
+        lambda: model(X[0]),
+        lambda: esl.summary(model, X, Y),
+        lambda: esl.cross_validate(lambda *a, **k: fixed(*a, **k), X, Y, IDS),
+    ):
+        with pytest.raises(ValueError, match="fitted with an offset"):
+            forgetful()
+    with pytest.raises(esl.FitWarning, match="Pass offset="):
+        esl.cross_validate(fixed, X, Y, IDS)
+
+
+def test_gradients_in_the_offset_and_in_counts_of_zero():
+    def total(y, offset):
+        return poisson(X, y, offset=offset).coef.sum()
+
+    expected = peer()
+    influence = (sm.add_constant(X) @ expected.normalized_cov_params)[:, 1:].sum(axis=1)
+    by_count, by_offset = jax.grad(total, (0, 1))(Y, OFFSET)
+    assert (Y == 0).any()
+    assert_allclose(by_count, influence, rtol=1e-6)
+    assert_allclose(by_offset, -influence * expected.fittedvalues, rtol=1e-6)
+    assert_allclose(by_offset @ X[:, 0], slope(partial(total, Y), OFFSET, X[:, 0]))
+
+
+@pytest.mark.parametrize("level", [-3, 8, 18])
+def test_float32_counts_of_any_size(level):
+    y = np.random.default_rng(1).poisson(np.exp(level + OFFSET + X[:, 0] / 2))
+    y = y.astype("f4")
+    model = poisson(X.astype("f4"), y, offset=OFFSET)
+    expected = peer(y=y.astype(float))
+    assert_allclose(parameters(model), expected.params, rtol=2e-6, atol=2e-5)
+    table = esl.summary(model, X, y, offset=OFFSET)
+    assert_allclose(table.std_error, expected.bse, rtol=1e-3)
+
+
+def test_bad_rows_are_named_and_fail_alone():
+    negative, unknown = (np.where(np.arange(N) == 7, v, Y) for v in (-1, np.nan))
+    with pytest.raises(ValueError, match=r"non-negative.*y\[7\]"):
+        poisson(X, negative)
+    with pytest.raises(ValueError, match=r"offset\[7\] is NaN"):
+        poisson(X, Y, offset=unknown)
+    with pytest.raises(ValueError, match="offset has shape"):
+        poisson(X, Y, offset=OFFSET[1:])
+    with pytest.raises(ValueError, match="family"):
+        esl.glm(X, Y, family="Poison")
+    each = jax.vmap(lambda y, o, w: poisson(X, y, offset=o, sample_weight=w))
+    ys, offsets = [Y, negative, Y, negative], [OFFSET, OFFSET, unknown, unknown * 0]
+    weights = [np.ones(N)] * 3 + [1.0 * (np.arange(N) != 7)]
+    models = each(*map(np.stack, (ys, offsets, weights)))
+    assert_array_equal(models.status == esl.Status.BAD_INPUT, [0, 1, 1, 0])
+    assert_array_equal(models.ok, [1, 0, 0, 1])
+    model = poisson(X, Y, offset=OFFSET)
+    assert_array_equal(np.isnan(model.predict(X, offset=unknown)), np.isnan(unknown))
+
+
+@pytest.mark.parametrize("dtype", [float, "f4"])
+@pytest.mark.parametrize("marked", ["group", "baseline", "all"])
+def test_a_group_with_no_counts_has_no_finite_maximum(marked, dtype):
+    group = IDS == 0
+    column = ~group if marked == "baseline" else group
+    y = np.where(group | (marked == "all"), 0, Y)
+    with pytest.warns(esl.FitWarning, match="SEPARATED.*every count"):
+        poisson(np.column_stack([X[:, :2], column]).astype(dtype), y, offset=OFFSET)
+
+
+def test_what_assumes_gaussian_noise_refuses_counts():
+    with pytest.raises(ValueError, match="pairs"):
+        esl.bootstrap(poisson, X, Y, jax.random.key(0), 5, method="parametric")
+    with pytest.raises(ValueError, match="summary"):
+        esl.information_criteria(poisson, X, Y)
+
+
+def test_the_gaussian_family_is_least_squares_on_what_the_offset_leaves():
+    model, expected = esl.glm(X, Y, offset=OFFSET), peer(family=sm.families.Gaussian())
+    table = esl.summary(model, X, Y, offset=OFFSET)
+    assert_allclose(table.estimate, expected.params)
+    assert_allclose(table.std_error, expected.bse)
+    assert_allclose(model.deviance, expected.deviance)
+    for l1_ratio in (0, 0.5):
+        path = esl.glm_path(X, Y, offset=OFFSET, l1_ratio=l1_ratio, n_alphas=4)
+        plain = esl.lasso_path(X, Y - OFFSET, l1_ratio=l1_ratio, n_alphas=4)
+        assert_allclose(path.alphas, plain.alphas)
+        assert_allclose(path.coef, plain.coef, rtol=1e-6, atol=1e-9)
+
+
+class Gamma(Family):
+    title = "Gamma regression"
+
+    def loss(self, eta, y):
+        return y * jnp.exp(-eta) - 1 + eta - jnp.log(y)
+
+    def mean(self, eta):
+        return jnp.exp(eta)
+
+    def null_fit(self, y, share, offset):
+        return jnp.log(share @ (y * jnp.exp(-offset)))
+
+
+def test_a_new_family_gets_a_path_cross_validation_and_a_summary():
+    y = np.random.default_rng(2).gamma(3, np.exp(OFFSET + X[:, 0] / 2))
+    rows = {"offset": OFFSET, "sample_weight": WEIGHT}
+    repeated = np.arange(N).repeat(WEIGHT.astype(int))
+    expected = peer(repeated, y, sm.families.Gamma(sm.families.links.Log()), use_t=True)
+    tuned = esl.glm_cv(X, y, family=Gamma(), alphas=[9.0, 0.0], folds=IDS, **rows)
+    table = esl.summary(tuned.model, X, y, **rows)
+    assert_allclose(table.estimate, expected.params, rtol=1e-6)
+    assert_allclose(table.std_error, expected.bse, rtol=1e-6)
+    assert_allclose(table.p_value, expected.pvalues, rtol=1e-4)
+    assert_allclose(table.sigma**2, expected.scale, rtol=1e-6)
