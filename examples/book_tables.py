@@ -3,17 +3,16 @@
     python examples/book_tables.py FOLDER
 
 FOLDER holds prostate.data, SAheart.data, vowel.train and vowel.test, from
-https://hastie.su.domains/ElemStatLearn/datasets/.
+https://hastie.su.domains/ElemStatLearn/datasets/. This example needs pandas.
 """
 
 import argparse
-import csv
-import math
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 
 import esljax as esl
 
@@ -23,14 +22,8 @@ HEART_STEPWISE = ["tobacco", "ldl", "famhist", "age"]
 DROPPED = ["age", "lcp", "gleason", "pgg45"]
 VOWEL = [f"x.{j}" for j in range(1, 11)]
 
-YES_NO = {"t": 1, "true": 1, "1": 1, "f": 0, "false": 0, "0": 0}
-CODES = {
-    "train": YES_NO,
-    "chd": YES_NO,
-    "svi": YES_NO,
-    "famhist": {"present": 1, "absent": 0} | YES_NO,
-    "y": {str(vowel): vowel for vowel in range(1, 12)},
-}
+MOST_FIELDS = 32
+WORDS = {"t": 1, "true": 1, "present": 1, "f": 0, "false": 0, "absent": 0}
 
 
 class DataError(Exception):
@@ -40,67 +33,47 @@ class DataError(Exception):
 def read(path, names, n_rows):
     """The named columns of a file, which has the book's `n_rows` rows."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        start, delimiter = find_header(lines, names)
-        rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        header = [cell.strip().lower() for cell in next(rows)]
-        table = [
-            parse_row(start + rows.line_num, header, row, names)
-            for row in rows
-            if any(cell.strip() for cell in row)
-        ]
-    except OSError as error:
-        raise DataError(f"{path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, csv.Error) as error:
+        cells = pd.read_csv(
+            path,
+            sep="[,;\t]",
+            engine="python",
+            encoding="utf-8-sig",
+            names=range(MOST_FIELDS),
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
+        )
+        return numbers(cells, names, n_rows)
+    except (OSError, ValueError) as error:
         raise DataError(f"{path}: {error}") from None
-    if len(table) != n_rows:
-        raise DataError(f"{path} has {len(table)} rows, but the book's has {n_rows}.")
-    for name, column in zip(names, np.transpose(table), strict=True):
-        if np.ptp(column) == 0:
-            raise DataError(f"{path}: column {name} is constant.")
-    return np.array(table)
 
 
-def find_header(lines, names):
-    """The first line that names every column, and the delimiter that it uses."""
-    lacking = names
-    for index, line in enumerate(lines):
-        for delimiter in "\t,; ":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            found = [cell.strip().lower() for cell in cells]
-            if twice := [name for name in names if found.count(name) > 1]:
-                raise ValueError(f"line {index + 1} names {twice[0]} twice.")
-            lacking = min(lacking, [n for n in names if n not in found], key=len)
-            if not lacking:
-                return index, delimiter
-    raise ValueError(f"no header names the columns {', '.join(lacking)}.")
-
-
-def parse_row(line, header, row, names):
-    if len(row) != len(header):
+def numbers(cells, names, n_rows):
+    widths, cells = (
+        cells.notna().sum(axis=1),
+        cells.fillna("").map(lambda s: s.strip(' "')),
+    )
+    lower = cells.map(str.lower)
+    headers = lower.index[
+        [all([*row].count(n) == 1 for n in names) for row in lower.values]
+    ]
+    if headers.empty:
+        raise ValueError(f"no header names the columns {', '.join(names)}, once each.")
+    header = headers[0]
+    rows = lower.index[(lower.index > header) & (lower != "").any(axis=1)]
+    for row in rows[widths[rows] != widths[header]]:
         raise ValueError(
-            f"line {line} has {len(row)} fields, but the header has {len(header)}."
+            f"line {row + 1} has {widths[row]} fields, not {widths[header]}."
         )
-    return [parse_cell(line, name, row[header.index(name)].strip()) for name in names]
-
-
-def parse_cell(line, name, text):
-    try:
-        value = (
-            CODES[name][text.lower().removesuffix(".0")]
-            if name in CODES
-            else float(text)
-        )
-    except (KeyError, ValueError):
-        value = math.nan
-    if not math.isfinite(value):
-        wanted = (
-            f"one of {', '.join(CODES[name])}" if name in CODES else "a number like 1.5"
-        )
-        raise ValueError(f"line {line}: {name} is {text!r}, but must be {wanted}.")
-    return value
+    columns = [list(lower.loc[header]).index(name) for name in names]
+    coded = lower.loc[rows, columns].map(lambda text: WORDS.get(text, text))
+    table = coded.apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    for i, j in np.argwhere(~np.isfinite(table)):
+        text = cells.loc[rows[i], columns[j]]
+        raise ValueError(f"line {rows[i] + 1}: {names[j]} is {text!r}, not a number.")
+    if len(table) != n_rows:
+        raise ValueError(f"it has {len(table)} rows, but the book's has {n_rows}.")
+    return table
 
 
 def load(folder):
