@@ -32,12 +32,14 @@ nav:
       - kernel-methods.md
       - neighbours-and-bases.md
       - assessment.md
+      - extending.md
   - With other libraries:
       - plots.md
       - sklearn.md
   - API reference:
       - reference/functions.md
       - reference/results.md
+      - esljax.extend: reference/extend.md
       - esljax.plot: reference/plot.md
       - esljax.sklearn: reference/sklearn.md
   - contributing.md
