@@ -172,6 +172,8 @@ def test_bad_rows_are_named_and_fail_alone():
         poisson(X, Y, offset=OFFSET[1:])
     with pytest.raises(ValueError, match="family"):
         esl.glm(X, Y, family="Poison")
+    with pytest.raises(ValueError, match=r"Call it, as in Poisson\(\)"):
+        esl.glm(X, Y, family=esl.families.Poisson)
     each = jax.vmap(lambda y, o, w: poisson(X, y, offset=o, sample_weight=w))
     ys, offsets = [Y, negative, Y, negative], [OFFSET, OFFSET, unknown, unknown * 0]
     weights = [np.ones(N)] * 3 + [1.0 * (np.arange(N) != 7)]

@@ -27,7 +27,8 @@ FILES = sorted(path.stem for path in FOLDER.glob("*.npz"))
 NEVER_SAVED = """
     Bagged BayesClassifier Classifier Ensemble EnsembleClassifier EnsembleRegressor
     GaussianClasses HeldOut Hyperplanes Inference KernelModel Linear LinearRegressor
-    Model NeighborModel Path ProbabilisticClassifier Regressor Selected Stacked Step
+    Model NeighborModel Path ProbabilisticClassifier Regressor Selected
+    SparseRegressor Stacked Step
 """.split()  # noqa: SIM905
 
 

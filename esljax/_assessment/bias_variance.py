@@ -13,7 +13,15 @@ from .._contract.arrays import as_matrix, as_numbers, cast, column_names, workin
 from .._contract.batching import batched
 from .._contract.kinds import saved_as
 from .._contract.settings import bounded, random_key, size
-from .._contract.status import Result, Status, flag, is_traced, report, worst
+from .._contract.status import (
+    Result,
+    Status,
+    flag,
+    is_traced,
+    or_not_finite,
+    report,
+    worst,
+)
 from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
 from .losses import is_classifier
 from .refits import Fit, Refits, mean_and_deviation, unless_too_few, warn_of_failures
@@ -129,8 +137,7 @@ def _decompose(
     predicted: Array, new: Array, truth: Array | None, statuses: Int[Array, "B"]
 ) -> BiasVariance:
     flat = jnp.hstack([a.reshape(len(a), -1) for a in (predicted, new)])
-    undefined = flag(Status.NOT_FINITE, ~jnp.isfinite(flat).all(axis=1))
-    statuses = jnp.where(statuses == 0, undefined, statuses)
+    statuses = or_not_finite(statuses, jnp.isfinite(flat).all(axis=1))
     ok, axis = statuses == Status.OK.value, 1 - new.ndim
     count = jnp.maximum(ok.sum(), 2).astype(predicted.dtype)
     new = new.reshape(len(new), *[1] * (predicted.ndim - new.ndim), *new.shape[1:])

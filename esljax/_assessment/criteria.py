@@ -90,18 +90,14 @@ def information_criteria(
         # Rounding can leave the degrees of freedom of a null fit just below zero.
         df = jnp.maximum(jnp.nan_to_num(found.df), 0)
         status = worst(status, found.status)
-    df = nonnegative("df", df, {(), error.shape})
+    df, n = nonnegative("df", df, {(), error.shape}), rows.weight.sum()
     if classifier:
-        return report(_from_log_loss(status, error, df, rows.weight.sum()))
+        return report(_from_log_loss(status, error, df, n))
     responses = rows.target.shape[1:]
     if noise_variance is not None:
         noise_variance = positive("noise_variance", noise_variance, {(), responses})
     is_path = error.ndim > len(responses)
-    return report(
-        _from_squared_error(
-            status, error, df, rows.weight.sum(), noise_variance, is_path
-        )
-    )
+    return report(_from_squared_error(status, error, df, n, noise_variance, is_path))
 
 
 def _training_error(model: Any, rows: Scored) -> Array:

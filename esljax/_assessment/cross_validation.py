@@ -16,7 +16,7 @@ from .._contract.held_out import HeldOut, pool_folds
 from .._contract.labels import NO_CLASS, Labels, as_labels, encode
 from .._contract.path import Path
 from .._contract.status import Status, is_traced, worst
-from .._numerics.floats import mask_rows, standard_arithmetic, take_rows
+from .._numerics.floats import fill, mask_rows, standard_arithmetic, take_rows
 from .batching import Batching, takes_mesh
 from .losses import Loss, Scored, cleaned, labels_of, score, targets, weighted_mean
 from .refits import Fit, Refits
@@ -53,11 +53,7 @@ class CrossValidation(HeldOut, kind="cross_validation"):
     def _advice(self, status: Status) -> str:
         advice = super()._advice(status)
         failed = np.nonzero(np.asarray(self.fold_status) == status)[self.status.ndim]
-        return (
-            f"in folds {np.unique(failed).tolist()}: {advice}"
-            if len(failed)
-            else advice
-        )
+        return f"in folds {np.unique(failed).tolist()}: " * bool(len(failed)) + advice
 
 
 @takes_mesh
@@ -201,14 +197,6 @@ def _collect(folds: _Fold, layout: Layout) -> CrossValidation:
 
     each_step = jax.vmap(scatter, 1) if fold_status.ndim > 1 else scatter
     held_out = each_step(folds.predicted, folds.status == Status.OK.value)
-    mean_loss, std_error = (jnp.where(status == 0, value, jnp.nan) for value in pooled)
-    return CrossValidation(
-        worst(status, fold_status),
-        mean_loss,
-        std_error,
-        fold_loss,
-        fold_status,
-        layout.ids,
-        held_out,
-        folds.labels,
-    )
+    mean, error = fill(pooled, status != 0, jnp.nan)
+    by_fold = fold_loss, fold_status, layout.ids, held_out, folds.labels
+    return CrossValidation(worst(status, fold_status), mean, error, *by_fold)

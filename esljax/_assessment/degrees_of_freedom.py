@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from .._contract.batching import batched
 from .._contract.settings import choice, positive, random_key, size, switch
-from .._contract.status import Result, Status, flag, worst
+from .._contract.status import Result, Status, flag, or_not_finite, worst
 from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
 from .diagonal import along_each_entry, require_affordable
 from .losses import Scored, checked_sample, cleaned, is_classifier
@@ -170,7 +170,5 @@ def _averaged(terms: Array, statuses: Int[Array, "B"]) -> DegreesOfFreedom:
 def _sealed(
     status: Array, df: Array, error: Array, n_failed: Array
 ) -> DegreesOfFreedom:
-    status = jnp.where(
-        status == 0, worst(flag(Status.NOT_FINITE, ~jnp.isfinite(df))), status
-    )
+    status = or_not_finite(status, jnp.isfinite(df).all())
     return fill(DegreesOfFreedom(status, df, error, n_failed), status != 0, jnp.nan)

@@ -1,6 +1,7 @@
 """How much each row matters to a fit, from derivatives in its weight."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,9 +10,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from .._contract.settings import switch
-from .._contract.status import Result, Status, flag, worst
+from .._contract.status import Result, Status, or_not_finite
 from .._numerics.centering import centered, root_mean_square
-from .._numerics.floats import divide, fill, mask_rows, standard_arithmetic
+from .._numerics.floats import all_finite, divide, fill, mask_rows, standard_arithmetic
 from .._numerics.sharding import varying_like
 from .diagonal import along_each_entry, require_affordable
 from .losses import (
@@ -128,13 +129,8 @@ def _with_losses(
     else:
         if loss in ("log_loss", "brier_score") and not has_probabilities(model):
             raise ValueError(f"loss={loss!r} needs a classifier with probabilities.")
-        values = class_loss(
-            loss,
-            model,
-            rows.target,
-            moved.argmax(axis=1),
-            lambda: jax.nn.log_softmax(moved),
-        )
+        log_proba = functools.partial(jax.nn.log_softmax, moved)
+        values = class_loss(loss, model, rows.target, moved.argmax(axis=1), log_proba)
     values = mask_rows(rows.weight > 0, values.astype(rows.X.dtype), jnp.nan)
     error = weighted_mean(values, rows.weight)
     return dataclasses.replace(result, loo_loss=values, loo_error=error)
@@ -162,8 +158,7 @@ def _summarize(
             leave_one_out=jax.vmap(unravel)(_without_one(flat, slopes, weight)),
             std_error=unravel((spread * jnp.sqrt(weight.sum())).astype(flat.dtype)),
         )
-    checked = jax.tree.leaves((result.estimate, result.derivative, result.loo_error))
-    undefined = [flag(Status.NOT_FINITE, ~jnp.isfinite(leaf)) for leaf in checked]
-    status = jnp.where(result.status == 0, worst(*undefined), result.status)
+    checked = result.estimate, result.derivative, result.loo_error
+    status = or_not_finite(result.status, all_finite(checked))
     result = dataclasses.replace(result, status=status)
     return fill(result, status >= Status.TOO_FEW_ROWS, jnp.nan)

@@ -166,10 +166,8 @@ def class_loss(
     if callable(loss):
         labels, pair = Labels.of(np.asarray(model.classes)), (target, predicted)
         if labels.fit_on_device:
-            pair = (
-                jnp.asarray(labels.array)[target],
-                jnp.asarray(labels.array)[predicted],
-            )
+            table = jnp.asarray(labels.array)
+            pair = table[target], table[predicted]
         values = _per_row(loss(*pair), len(target))
     elif choice("loss", loss or "error_rate", _CLASSIFICATION) == "error_rate":
         values = target != predicted
@@ -183,9 +181,8 @@ def _probability_loss(log_proba: Array, target: Array, logarithmic: bool) -> Arr
     log_proba = jnp.where(jnp.isnan(log_proba), 0, log_proba)
     own = target[:, None] == jnp.arange(log_proba.shape[1])
     log_loss = -jnp.where(own, log_proba, 0).sum(axis=1)
-    return jnp.where(
-        logarithmic, log_loss, ((jnp.exp(log_proba) - own) ** 2).sum(axis=1)
-    )
+    brier_score = ((jnp.exp(log_proba) - own) ** 2).sum(axis=1)
+    return jnp.where(logarithmic, log_loss, brier_score)
 
 
 def _per_row(values: Array, n_rows: int) -> Float[Array, "m"]:

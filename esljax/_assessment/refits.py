@@ -63,12 +63,8 @@ class Refits:
             sample, y = sample.beside("y", y), as_array("y", y)
             require_rows("y", y, sample)
             y = y if is_traced(y) else np.asarray(y)
-        weight = (
-            np.ones(len(sample.X), sample.dtype)
-            if sample.weight is None
-            else sample.weight
-        )
-        return cls(fit, sample, jnp.asarray(sample.X), y, jnp.asarray(weight), given)
+        weight = jnp.asarray(sample.weight_or_ones)
+        return cls(fit, sample, jnp.asarray(sample.X), y, weight, given)
 
     def __call__(self, weight: Float[Array, "n"], y: Any = None) -> Any:
         """The model under these weights, on another response if one is given."""

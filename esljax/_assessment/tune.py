@@ -17,7 +17,7 @@ from .._contract.forwarding import Selected
 from .._contract.held_out import HeldOut
 from .._contract.kinds import saved_as
 from .._contract.settings import checked_optimizer, size
-from .._contract.status import Status, flag, is_traced, report, warn, worst
+from .._contract.status import Status, is_traced, or_not_finite, report, warn, worst
 from .._numerics.branches import select
 from .._numerics.floats import standard_arithmetic
 from .._numerics.sharding import varying_alike, varying_like
@@ -133,13 +133,8 @@ def tune(
             history, sloped = _descend(objective, start, logged, optimizer, n_steps)
         best = jnp.nan_to_num(history.loss, nan=jnp.inf).argmin()
         params = jax.tree.map(lambda leaf: leaf[best], history.params)
-        return (
-            unless_too_few(history.status, 1),
-            params,
-            history.loss[best],
-            history,
-            sloped,
-        )
+        status = unless_too_few(history.status, 1)
+        return status, params, history.loss[best], history, sloped
 
     status, params, least, history, sloped = search(
         varying_like(start, lambda: objective(start))
@@ -215,8 +210,7 @@ def _validation_rows(validation: Any, model: Any, refits: Refits) -> Scored:
         sample = checked_sample(model, X, y, weight)
     except ValueError as error:
         raise ValueError(f"In validation: {error}") from None
-    weight = np.ones(len(X), X.dtype) if sample.weight is None else sample.weight
-    return cleaned(sample.X, sample.y, weight)
+    return cleaned(sample.X, sample.y, sample.weight_or_ones)
 
 
 class _State(NamedTuple):
@@ -245,8 +239,7 @@ def _descend(
 
     def advance(state: _State, _: None) -> tuple[_State, Any]:
         (value, status), slope = jax.value_and_grad(evaluate, has_aux=True)(state.point)
-        finite = jnp.isfinite(value + optax.tree.sum(slope))
-        status = jnp.where(status == 0, flag(Status.NOT_FINITE, ~finite), status)
+        status = or_not_finite(status, jnp.isfinite(value + optax.tree.sum(slope)))
         ok, here = status == 0, (state.point, state.memory)
         best = select(ok & (value < state.least), here, state.best)
         unit = jnp.where(jnp.isinf(state.least) & (value != 0), abs(value), state.unit)

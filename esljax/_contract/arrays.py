@@ -99,9 +99,8 @@ def category_order(values: Any) -> list[Any] | None:
     table = _tabular("y", values)
     if not isinstance(table, nw.Series):
         return list(values.categories) if getattr(values, "ordered", False) else None
-    if table.dtype == nw.Categorical and hasattr(
-        getattr(values, "dtype", 0), "pyarrow_dtype"
-    ):
+    in_arrow = hasattr(getattr(values, "dtype", 0), "pyarrow_dtype")
+    if table.dtype == nw.Categorical and in_arrow:
         # pandas has no `.cat` for an Arrow dictionary.
         return category_order(table.to_frame().to_arrow().column(0))
     ordered = nw.is_ordered_categorical(table)
@@ -200,9 +199,8 @@ def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
     if array.dtype == object:
         return _object_numbers(name, np.asarray(array))
     kinds = jnp.floating, jnp.integer, jnp.bool_
-    if array.dtype.kind == "m" or not any(
-        jnp.issubdtype(array.dtype, k) for k in kinds
-    ):
+    is_real = any(jnp.issubdtype(array.dtype, kind) for kind in kinds)
+    if array.dtype.kind == "m" or not is_real:
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}.")
     return array
 

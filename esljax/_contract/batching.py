@@ -102,9 +102,8 @@ def _separate(
         raise ValueError(
             f"The mapped arguments must share one batch size, but have {sorted(lengths) or 'none'}."
         )
-    return members, jax.tree.map(
-        shared, axes, inputs, is_leaf=lambda axis: axis is None
-    )
+    others = jax.tree.map(shared, axes, inputs, is_leaf=lambda axis: axis is None)
+    return members, others
 
 
 def _batch_first(leaf: Any, axis: int) -> Any:
@@ -123,11 +122,8 @@ def _batch_first(leaf: Any, axis: int) -> Any:
             f"{jax.dtypes.canonicalize_dtype(leaf.dtype)}. Convert it to floats, or enable x64."
         )
     first = axis % leaf.ndim
-    return (
-        leaf.transpose(first, *(a for a in range(leaf.ndim) if a != first))
-        if first
-        else leaf
-    )
+    others = (a for a in range(leaf.ndim) if a != first)
+    return leaf.transpose(first, *others) if first else leaf
 
 
 def _warn_of_rounding(members: PyTree) -> None:

@@ -67,6 +67,10 @@ class Sample:
         return self.X.dtype
 
     @property
+    def weight_or_ones(self) -> AnyArray:
+        return np.ones(len(self.X), self.dtype) if self.weight is None else self.weight
+
+    @property
     def n_columns(self) -> int:
         return self.X.shape[1]
 
@@ -103,13 +107,11 @@ class Sample:
         """Name the first bad value among those that are concrete."""
         if is_traced(self.weight) or spans_processes(self.arrays):
             return
-        dead = np.zeros(len(self.X), bool)
-        if self.weight is not None:
-            weight = np.asarray(self.weight)
-            valid = np.isfinite(weight) & (weight >= 0)
-            require("sample_weight", weight, valid, "finite and non-negative")
-            if (dead := weight == 0).all():
-                raise ValueError("sample_weight is zero for every row: too few rows.")
+        weight = np.asarray(self.weight_or_ones)
+        valid = np.isfinite(weight) & (weight >= 0)
+        require("sample_weight", weight, valid, "finite and non-negative")
+        if (dead := weight == 0).all():
+            raise ValueError("sample_weight is zero for every row: too few rows.")
         rule = "finite in rows of nonzero weight"
         if not is_traced(self.X):
             valid = np.isfinite(np.asarray(self.X)) | dead[:, None]
@@ -120,13 +122,11 @@ class Sample:
                 continue
             if name == "y" and labels is not None:
                 valid = (np.asarray(values) != NO_CLASS) | dead
-                require(
-                    "y", self.given_labels, valid, f"one of the classes {labels.array}"
-                )
+                known = f"one of the classes {labels.array}"
+                require("y", self.given_labels, valid, known)
             else:
-                require(
-                    name, values, (np.isfinite(np.asarray(values)).T | dead).T, rule
-                )
+                valid = (np.isfinite(np.asarray(values)).T | dead).T
+                require(name, values, valid, rule)
 
 
 def row_arrays(per_row: Mapping[str, Any], n: int, dtype: np.dtype) -> dict[str, Any]:

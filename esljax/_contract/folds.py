@@ -62,9 +62,8 @@ class Folds(eqx.Module):
         places = edges[:-1, None] + jnp.arange(self.capacity)
         rows = order.at[places].get(mode="clip")
         rows = jnp.where(places < edges[1:, None], rows, len(ids))
-        place = (
-            jnp.zeros_like(order).at[order].set(jnp.arange(len(ids), dtype=order.dtype))
-        )
+        ranks = jnp.arange(len(ids), dtype=order.dtype)
+        place = jnp.zeros_like(order).at[order].set(ranks)
         start = edges[:-1] - self.gap if self.forward else None
         return Layout(ids, rows, place, start, status)
 
@@ -147,10 +146,8 @@ def checked_folds(
     if gap and not forward:
         raise ValueError("gap applies only with forward=True.")
     folds = _periods_in_order(folds, sample) if forward else folds
-    plain = _counted_or_given(sample, folds, key, n_folds)
-    return _arranged(
-        dataclasses.replace(plain, gap=gap), sample, stratify, groups, forward
-    )
+    plain = dataclasses.replace(_counted_or_given(sample, folds, key, n_folds), gap=gap)
+    return _arranged(plain, sample, stratify, groups, forward)
 
 
 def refuse_fold_options(reason: str, *options: Any) -> None:
@@ -166,9 +163,8 @@ def _counted_or_given(
     n, ids = len(sample.X), as_array("folds", folds)
     if ids.ndim == 0:
         count = size("folds", folds, least=2, most=max(n, 2))
-        return Folds(
-            None, None if key is None else random_key(key), count, math.ceil(n / count)
-        )
+        key = None if key is None else random_key(key)
+        return Folds(None, key, count, math.ceil(n / count))
     if ids.ndim > 1:
         raise ValueError(
             f"folds must be a count or an id for each row, not shape {ids.shape}."
@@ -196,12 +192,8 @@ def _periods_in_order(folds: Any, sample: Sample) -> Any:
         sample.beside("folds", folds)
         return ranks
     ids = as_array("folds", folds)
-    if (
-        ids.ndim == 1
-        and ids.size
-        and ids.dtype.kind in "OU"
-        and isinstance(ids[0], str)
-    ):
+    may_be_text = ids.ndim == 1 and ids.size and ids.dtype.kind in "OU"
+    if may_be_text and isinstance(ids[0], str):
         names, codes = distinct_codes("folds", np.asarray(ids))
         steps = np.diff(codes[codes != NO_CLASS])
         in_blocks = np.count_nonzero(steps) == len(names) - 1
@@ -230,10 +222,8 @@ def row_codes(name: str, values: Any, sample: Sample) -> Any:
         return jnp.where(jnp.isfinite(ids), codes, NO_CLASS)
     _, codes = distinct_codes(name, np.asarray(ids))
     if not is_traced(sample.weight):
-        dead = False if sample.weight is None else np.asarray(sample.weight) == 0
-        require(
-            name, ids, (codes != NO_CLASS) | dead, "given in rows of nonzero weight"
-        )
+        valid = (codes != NO_CLASS) | (np.asarray(sample.weight_or_ones) == 0)
+        require(name, ids, valid, "given in rows of nonzero weight")
     return codes
 
 

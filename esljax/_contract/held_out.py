@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._numerics.centering import root_mean_square
-from .._numerics.floats import divide, safe_sqrt
+from .._numerics.floats import divide, fill, safe_sqrt
 from .._numerics.sums import long_dot
-from .status import Result, Status, flag
+from .status import Result, Status, or_not_finite
 
 
 class Pooled(NamedTuple):
@@ -30,9 +30,7 @@ def pool(
     mean = long_dot(share, loss)
     spread = root_mean_square((loss - mean).reshape(len(loss), -1), share)
     error = divide(spread, safe_sqrt((count - 1).astype(loss.dtype)))
-    return Pooled(
-        *(jnp.where(undefined, jnp.nan, a) for a in (mean, error.reshape(mean.shape)))
-    )
+    return fill(Pooled(mean, error.reshape(mean.shape)), undefined, jnp.nan)
 
 
 def pool_folds(
@@ -41,9 +39,7 @@ def pool_folds(
     """Pool the folds that hold rows. Also gives each one's final loss and status."""
     used = (weight != 0).reshape(-1, *[1] * (status.ndim - 1))
     finite = jnp.isfinite(loss).reshape(*status.shape, -1).all(axis=-1)
-    status = jnp.where(
-        used, jnp.where(status == 0, flag(Status.NOT_FINITE, ~finite), status), 0
-    )
+    status = jnp.where(used, or_not_finite(status, finite), 0)
     loss = jnp.where((used & (status == 0)).T, loss.T, jnp.nan).T
     return pool(loss, weight, used.sum()), loss, status
 

@@ -146,9 +146,8 @@ def _declared(classes: Any, n_classes: int | None) -> np.ndarray | None:
     if classes is None:
         if n_classes is None:
             return None
-        return np.arange(
-            size("n_classes", n_classes, least=2), dtype=jnp.result_type(int)
-        )
+        count = size("n_classes", n_classes, least=2)
+        return np.arange(count, dtype=jnp.result_type(int))
     if is_traced(classes):
         raise ValueError("classes must be concrete: it fixes the shape of the model.")
     given = np.asarray(as_array("classes", classes))
@@ -221,7 +220,5 @@ def name_classes(classes: np.ndarray, marked: Bool[Array, "*batch K"]) -> str:
     """A phrase that names the classes marked in any member of a batch."""
     names = classes[np.asarray(marked).reshape(-1, len(classes)).any(axis=0)].tolist()
     listed = ", ".join(map(repr, names[:_CLASSES_NAMED]))
-    rest = len(names) - _CLASSES_NAMED
-    return f"class{'es' * (len(names) != 1)} {listed}" + f" and {rest} more" * (
-        rest > 0
-    )
+    noun, rest = "class" if len(names) == 1 else "classes", len(names) - _CLASSES_NAMED
+    return f"{noun} {listed}" + f" and {rest} more" * (rest > 0)

@@ -21,9 +21,8 @@ class Coefficients(NamedTuple):
     def shaped(self, shape: tuple[int, ...]) -> "Coefficients":
         """With this shape of response or score, where a solver always has one axis."""
         coef, center, level = self
-        return Coefficients(
-            coef.reshape(len(center), *shape), center, level.reshape(shape)
-        )
+        coef = coef.reshape(len(center), *shape)
+        return Coefficients(coef, center, level.reshape(shape))
 
     def scores(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
         return self.level + (X - self.center) @ self.coef
@@ -40,12 +39,8 @@ class Linear(Model):
     @property
     def intercept(self) -> Float[Array, "*t"]:
         """The constant in `X @ coef + intercept`."""
-        axis = self.center.ndim - 1
-        center = (
-            self.center
-            if self.coef.ndim == self.center.ndim
-            else self.center[..., None]
-        )
+        axis, single = self.center.ndim - 1, self.coef.ndim == self.center.ndim
+        center = self.center if single else self.center[..., None]
         return self.level - (center * self.coef).sum(axis=axis)
 
     @property
@@ -64,15 +59,23 @@ class Linear(Model):
     def _scores(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
         return Coefficients(self.coef, self.center, self.level).scores(X)
 
-    def _n_nonzero(self) -> Int[Array, "*t"]:
-        return jnp.count_nonzero(self.coef, axis=self.center.ndim - 1)
-
     def output(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
         return self._scores(X)
 
 
 class LinearRegressor(Linear, Regressor):
     """A linear model of one response or several."""
+
+
+class SparseRegressor(LinearRegressor):
+    """A lasso, elastic net, LAR or GLM fit, whose penalty can set coefficients to zero."""
+
+    alpha: Float[Array, "*t"]
+
+    @property
+    def df(self) -> Int[Array, "*t"]:
+        """The number of nonzero coefficients."""
+        return jnp.count_nonzero(self.coef, axis=self.center.ndim - 1)
 
 
 class Hyperplanes(Linear, Classifier):

@@ -92,9 +92,7 @@ def _guarded(method: Callable[..., Any], model: Model, rows: tuple[Array, Any]) 
     X, per_row = jax.tree.map(functools.partial(mask_rows, known), rows)
     with standard_arithmetic():
         output = method(model._without_nan(failed), X, **per_row)
-    return jax.vmap(lambda row, undefined: fill(row, undefined, jnp.nan))(
-        output, failed | ~known
-    )
+    return jax.vmap(functools.partial(fill, value=jnp.nan))(output, failed | ~known)
 
 
 class Regressor(Model):

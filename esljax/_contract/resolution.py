@@ -29,9 +29,8 @@ def warn_if_collapsed(
     with np.errstate(invalid="ignore", over="ignore"):
         size, visible = np.maximum(-low, high), _VISIBLE_ROUNDING * (high - low)
         limits = np.finfo(np.float32)
-        at_risk = (
-            (limits.eps * size > visible) | (size > limits.max) | (size < limits.tiny)
-        )
+        out_of_range = (size > limits.max) | (size < limits.tiny)
+        at_risk = (limits.eps * size > visible) | out_of_range
         for j in np.flatnonzero(at_risk & (visible > 0)):
             column = values[:, j].astype(np.float64)
             rounding = np.fmax.reduce(np.abs(column.astype(np.float32) - column))

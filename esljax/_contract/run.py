@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._numerics.chunks import in_chunks
-from .._numerics.floats import fill, standard_arithmetic
+from .._numerics.floats import all_finite, fill, standard_arithmetic
 from .._numerics.sharding import partitioned
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
 from .data import Sample, clean
@@ -96,8 +96,7 @@ def _clean_settings(args: Any, dtype: Any) -> tuple[Any, Array]:
 
 def _seal(result: ResultT, input_status: Array) -> ResultT:
     """Add the input's status to every status in `result`, and write NaN last."""
-    parameters = jax.tree.leaves(eqx.filter(result, trainable(result)))
-    finite = jnp.array([True, *(jnp.isfinite(leaf).all() for leaf in parameters)]).all()
+    finite = all_finite(eqx.filter(result, trainable(result)))
     status = worst(input_status, flag(Status.NOT_FINITE, ~finite))
 
     def add_status(path: Any, leaf: Array) -> Array:

@@ -129,10 +129,12 @@ def stopping(
 ) -> tuple[Setting, Setting]:
     """`tol`, with a default for each precision, and `max_iter`. Neither recompiles."""
     default = tol64 if dtype == np.float64 else tol32
+    return nonnegative("tol", default if tol is None else tol), step_limit(max_iter)
+
+
+def step_limit(max_iter: Any) -> Setting:
     limit = max_iter if is_traced(max_iter) else size("max_iter", max_iter)
-    return nonnegative("tol", default if tol is None else tol), positive(
-        "max_iter", limit
-    )
+    return positive("max_iter", limit)
 
 
 def size(name: str, value: Any, *, least: int = 1, most: float = math.inf) -> int:

@@ -159,6 +159,11 @@ def worst(*statuses: ArrayLike) -> Int[Array, ""]:
     return jnp.stack([jnp.max(s, initial=ok) for s in (ok, *statuses)]).max()
 
 
+def or_not_finite(status: Array, finite: ArrayLike) -> Int[Array, "..."]:
+    """`status`, with `NOT_FINITE` where nothing else explains a value that is not."""
+    return jnp.where(status == 0, flag(Status.NOT_FINITE, jnp.invert(finite)), status)
+
+
 def is_traced(*values: Any) -> bool:
     """Whether any leaf is under a JAX transform, so that its value is unknown."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))

@@ -53,13 +53,11 @@ def implicit(
 
     program = jax.make_jaxpr(lambda: root(null_newton_step))()
     jaxpr, structure = program.jaxpr, jax.tree.structure(solution)
-    return with_derivative_of(
-        lambda inputs: jax.tree.unflatten(
-            structure, jax.core.eval_jaxpr(jaxpr, inputs)
-        ),
-        solution,
-        program.consts,
-    )
+
+    def formula(inputs: Any) -> T:
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, inputs))
+
+    return with_derivative_of(formula, solution, program.consts)
 
 
 def implicit_on_support(
@@ -140,10 +138,7 @@ def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tupl
 
     def carry(value: Any, twin: Any) -> Any:
         # Higher orders go through the formula's own operations, which no scan drops.
-        return (
-            lax.stop_gradient(value) + _variation(twin)
-            if eqx.is_inexact_array(twin)
-            else value
-        )
+        moves = eqx.is_inexact_array(twin)
+        return lax.stop_gradient(value) + _variation(twin) if moves else value
 
     return batched_like(primals, jax.tree.map(carry, primals[0], computed)), tangent

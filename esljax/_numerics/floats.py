@@ -53,6 +53,11 @@ def finite(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, 0)
 
 
+def all_finite(tree: PyTree) -> Bool[Array, ""]:
+    each = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    return jnp.array([True, *each]).all()
+
+
 def finite_rows(rows: PyTree) -> Bool[Array, "n"]:
     """Which rows are finite in every leaf."""
     each = (jnp.isfinite(a).all(axis=range(1, a.ndim)) for a in jax.tree.leaves(rows))
@@ -75,10 +80,9 @@ def with_live_stand_in(rows: Array, weight: Float[Array, "n"]) -> Array:
 
 
 def fill(tree: PyTree, where: Array, value: float) -> PyTree:
-    """Put `value` in every floating leaf if the scalar condition holds."""
-    return jax.tree.map(
-        lambda leaf: (
-            jnp.where(where, value, leaf) if eqx.is_inexact_array(leaf) else leaf
-        ),
-        tree,
-    )
+    """Put `value` in every floating leaf, where the condition holds."""
+
+    def filled(leaf: Any) -> Any:
+        return jnp.where(where, value, leaf) if eqx.is_inexact_array(leaf) else leaf
+
+    return jax.tree.map(filled, tree)

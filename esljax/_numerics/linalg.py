@@ -38,10 +38,15 @@ def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
-def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+def inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """The upper triangular W for which Wᵀ·matrix·W is the identity."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    root = solve_triangular(cholesky(matrix), identity, lower=True)
-    return root.T @ root
+    return solve_triangular(cholesky(matrix), identity, lower=True).T
+
+
+def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    root = inverse_root(matrix)
+    return root @ root.T
 
 
 def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
@@ -58,9 +63,8 @@ def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
     quick = by(None)
     if not on_cpu() or min(matrix.shape) <= _LARGEST_UNDIVIDED:
         return quick
-    return only_if(
-        jnp.isnan(quick[1][0]), lambda: by(lax.linalg.SvdAlgorithm.QR), quick
-    )
+    failed = jnp.isnan(quick[1][0])
+    return only_if(failed, lambda: by(lax.linalg.SvdAlgorithm.QR), quick)
 
 
 def rounding_level(values: Array) -> float:
@@ -129,9 +133,8 @@ def pseudo_solve(
         return lax.fori_loop(0, 3, refine, jnp.zeros_like(factor * rhs))
 
     singular = ~(smallest_eigenvalue(lower) > RESOLVED * level)
-    return factor * only_if(
-        singular, by_eigenvalues, cho_solve((lower, True), factor * rhs)
-    )
+    quick = cho_solve((lower, True), factor * rhs)
+    return factor * only_if(singular, by_eigenvalues, quick)
 
 
 _Descent = tuple[Array, Array, Array, Array, Array, Array]
@@ -166,13 +169,7 @@ def conjugate_gradient(
         return x + length * direction, residual, turned, smaller, flat, step + 1
 
     never = jnp.zeros_like(first, bool)
-    start = (
-        jnp.zeros_like(rhs),
-        rhs,
-        inverse_diagonal * rhs,
-        first,
-        never,
-        never.astype(int),
-    )
+    x, direction = jnp.zeros_like(rhs), inverse_diagonal * rhs
+    start = x, rhs, direction, first, never, never.astype(int)
     x, _, _, squared, _, _ = lax.while_loop(unfinished, advance, start)
     return size * x, jnp.sqrt(divide(squared, first))

@@ -17,9 +17,8 @@ def _greatest(measure: Callable[[JaxprEqn], int]) -> Callable[[Jaxpr], int]:
 
     def greatest(jaxpr: Jaxpr) -> int:
         if jaxpr not in known:
-            inner = _inner_programs(
-                tuple(v for e in jaxpr.eqns for v in e.params.values())
-            )
+            parameters = tuple(v for e in jaxpr.eqns for v in e.params.values())
+            inner = _inner_programs(parameters)
             known[jaxpr] = max([0, *map(measure, jaxpr.eqns), *map(greatest, inner)])
         return known[jaxpr]
 

@@ -30,15 +30,10 @@ def partitioned(function: Callable[..., T], *args: Any, like_rows_of: Any = None
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args)
-    rows = (
-        ()
-        if like_rows_of is None
-        else tuple(jax.typeof(like_rows_of).sharding.spec)[:1]
-    )
+    like = () if like_rows_of is None else jax.typeof(like_rows_of).sharding.spec
+    spec = PartitionSpec(*tuple(like)[:1])
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec(*rows))(
-            *args
-        )
+        return jax.sharding.auto_axes(function, out_sharding=spec)(*args)
 
 
 def varying_alike(tree: T) -> T:
@@ -104,9 +99,7 @@ def over_devices(many: Callable[[PyTree], T], members: PyTree, mesh: Mesh) -> T:
     divided = PartitionSpec(mesh.axis_names)
     if extra := -count % mesh.size:
         padded = np.minimum(np.arange(count + extra), count - 1)
-        members = partitioned(
-            lambda tree: jax.tree.map(lambda leaf: leaf[padded], tree), members
-        )
+        members = _select(members, padded)
     members = jax.device_put(members, NamedSharding(mesh, divided))
     # Members are independent, so there is nothing for the check of varying axes to find.
     outputs = jax.shard_map(
@@ -114,11 +107,12 @@ def over_devices(many: Callable[[PyTree], T], members: PyTree, mesh: Mesh) -> T:
     )(members)
     if not extra:
         return outputs
-    outputs = partitioned(
-        lambda tree: jax.tree.map(lambda leaf: leaf[:count], tree), outputs
-    )
     # The compiler would otherwise try to divide a batch that does not divide.
-    return replicated(outputs, mesh)
+    return replicated(_select(outputs, slice(count)), mesh)
+
+
+def _select(batch: T, members: Any) -> T:
+    return partitioned(lambda tree: jax.tree.map(lambda a: a[members], tree), batch)
 
 
 def replicated(tree: T, mesh: Mesh) -> T:

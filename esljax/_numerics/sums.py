@@ -25,9 +25,8 @@ def long_dot(a: Array, b: Array) -> Array:
     if len(b) <= LONGEST_SUM or jnp.result_type(a, b) == jnp.float64:
         return a @ b if b.ndim <= 2 else jnp.tensordot(a, b, 1)
     blocks = split_rows((jnp.moveaxis(a, -1, 0), b), _BLOCK_ROWS)
-    return jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))(
-        *blocks
-    ).sum(0)
+    product = jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))
+    return product(*blocks).sum(0)
 
 
 def _gram(rows: Array, weight: Array) -> Array:
@@ -59,6 +58,5 @@ def _gram_rule(
             return long_dot(w.T, (x[:, :, None] * x[:, None, :]).reshape(-1, p * p))
 
         tile = max(tile_size(p * p * rows.itemsize), 64)
-        return sum_tiles(weighted_products, (rows, weight.T), tile).reshape(
-            size, p, p
-        ), True
+        total = sum_tiles(weighted_products, (rows, weight.T), tile)
+        return total.reshape(size, p, p), True

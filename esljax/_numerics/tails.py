@@ -56,13 +56,11 @@ def _log_integral(
 ) -> Array:
     """log ∫₀^∞ exp(−slope·u − excess(u)) du, for a convex excess of this curvature at 0."""
     depth = 2 - math.log(eps(slope))
-    guess = depth / (
-        slope / 2 + jnp.hypot(slope / 2, jnp.sqrt(curvature * (depth / 2)))
-    )
+    root = jnp.hypot(slope / 2, jnp.sqrt(curvature * (depth / 2)))
+    guess = depth / (slope / 2 + root)
     # By convexity, the integrand has fallen by at least `depth` at `end`.
-    end = lax.stop_gradient(
-        guess * jnp.maximum(depth / (slope * guess + excess(guess)), 1)
-    )
+    stretch = jnp.maximum(depth / (slope * guess + excess(guess)), 1)
+    end = lax.stop_gradient(guess * stretch)
     rule = np.polynomial.legendre.leggauss(80 if slope.dtype == jnp.float64 else 28)
     nodes, weights = (r.astype(slope.dtype).reshape(-1, *[1] * end.ndim) for r in rule)
     u = end * ((nodes + 1) / 2)
@@ -110,9 +108,8 @@ def _log_tail(law: Law, z: Array, upper: Any, *halves: Array) -> tuple[Array, Ar
     density, spread = law(z, *halves)
     outer = (z >= 0) == upper
     rest = jnp.log1p(-jnp.exp(density + spread))
-    return jnp.where(outer, density + spread, rest), jnp.where(
-        outer, -spread, density - rest
-    )
+    tail = jnp.where(outer, density + spread, rest)
+    return tail, jnp.where(outer, -spread, density - rest)
 
 
 def _floats(*values: Any) -> list[Array]:
@@ -153,11 +150,8 @@ def _newton(law: Law, upper: Array, target: Array, halves: list[Array]) -> Array
         z, _, steps = state
         tail, hazard = _log_tail(law, z, upper, *halves)
         miss = jnp.log(tail / target)
-        return (
-            z + jnp.where(upper, miss, -miss) * tail / jnp.exp(hazard),
-            miss,
-            steps + 1,
-        )
+        step = jnp.where(upper, miss, -miss) * tail / jnp.exp(hazard)
+        return z + step, miss, steps + 1
 
     zero = jnp.zeros_like(target * halves[-1])
     return lax.while_loop(unfinished, advance, (zero, zero + 1, jnp.int32(0)))[0]

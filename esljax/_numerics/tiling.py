@@ -42,9 +42,8 @@ def _split(items: PyTree, size: int, mode: str) -> PyTree:
     def split(leaf: Array) -> Array:
         if extra := count * size - length:
             last = leaf[-1] if mode == "repeat" else jnp.zeros_like(leaf[-1])
-            leaf = jnp.concatenate(
-                [leaf, jnp.broadcast_to(last, (extra, *leaf.shape[1:]))]
-            )
+            padding = jnp.broadcast_to(last, (extra, *leaf.shape[1:]))
+            leaf = jnp.concatenate([leaf, padding])
         return leaf.reshape(count, size, *leaf.shape[1:])
 
     return jax.tree.map(split, items)

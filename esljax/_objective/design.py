@@ -76,11 +76,9 @@ class Design(eqx.Module):
     @property
     def Z_and_ones(self) -> Float[Array, "n q"]:
         """`Z`, and last the intercept's column if there is one. Rows of no weight are zero."""
-        return (
-            mask_rows(self.share > 0, with_ones(self.Z))
-            if self.fit_intercept
-            else self.Z
-        )
+        if not self.fit_intercept:
+            return self.Z
+        return mask_rows(self.share > 0, with_ones(self.Z))
 
     @property
     def weighted(self) -> Float[Array, "n p"]:
@@ -153,9 +151,8 @@ class Design(eqx.Module):
         """The inverse of `unpack`, or zeros for coefficients that are not finite."""
         coef, center, level = given.shaped((given.level.size,))
         level += ((self.columns.center - center) + self.columns.remainder) @ coef
-        theta = jnp.vstack(
-            [coef * self.scale[:, None], level][: 1 + self.fit_intercept]
-        )
+        theta = coef * self.scale[:, None]
+        theta = jnp.vstack([theta, level]) if self.fit_intercept else theta
         return jnp.where(jnp.isfinite(theta).all(), theta, 0)
 
 

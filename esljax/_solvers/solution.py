@@ -20,9 +20,8 @@ class Solution(NamedTuple):
     def judged(
         cls, point: Any, n_iter: Array, residual: Array, tol: Array
     ) -> "Solution":
-        return cls(
-            point, n_iter, residual, flag(Status.NOT_CONVERGED, ~(residual <= tol))
-        )
+        status = flag(Status.NOT_CONVERGED, ~(residual <= tol))
+        return cls(point, n_iter, residual, status)
 
     def flagged(self, status: Status, where: Array) -> "Solution":
         return self._replace(status=jnp.maximum(self.status, flag(status, where)))

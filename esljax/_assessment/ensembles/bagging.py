@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..._contract.batching import batched
 from ..._contract.folds import row_codes
 from ..._contract.settings import random_key, size
 from ..._contract.status import Status, worst
 from ..._numerics.floats import divide, fill, mask_rows, standard_arithmetic
 from ..._numerics.tiling import n_bytes, sum_tiles, tile_size
+from ..batching import Batching
 from ..losses import Scored, is_classifier
 from ..refits import (
     Fit,
@@ -47,9 +47,8 @@ class Bagged(Ensemble):
             index, counts = tile
             values = jax.vmap(output)(jnp.where(counts, index, ok.argmax()))
             known = mask_rows(counts, ~jnp.isnan(values), False)
-            return jnp.stack(
-                [mask_rows(known, values), known.astype(values.dtype)]
-            ).sum(axis=1)
+            terms = mask_rows(known, values), known.astype(values.dtype)
+            return jnp.stack(terms).sum(axis=1)
 
         member_bytes = n_bytes(X) + n_bytes(self.models) // len(ok)
         tile = min(tile_size(member_bytes), _MOST_AT_ONCE)
@@ -93,12 +92,8 @@ def bag(
     keys = jax.random.split(random_key(key), size("n_resamples", n_resamples))
     groups = None if groups is None else row_codes("groups", groups, refits.sample)
     warn_if_self_tuned(refits)
-    models = batched(
-        lambda key: refits(draw_weights(key, refits, groups)),
-        0,
-        batch_size,
-        progress=progress,
-    )(keys)
+    batching = Batching(batch_size, progress=progress)
+    models = batching.map(lambda key: refits(draw_weights(key, refits, groups)), keys)
     require_one_model("bag", models)
     # Resamples that miss a bad row succeed, but the input is still bad.
     rows = Scored.of(models, refits)

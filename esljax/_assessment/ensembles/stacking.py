@@ -42,9 +42,8 @@ class Stacked(Ensemble, HeldOut):
         values = jnp.stack([contribution(m, X, self.n_classes) for m in self.models])
         values = mask_rows(self.weights != 0, values)
         mean = jnp.tensordot(self.weights, jnp.where(jnp.isnan(values), 0, values), 1)
-        return jnp.where(
-            jnp.isnan(values).any(axis=0) | ~self.weights.any(), jnp.nan, mean
-        )
+        undefined = jnp.isnan(values).any(axis=0) | ~self.weights.any()
+        return jnp.where(undefined, jnp.nan, mean)
 
 
 class StackedRegressor(Stacked, EnsembleRegressor, kind="stacked_regressor"):
@@ -98,12 +97,10 @@ def stack(
         require_one_model("stack", model)
         method = "predict_proba" if has_probabilities(model) else "predict"
         cv = split.validate(refits, None, method, Batching(batch_size))
-        voted = cv.labels is not None
-        held_out.append(
-            votes(cv.held_out, fields["n_classes"], data.X.dtype)
-            if voted
-            else cv.held_out
-        )
+        predicted = cv.held_out
+        if cv.labels is not None:
+            predicted = votes(predicted, fields["n_classes"], data.X.dtype)
+        held_out.append(predicted)
         statuses.append((model.status, cv.status))
     rows = Scored.of(models[0], data)
     status, member_status, *weighed = _weigh(held_out, statuses, rows, split.layout.ids)

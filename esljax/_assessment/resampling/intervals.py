@@ -45,9 +45,8 @@ def interval(
             values.reshape(len(values), -1), jnp.nan_to_num(each)
         )
         # A NaN in a resample that did not fail belongs to the statistic, and must show.
-        undefined = jnp.isnan(mask_rows(ok, values)).any(axis=0) | jnp.isnan(
-            probability
-        )
+        undefined = jnp.isnan(mask_rows(ok, values)).any(axis=0)
+        undefined |= jnp.isnan(probability)
         bound = jnp.where(undefined | ~valid, jnp.nan, quantile.reshape(center.shape))
         return center + (center - bound) if method == "basic" else bound
 

@@ -106,9 +106,8 @@ def permutation_test(
             return cv.mean_loss, cv.status
         refitted = data(data.weight)
         if statistic is not None:
-            return measure(
-                with_names(refitted), statistic, data.X.dtype
-            ), refitted.status
+            value = measure(with_names(refitted), statistic, data.X.dtype)
+            return value, refitted.status
         scored = Scored.of(refitted, data)
         return mean_loss(refitted, scored, loss), refitted.status
 
@@ -162,9 +161,8 @@ def _compare(
     status = worst(test.status, bad, unless_too_few(test.permutation_status, 1))
 
     def tail(as_extreme: Bool[Array, "B ..."], like: Array) -> Array:
-        return ((1 + mask_rows(ok, as_extreme).sum(axis=0)) / (1 + ok.sum())).astype(
-            like.dtype
-        )
+        count = mask_rows(ok, as_extreme).sum(axis=0)
+        return ((1 + count) / (1 + ok.sum())).astype(like.dtype)
 
     def p_value(observed: Array, null: Array) -> Array:
         sides = at_most_and_at_least(mask_rows(ok, null, jnp.nan), observed)

@@ -98,12 +98,9 @@ def _draw_flat_dirichlet(key: Array, ones: Float[Array, "n"]) -> Float[Array, "n
 @jax.jit
 def _draw_dirichlet(key: Array, weight: Float[Array, "n"]) -> Float[Array, "n"]:
     live = jnp.isfinite(weight) & (weight > 0)
-    mass = mask_rows(
-        live, jax.random.gamma(key, mask_rows(live, weight, 1), dtype=weight.dtype)
-    )
-    return jnp.where(
-        live, mass * divide(mask_rows(live, weight).sum(), mass.sum()), weight
-    )
+    mass = jax.random.gamma(key, mask_rows(live, weight, 1), dtype=weight.dtype)
+    mass, total = mask_rows(live, mass), mask_rows(live, weight).sum()
+    return jnp.where(live, mass * divide(total, mass.sum()), weight)
 
 
 def live_groups(
@@ -180,12 +177,8 @@ def _draw_gaussian(key: Array, fitted: Array, residuals: Array, weight: Array) -
     with standard_arithmetic():
         scale = centered(columns, share, subtract=False).scale()
         unit = columns / scale
-        damping = (
-            4
-            * rounding_level(scale)
-            * len(scale)
-            * jnp.eye(len(scale), dtype=unit.dtype)
-        )
+        identity = jnp.eye(len(scale), dtype=unit.dtype)
+        damping = 4 * rounding_level(scale) * len(scale) * identity
         root = cholesky(long_dot(unit.T * share, unit) + damping)
         noise = jax.random.normal(key, columns.shape, columns.dtype) @ root.T
     noise = jnp.where((columns != 0).any(axis=0), noise * scale, 0)

@@ -90,9 +90,8 @@ class Noise(NamedTuple):
 
     def of(self, level: Any, score: Any) -> Array:
         """The variance of a combination of the two."""
-        return level * (level * self.level + 2 * score * self.both) + score * (
-            score * self.score
-        )
+        with_level = level * (level * self.level + 2 * score * self.both)
+        return with_level + score * (score * self.score)
 
 
 def join(left: Evidence, right: Evidence) -> Evidence:

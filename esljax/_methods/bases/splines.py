@@ -112,13 +112,9 @@ def _natural_splines(x: Float[Array, ""], breaks: Array) -> Float[Array, "basis"
     place = jnp.arange(len(middle))
     middle += jnp.where(place == 0, left * values[1], 0)
     middle += jnp.where(place == len(middle) - 1, right * values[-2], 0)
-    return jnp.hstack(
-        [
-            values[0] + (1 - left) * values[1],
-            middle,
-            values[-1] + (1 - right) * values[-2],
-        ]
-    )
+    first = values[0] + (1 - left) * values[1]
+    last = values[-1] + (1 - right) * values[-2]
+    return jnp.hstack([first, middle, last])
 
 
 def bspline(

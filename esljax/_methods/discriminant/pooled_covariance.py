@@ -135,18 +135,12 @@ class PooledCovariance(NamedTuple):
         lost = apply(values == 0, elsewhere == 0, factor * rhs)
         # Rounding tilts the null directions toward those of small variance.
         solution = apply(divide(1, values), jnp.zeros_like(level), factor * rhs)
-        noise = (
-            RESOLVED
-            * rounding_level(rhs)
-            * (1 + jnp.abs(solution).max() * values.max())
-        )
+        size = 1 + jnp.abs(solution).max() * values.max()
+        noise = RESOLVED * rounding_level(rhs) * size
         doubtful = (
             (jnp.abs(lost).max() > noise)
             | ((factor == 0) & (rhs != 0)).any()
             | ((values > 0) & (values < resolved)).any()
         )
-        return (
-            inverse,
-            doubtful,
-            ((values > 0) & (values < _THREE_DIGITS * level)).any(),
-        )
+        rough = ((values > 0) & (values < _THREE_DIGITS * level)).any()
+        return inverse, doubtful, rough

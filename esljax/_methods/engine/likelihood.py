@@ -76,9 +76,8 @@ class Likelihood(Problem):
 
     def _penalized(self, alpha: Array) -> RowLoss:
         penalty = self.objective.penalty.at(alpha / self.unit, self.design.penalty_unit)
-        return dataclasses.replace(
-            self.loss, penalty=jax.tree.map(self._by_row, penalty)
-        )
+        by_row = jax.tree.map(self._by_row, penalty)
+        return dataclasses.replace(self.loss, penalty=by_row)
 
     def _newton(self, loss: RowLoss, start: Theta, max_iter: Any = None) -> Solution:
         slopes = self._by_row(self.design.scale > 0)
@@ -112,9 +111,8 @@ class Likelihood(Problem):
         return found._replace(point=loss.admissible(found.point), status=status)
 
     def _fitted(self, alpha: Array, found: Solution) -> Fitted:
-        coefficients = self.design.unpack(
-            self._penalized(alpha).at_minimum(found.point)
-        )
+        theta = self._penalized(alpha).at_minimum(found.point)
+        coefficients = self.design.unpack(theta)
         status = jnp.maximum(found.status, self.status)
         return Fitted(status, coefficients, alpha, found.n_iter, found.residual)
 
@@ -134,9 +132,8 @@ class Likelihood(Problem):
         places = jnp.arange(len(alphas), dtype=alphas.dtype)
         solve_all = functools.partial(along_path, solve, (frozen.null,), places)
         found = from_largest(solve_all, lax.stop_gradient(alphas))
-        return lax.map(
-            jax.checkpoint(lambda pair: self._fitted(*pair)), (alphas, found)
-        )
+        fitted = jax.checkpoint(lambda pair: self._fitted(*pair))
+        return lax.map(fitted, (alphas, found))
 
     def largest_alpha(self) -> Float[Array, ""]:
         penalty, (tol, _) = self.objective.penalty, self.objective.limits

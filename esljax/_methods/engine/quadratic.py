@@ -76,9 +76,8 @@ class SparseQuadratic(Problem):
         return self._fitted(jax.tree.map(lambda leaf: leaf[0], found), alpha)
 
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:
-        return self._fitted(
-            from_largest(lambda a: self._solve(a, None), alphas), alphas
-        )
+        found = from_largest(lambda a: self._solve(a, None), alphas)
+        return self._fitted(found, alphas)
 
     def largest_alpha(self) -> Float[Array, ""]:
         penalty, y = self.objective.penalty, self.response.columns.values

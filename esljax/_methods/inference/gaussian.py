@@ -32,9 +32,8 @@ class Noise(NamedTuple):
 
     def hides(self, effect: Float[Array, "... t"]) -> Bool[Array, "... t"]:
         """Whether an effect and its error are both rounding, so that their ratio is too."""
-        return (self.error <= self.rounding) & (
-            effect <= _EFFECT_ROUNDINGS * self.rounding
-        )
+        faint = effect <= _EFFECT_ROUNDINGS * self.rounding
+        return (self.error <= self.rounding) & faint
 
 
 class GaussianFit(NamedTuple):
@@ -97,10 +96,8 @@ class GaussianFit(NamedTuple):
     def log_likelihood(self) -> Float[Array, "t"]:
         n, (copies, precision) = self.counts.n, self.counts
         log_variance = 2 * jnp.log(self.rms) + jnp.log(self.data.n / n)
-        return (
-            long_dot(copies, jnp.log(precision))
-            - n * (math.log(math.tau) + 1 + log_variance)
-        ) / 2
+        log_precision = long_dot(copies, jnp.log(precision))
+        return (log_precision - n * (math.log(math.tau) + 1 + log_variance)) / 2
 
     def rows(self) -> tuple[Float[Array, "n r"], Float[Array, "n"]]:
         """Each row's coordinates, and the leverage of one observation in it."""
@@ -125,7 +122,5 @@ class GaussianFit(NamedTuple):
 
 def unexplained(leverage: Array, geometry: Geometry) -> Array:
     """One minus the leverage, or NaN where an observation alone determines its fit."""
-    rest = 1 - leverage
-    return jnp.where(
-        rest > jnp.minimum(geometry.accuracy, _LEAST_UNEXPLAINED), rest, jnp.nan
-    )
+    rest, least = 1 - leverage, jnp.minimum(geometry.accuracy, _LEAST_UNEXPLAINED)
+    return jnp.where(rest > least, rest, jnp.nan)

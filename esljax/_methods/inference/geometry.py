@@ -19,7 +19,7 @@ from ..._contract.status import ok_status
 from ..._numerics.branches import only_if
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import divide, eps, mask_rows, safe_sqrt
-from ..._numerics.linalg import RESOLVED, cholesky
+from ..._numerics.linalg import RESOLVED, cholesky, inverse_root
 from ..._numerics.sums import long_dot
 from ..._objective.gram import Gram
 from ..._solvers.least_squares.ridge_problem import RidgeProblem
@@ -172,9 +172,7 @@ def _by_gram(data: Data, fit_intercept: bool) -> Geometry:
     squares, mean, varies = gram.squares, gram.mean, gram.varies
     scale = jnp.where(varies, jnp.sqrt(squares), 1)
     scatter = gram.matrix / scale / scale[:, None]
-    identity = jnp.eye(len(scale), dtype=X.dtype)
-    lower = cholesky(scatter + jnp.diag(~varies))
-    root = solve_triangular(lower, identity, lower=True).T * varies
+    root = inverse_root(scatter + jnp.diag(~varies)) * varies
     inflation = jnp.maximum((root**2).sum(axis=1).max(), 1)
     resolved = ~varies | (squares > jnp.finfo(X.dtype).tiny / eps(X))
     center = shift + mean
@@ -201,9 +199,8 @@ def _by_decomposition(data: Data, fit_intercept: bool) -> Geometry:
     # Rounding of the input, which grows with its offset, blurs the directions left out.
     left_out = safe_sqrt(1 - spectrum.basis**2 @ (inverse > 0)) * varies
     offset = jnp.linalg.norm(left_out * design.offsets)
-    noise = ROUNDINGS * eps(ones) * spectrum.values[0] + jnp.minimum(
-        eps(ones) * offset, eps(ones) ** 0.5
-    )
+    of_input = jnp.minimum(eps(ones) * offset, eps(ones) ** 0.5)
+    noise = ROUNDINGS * eps(ones) * spectrum.values[0] + of_input
     return Geometry(
         design.columns.center,
         design.columns.remainder,

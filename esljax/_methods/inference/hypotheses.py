@@ -26,7 +26,7 @@ from ..._contract.status import (
 )
 from ..._numerics import tails
 from ..._numerics.centering import root_mean_square
-from ..._numerics.floats import divide, eps
+from ..._numerics.floats import divide, eps, fill
 from ..._numerics.linalg import cholesky_inverse, svd
 from ..._numerics.sums import long_dot
 from ..._objective.objective import Objective
@@ -202,9 +202,8 @@ def _nested_f(
 ) -> HypothesisTest:
     def fit_without(mask: Array) -> tuple[Any, ...]:
         part = _without(data, mask)
-        fit = GaussianFit.of(
-            part, fit_ols(part, fit_intercept=fit_intercept), precisions
-        )
+        model = fit_ols(part, fit_intercept=fit_intercept)
+        fit = GaussianFit.of(part, model, precisions)
         return fit.residual, fit.noise, fit.geometry.rank, fit.df, fit.status
 
     residual, noise, rank, df, status = lax.map(fit_without, _none_then(dropped))
@@ -235,9 +234,8 @@ def _contrast_f(
     count = _rank(contrast)
     size = lax.stop_gradient(jnp.abs(M).max(axis=1, keepdims=True))
     U, singular, _ = svd(divide(M, size))
-    kept = (jnp.arange(len(singular)) < count) & (
-        singular > FIT_ROUNDINGS * eps(M) * singular[0]
-    )
+    resolved = singular > FIT_ROUNDINGS * eps(M) * singular[0]
+    kept = (jnp.arange(len(singular)) < count) & resolved
     combine = divide(U, jnp.where(kept, singular, 0)).T
     M, miss = combine @ divide(M, size), combine @ divide(miss, size)
     hidden = fit.noise.hides(jnp.abs(miss).max(axis=0))
@@ -305,10 +303,6 @@ def _outcome(
         flag(Status.SINGULAR, count < 1),
         flag(Status.NOT_FINITE, ~undefined & jnp.isnan(statistic)),
     )
-    numbers = (
-        jnp.where(undefined, jnp.nan, a) for a in (statistic, jnp.exp(log_p), log_p)
-    )
-    statistic, p_value, log_p = numbers
-    return HypothesisTest(
-        status, statistic, p_value, log_p, jnp.where(count < 1, 0, df), df_residual, law
-    )
+    statistic, p, log_p = fill((statistic, jnp.exp(log_p), log_p), undefined, jnp.nan)
+    df = jnp.where(count < 1, 0, df)
+    return HypothesisTest(status, statistic, p, log_p, df, df_residual, law)

@@ -79,9 +79,8 @@ def fitted_sample(
         )
     if isinstance(model, GLMModel):
         model._require_offset(offset)
-        sample, _ = family_sample(
-            model._rows(X), y, sample_weight, model.family, offset
-        )
+        rows = model._rows(X)
+        sample, _ = family_sample(rows, y, sample_weight, model.family, offset)
     elif offset is not None:
         raise ValueError("offset needs a model from glm.")
     elif isinstance(model, LogisticModel):
@@ -93,9 +92,8 @@ def fitted_sample(
                 f"y must have shape {(len(sample.X), *model.level.shape)}, as when the "
                 f"model was fitted, not {(len(sample.X), *sample.response_shape)}."
             )
-    return with_schema(model, Schema()), dataclasses.replace(
-        sample, schema=model.schema
-    )
+    sample = dataclasses.replace(sample, schema=model.schema)
+    return with_schema(model, Schema()), sample
 
 
 def model_status(model: Linear) -> Int[Array, ""]:

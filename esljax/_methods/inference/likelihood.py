@@ -45,10 +45,8 @@ def informative_geometry(
 def _row_information(family: Family, eta: Array) -> Callable[[Any], Array]:
     """A function of k, which gives row k of each observation's expected information."""
     times = family.hessian(eta, family.expected_response(eta))
-    scores = eta.reshape(len(eta), -1)
-    return lambda k: times(unit_scores(scores, k).reshape(eta.shape)).reshape(
-        scores.shape
-    )
+    scores, shape = eta.reshape(len(eta), -1), eta.shape
+    return lambda k: times(unit_scores(scores, k).reshape(shape)).reshape(len(eta), -1)
 
 
 class LikelihoodFit(NamedTuple):
@@ -120,9 +118,8 @@ class LikelihoodFit(NamedTuple):
         allowed = OFF_OPTIMUM * jnp.sqrt(dispersion / df)
         allowed += rounding * jnp.sqrt(family.loss_unit(eta, data.share))
         impossible = (data.live & jnp.isinf(family.held_out_loss(eta, y))).any()
-        astray = flag(
-            Status.NOT_CONVERGED, (score @ inverse @ score > allowed**2) | impossible
-        )
+        far = score @ inverse @ score > allowed**2
+        astray = flag(Status.NOT_CONVERGED, far | impossible)
         status = worst(given, route, too_few, astray, flag(Status.SINGULAR, singular))
         inverse = jnp.where(singular, jnp.nan, divide(inverse, data.n))
         rows = eta, Z, estimate, others, compared, residual, information
@@ -140,18 +137,16 @@ class LikelihoodFit(NamedTuple):
         if self.geometry.fit_intercept:
             y = with_live_stand_in(y, data.weight)
             eta += finite(self.family.null_fit(y, data.share, offset))
-        return 2 * self.total(
-            self.family.loss, mask_rows(data.live, (eta.T + offset).T)
-        )
+        eta = mask_rows(data.live, (eta.T + offset).T)
+        return 2 * self.total(self.family.loss, eta)
 
     def sandwich(self, power: float) -> Float[Array, "Jr Jr"]:
         """The robust covariance, with residuals divided by this power of I − H."""
         residual = self._inflated(power) if power else self.residual
         scores = (residual[:, :, None] * self.Z[:, None]).reshape(len(self.Z), -1)
         influence = scores @ self.inverse
-        return long_dot(
-            influence.T * (self.data.weight * self.counts.precision), influence
-        )
+        weight = self.data.weight * self.counts.precision
+        return long_dot(influence.T * weight, influence)
 
     def leverage(self) -> Float[Array, "n"]:
         """That of one observation in each row, if J is one."""

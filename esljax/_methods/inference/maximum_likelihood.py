@@ -26,7 +26,7 @@ from ..._contract.resolution import warn_if_collapsed
 from ..._contract.settings import Setting, checked_optimizer, choice, stopping
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
 from ..._numerics.derivatives import implicit
-from ..._numerics.floats import divide, fill, safe_sqrt, standard_arithmetic
+from ..._numerics.floats import all_finite, divide, fill, safe_sqrt, standard_arithmetic
 from ..._numerics.linalg import (
     cholesky_inverse,
     pseudo_solve,
@@ -172,7 +172,7 @@ def _checked_data(data: PyTree, sample_weight: Any) -> tuple[PyTree, Any]:
     dtype = np.result_type(*map(working_dtype, floats or leaves))
     sample = unlabelled_sample(np.zeros(len(leaves[0]), dtype), sample_weight)
     sample.raise_if_bad()
-    weight = np.ones(len(sample.X), dtype) if sample.weight is None else sample.weight
+    weight = sample.weight_or_ones
     live = weight != 0 if is_traced(weight) else np.asarray(weight) != 0
     if not is_traced(live):
         _arrays("data", rows, functools.partial(_require_finite, ~live))
@@ -249,37 +249,28 @@ def _inference(
 ) -> MaximumLikelihood:
     hessian, d = frozen.hessian(found.point), len(found.point)
     identity = jnp.eye(d, dtype=hessian.dtype)
-    finite = jnp.isfinite(hessian).all() & jnp.isfinite(
-        frozen.value(found.point) + found.residual
-    )
+    finite = all_finite((hessian, frozen.value(found.point) + found.residual))
     hessian = jnp.where(finite, hessian, identity)
     unit, factor = unit_diagonal(hessian)
-    regular = (factor > 0).all() & (
-        jnp.linalg.eigvalsh(unit)[0] > 4 * rounding_level(unit)
-    )
+    smallest = jnp.linalg.eigvalsh(unit)[0]
+    regular = (factor > 0).all() & (smallest > 4 * rounding_level(unit))
     converged = found.status == Status.OK.value
+    unbounded = regular & flattens_out(frozen, found.point, hessian)
     status = worst(
         status,
         flag(Status.NOT_FINITE, ~finite),
         found.status,
         flag(Status.SINGULAR, converged & ~regular),
-        flag(
-            Status.SEPARATED,
-            converged & regular & flattens_out(frozen, found.point, hessian),
-        ),
+        flag(Status.SEPARATED, converged & unbounded),
     )
-    theta = implicit(
-        found.point,
-        loss.gradient,
-        functools.partial(pseudo_solve, hessian, jnp.ones(d, bool)),
-    )
+    inverse = functools.partial(pseudo_solve, hessian, jnp.ones(d, bool))
+    theta = implicit(found.point, loss.gradient, inverse)
     regular &= finite
     unit, factor = unit_diagonal(jnp.where(regular, loss.hessian(theta), identity))
     scaled = cholesky_inverse(unit)
     if sandwich:
-        scaled = (
-            scaled @ (loss.score_products(theta) * factor * factor[:, None]) @ scaled
-        )
+        meat = loss.score_products(theta) * factor * factor[:, None]
+        scaled = scaled @ meat @ scaled
     factor = divide(factor, safe_sqrt(n))
     errors = factor * safe_sqrt(jnp.diagonal(scaled)), scaled * factor * factor[:, None]
     std_error, covariance = fill(errors, ~regular, jnp.nan)

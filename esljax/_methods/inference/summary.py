@@ -106,9 +106,8 @@ def _least_squares(
         **_criteria(fit.log_likelihood, geometry.rank + 1, n),
         "covariance": covariance,
     }
-    undefined = (
-        (spread == 0).any() | noise.any() | (known & ~jnp.isfinite(std_error)).any()
-    )
+    overflowed = (known & ~jnp.isfinite(std_error)).any()
+    undefined = (spread == 0).any() | noise.any() | overflowed
     shape = model.level.shape
     return Summary(
         worst(fit.status, flag(Status.NOT_FINITE, undefined)),

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from ..._contract.arrays import require
 from ..._contract.data import Sample, regression_sample
 from ..._contract.folds import checked_folds
-from ..._contract.linear import LinearRegressor
+from ..._contract.linear import SparseRegressor
 from ..._contract.path import IterativePath
 from ..._contract.settings import choice
 from ..._contract.status import Status, is_traced
@@ -28,7 +28,7 @@ from ..engine.problem import Fitted, PenaltyGrid, Problem
 FAMILIES: dict[str, Family] = {"gaussian": GAUSSIAN, "poisson": Poisson()}
 
 
-class GLMModel(LinearRegressor, kind="glm"):
+class GLMModel(SparseRegressor, kind="glm"):
     """A fit whose mean is `family.mean(X @ coef + intercept + offset)`.
 
     `deviance` is summed over the training rows. `residual` is as for a logistic fit, relative
@@ -48,11 +48,6 @@ class GLMModel(LinearRegressor, kind="glm"):
             "Penalise every column with alpha > 0, or drop those that mark such groups."
         ),
     }
-
-    @property
-    def df(self) -> Int[Array, ""]:
-        """The number of nonzero coefficients."""
-        return self._n_nonzero()
 
     @property
     def _family(self) -> Family:
@@ -76,14 +71,8 @@ class GLMModel(LinearRegressor, kind="glm"):
         status, coefficients, alpha, n_iter, residual, _ = fitted
         data, objective = problem.data, problem.objective
         deviance = data.n * problem.mean_loss(coefficients, data)
-        fields = (
-            *coefficients,
-            objective.fit_intercept,
-            alpha,
-            n_iter,
-            residual,
-            deviance,
-        )
+        linear = *coefficients, objective.fit_intercept
+        fields = *linear, alpha, n_iter, residual, deviance
         return cls(status, *fields, objective.family, data.offset is not None)
 
 
@@ -96,6 +85,8 @@ def family_sample(
     X: Any, y: Any, sample_weight: Any, family: Any, offset: Any
 ) -> tuple[Sample, Family]:
     """Rows whose response is in the family's domain, or else is bad input."""
+    if isinstance(family, type) and issubclass(family, Family):
+        raise ValueError(f"family is a class. Call it, as in {family.__name__}().")
     if not isinstance(family, Family):
         family = FAMILIES[choice("family", family, FAMILIES)]
     sample = regression_sample(X, y, sample_weight).carrying(offset=offset)
@@ -106,7 +97,7 @@ def family_sample(
         response = jnp.where(family.in_domain(response), response, jnp.nan)
         return dataclasses.replace(sample, y=response), family
     response = np.asarray(response)
-    dead = False if sample.weight is None else np.asarray(sample.weight) == 0
+    dead = np.asarray(sample.weight_or_ones) == 0
     valid = np.asarray(family.in_domain(response)) | ~np.isfinite(response) | dead
     require("y", response, valid, f"{family.domain} for this family")
     return sample, family
@@ -152,16 +143,8 @@ def glm(
     [1. 0. 0.]
     """
     sample, family = family_sample(X, y, sample_weight, family, offset)
-    objective = _objective(
-        sample,
-        family,
-        penalty_factor,
-        l1_ratio,
-        fit_intercept,
-        standardize,
-        tol,
-        max_iter,
-    )
+    settings = penalty_factor, l1_ratio, fit_intercept, standardize, tol, max_iter
+    objective = _objective(sample, family, *settings)
     return fit_at(GLMModel, sample, objective, alpha, init)
 
 
@@ -192,16 +175,8 @@ def glm_path(
     0 (10, 100)
     """
     sample, family = family_sample(X, y, sample_weight, family, offset)
-    objective = _objective(
-        sample,
-        family,
-        penalty_factor,
-        l1_ratio,
-        fit_intercept,
-        standardize,
-        tol,
-        max_iter,
-    )
+    settings = penalty_factor, l1_ratio, fit_intercept, standardize, tol, max_iter
+    objective = _objective(sample, family, *settings)
     grid = PenaltyGrid.checked(alphas, n_alphas, alpha_min_ratio)
     return fit_path(IterativePath, GLMModel, sample, objective, grid)
 
@@ -239,16 +214,8 @@ def glm_cv(
     (100,)
     """
     sample, family = family_sample(X, y, sample_weight, family, offset)
-    objective = _objective(
-        sample,
-        family,
-        penalty_factor,
-        l1_ratio,
-        fit_intercept,
-        standardize,
-        tol,
-        max_iter,
-    )
+    settings = penalty_factor, l1_ratio, fit_intercept, standardize, tol, max_iter
+    objective = _objective(sample, family, *settings)
     grid = PenaltyGrid.checked(alphas, n_alphas, alpha_min_ratio)
     split = checked_folds(sample, folds, key, n_folds, stratify, groups, forward, gap)
     return fit_tuned(GLMModel, sample, objective, grid, split)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data, Sample, Schema, regression_sample
-from ..._contract.linear import LinearRegressor
+from ..._contract.linear import SparseRegressor
 from ..._contract.model import with_schema
 from ..._contract.path import PenaltyPath
 from ..._contract.run import run
@@ -32,17 +32,10 @@ _CUT_SHORT = (
 )
 
 
-class LarsModel(LinearRegressor, kind="lars"):
+class LarsModel(SparseRegressor, kind="lars"):
     """A point on a piecewise linear path."""
 
-    alpha: Float[Array, "*t"]
-
     _remedies = {Status.NOT_CONVERGED: _CUT_SHORT}
-
-    @property
-    def df(self) -> Int[Array, "*t"]:
-        """The number of nonzero coefficients."""
-        return self._n_nonzero()
 
 
 class LarsPath(PenaltyPath, kind="lars_path"):
@@ -122,13 +115,9 @@ def lars_path(
     >>> print(path.n_steps, path.df[:4], path.at(0.3).coef != 0)
     3 [0 1 2 3] [ True False  True]
     """
-    return _run(
-        regression_sample(X, y, sample_weight),
-        "lasso" if switch("lasso", lasso) else "lar",
-        max_steps,
-        penalty_factor,
-        design_options(fit_intercept, standardize),
-    )
+    sample = regression_sample(X, y, sample_weight)
+    variant: Variant = "lasso" if switch("lasso", lasso) else "lar"
+    return _run(sample, variant, max_steps, penalty_factor, fit_intercept, standardize)
 
 
 def forward_stagewise(
@@ -152,31 +141,23 @@ def forward_stagewise(
     >>> print(path.n_steps, path.at(0.0).coef.round() + 0)
     3 [ 2.  0. -1.]
     """
-    return _run(
-        regression_sample(X, y, sample_weight),
-        "stagewise",
-        max_steps,
-        penalty_factor,
-        design_options(fit_intercept, standardize),
-    )
+    sample = regression_sample(X, y, sample_weight)
+    options = fit_intercept, standardize
+    return _run(sample, "stagewise", max_steps, penalty_factor, *options)
 
 
 def _run(
-    sample: Sample,
-    variant: Variant,
-    max_steps: Any,
-    penalty_factor: Any,
-    options: dict[str, bool],
+    sample: Sample, variant: Variant, max_steps: Any, factor: Any, *options: Any
 ) -> LarsPath:
     if max_steps is None:
         max_steps = _STEPS_PER_COLUMN[variant] * min(sample.X.shape)
     return run(
         _fit,
         sample,
-        penalty_factors(penalty_factor, sample.n_columns, sample.schema.feature_names),
+        penalty_factors(factor, sample.n_columns, sample.schema.feature_names),
         variant=variant,
         max_steps=size("max_steps", max_steps),
-        **options,
+        **design_options(*options),
     )
 
 
@@ -209,12 +190,5 @@ def _fit(
         fit_intercept=fit_intercept,
         alpha=alphas,
     )
-    return LarsPath(
-        status,
-        models,
-        alphas,
-        n_steps,
-        knots.rss * y_scale * y_scale * data.n,
-        start.coef,
-        start.level,
-    )
+    rss = knots.rss * y_scale * y_scale * data.n
+    return LarsPath(status, models, alphas, n_steps, rss, start.coef, start.level)

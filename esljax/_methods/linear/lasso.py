@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Sample, regression_sample
 from ..._contract.folds import checked_folds
-from ..._contract.linear import LinearRegressor
+from ..._contract.linear import LinearRegressor, SparseRegressor
 from ..._contract.path import IterativePath
 from ..._objective.gaussian import GAUSSIAN
 from ..._objective.objective import Objective
@@ -16,21 +16,15 @@ from ..engine.fit import fit_at, fit_path
 from ..engine.problem import Fitted, PenaltyGrid, Problem
 
 
-class SparseModel(LinearRegressor, kind="sparse"):
+class SparseModel(SparseRegressor, kind="sparse"):
     """A lasso or elastic net fit.
 
     `residual` is the largest violation of the optimality conditions, with the columns
     and the response scaled to unit size.
     """
 
-    alpha: Float[Array, "*t"]
     n_iter: Int[Array, ""]
     residual: Float[Array, ""]
-
-    @property
-    def df(self) -> Int[Array, "*t"]:
-        """The number of nonzero coefficients."""
-        return self._n_nonzero()
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "SparseModel":

@@ -38,9 +38,8 @@ class LogisticModel(Hyperplanes, ProbabilisticClassifier, kind="logistic"):
     def df(self) -> Int[Array, ""]:
         """The number of columns with a nonzero coefficient."""
         used = self.coef != 0
-        return (used if used.ndim == self.center.ndim else used.any(axis=-1)).sum(
-            axis=-1
-        )
+        used = used if used.ndim == self.center.ndim else used.any(axis=-1)
+        return used.sum(axis=-1)
 
     @property
     def _family(self) -> Multinomial:
@@ -50,9 +49,8 @@ class LogisticModel(Hyperplanes, ProbabilisticClassifier, kind="logistic"):
     def _of(cls, fitted: Fitted, problem: Problem) -> "LogisticModel":
         status, coefficients, *rest, _ = fitted
         present = jnp.tile(problem.data.counts > 0, (*status.shape, 1))
-        return cls(
-            status, *coefficients, problem.objective.fit_intercept, present, *rest
-        )
+        fit_intercept = problem.objective.fit_intercept
+        return cls(status, *coefficients, fit_intercept, present, *rest)
 
 
 class LogisticPath(IterativePath, kind="logistic_path"):

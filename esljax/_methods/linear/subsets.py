@@ -11,8 +11,8 @@ from ..._contract.data import Data, Sample, regression_sample, weight_beyond
 from ..._contract.linear import LinearRegressor
 from ..._contract.path import Path
 from ..._contract.run import run
-from ..._contract.settings import positive, size, switch
-from ..._contract.status import Status, flag, is_traced, worst
+from ..._contract.settings import size, step_limit, switch
+from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import eps
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -105,8 +105,7 @@ def best_subset(
         )
     if max_iter is None:
         max_iter = int(_DEFAULT_WORK / (p + 10) ** 3)
-    limit = max_iter if is_traced(max_iter) else size("max_iter", max_iter)
-    return run(_fit_best, sample, positive("max_iter", limit), **options)
+    return run(_fit_best, sample, step_limit(max_iter), **options)
 
 
 def forward_stepwise(
@@ -177,9 +176,8 @@ def _options(sample: Sample, max_size: Any, fit_intercept: Any) -> dict[str, Any
 def _spread(values: Array, columns: Int[Array, "steps k"], p: int) -> Array:
     """Put each step's values at its columns, among zeros."""
     zeros = jnp.zeros(p, values.dtype)
-    return jax.vmap(lambda v, c: zeros.at[c].set(v, unique_indices=True))(
-        values, columns
-    )
+    put = jax.vmap(lambda v, c: zeros.at[c].set(v, unique_indices=True))
+    return put(values, columns)
 
 
 def _fit_stepwise(
@@ -205,9 +203,8 @@ def _fit_stepwise(
 
     too_few = weight_beyond(data.n, p + fit_intercept) < 0
     status = flag(Status.TOO_FEW_ROWS, backward & too_few)
-    fields = _path_fields(
-        data, problem, *problem.each_response(solve), status, fit_intercept
-    )
+    b, support, rss = problem.each_response(solve)
+    fields = _path_fields(data, problem, b, support, rss, status, fit_intercept)
     return SubsetPath(status, **fields)
 
 

@@ -147,9 +147,8 @@ def _fit(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMMod
     violating = fitted[:, None] & live & (found.inside | ~converged)
     shortfall = jnp.where(violating, shortfall, 0)
     objective = ((found.theta[:, :-1] / design.scale) ** 2).sum(axis=1) / 2
-    objective += jnp.where(
-        hard, 0, C * long_dot(jnp.maximum(shortfall, 0), data.weight)
-    )
+    slack = long_dot(jnp.maximum(shortfall, 0), data.weight)
+    objective += jnp.where(hard, 0, C * slack)
     return SVMModel(
         worst(
             flag(Status.NOT_CONVERGED, ~converged),
@@ -181,9 +180,8 @@ def _penalty(scale: Array, strength: Array, live: Array) -> Float[Array, "q"]:
     worth more than any slack. Below that the solution is the hard-margin one.
     """
     root = safe_sqrt(strength)
-    least = scale.min() * jnp.sqrt(
-        divide(eps(scale) / 100, live.sum(dtype=scale.dtype))
-    )
+    n = live.sum(dtype=scale.dtype)
+    least = scale.min() * jnp.sqrt(divide(eps(scale) / 100, n))
     root = jnp.maximum(root, least) / scale
     limit = float(jnp.finfo(scale.dtype).max) ** 0.3
     return jnp.append(jnp.clip(root, 1 / limit, limit) ** 2, 0)

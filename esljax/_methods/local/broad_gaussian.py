@@ -44,9 +44,8 @@ def fitted_by_sums(
         mean, square, level, cross = sums[:, 1:].T / sums[:, 0]
         variance = square - mean**2
         value = level + (points - mean) * (cross - mean * level) / variance
-        accurate = (square + points**2 < _MOST_CANCELLED * variance) & (
-            sums[:, 0] > 1e-50
-        )
+        reached = sums[:, 0] > 1e-50
+        accurate = (square + points**2 < _MOST_CANCELLED * variance) & reached
         return jnp.where(accurate, value, jnp.nan)
 
     points = (queries[:, 0] - middle) / width

@@ -84,18 +84,16 @@ class KernelDensityClassifier(BayesClassifier, kind="kernel_density_classifier")
             weight = jnp.where(self.codes == code, self.sample_weight, 0)
             bandwidth = self.bandwidth[code]
             if self.orders is None:
-                return _log_density(
-                    Windows(self.X, weight, bandwidth, None, self.kernel), X
-                )
+                windows = Windows(self.X, weight, bandwidth, None, self.kernel)
+                return _log_density(windows, X)
 
             def of_column(x: Array, order: Array, width: Array, at: Array) -> Array:
                 order = _live_first(order, weight[order] > 0)
                 line = Windows(x[order, None], weight[order], width, None, self.kernel)
                 return _log_density(line, at[:, None])
 
-            return jax.vmap(of_column)(self.X.T, self.orders, bandwidth, X.T).sum(
-                axis=0
-            )
+            each = jax.vmap(of_column)(self.X.T, self.orders, bandwidth, X.T)
+            return each.sum(axis=0)
 
         tile = tile_size(n_bytes((self.X, self.orders, X)))
         return tiled_vmap(of_class, jnp.arange(len(self.priors)), tile).T

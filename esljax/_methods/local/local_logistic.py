@@ -134,9 +134,8 @@ def _local_scores(
 
     scores = jnp.concatenate([jnp.zeros_like(logits[:1]), logits])
     scores = jax.nn.log_softmax(jnp.where(present, scores, -jnp.inf))
-    return jnp.roll(scores, heaviest), worst(
-        status, flag(Status.TOO_FEW_ROWS, window.empty)
-    )
+    status = worst(status, flag(Status.TOO_FEW_ROWS, window.empty))
+    return jnp.roll(scores, heaviest), status
 
 
 class LocalLogistic(KernelModel, ProbabilisticClassifier, kind="local_logistic"):
@@ -156,9 +155,7 @@ class LocalLogistic(KernelModel, ProbabilisticClassifier, kind="local_logistic")
         empty one, `TOO_FEW_ROWS`, gives NaN.
         """
         codes = self._evaluate(LocalLogistic._status_codes, X)
-        return jnp.where(jnp.isnan(codes), Status.BAD_INPUT.value, codes).astype(
-            jnp.int32
-        )
+        return jnp.nan_to_num(codes, nan=Status.BAD_INPUT.value).astype(jnp.int32)
 
     def _fits(self, X: Float[Array, "m p"]) -> tuple[Array, Array]:
         K = self.n_classes

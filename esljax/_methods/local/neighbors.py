@@ -115,9 +115,10 @@ def _checked_exclusions(exclude: Any, m: int, n: int) -> AnyArray:
 
 
 def _require_enough_rows(sample: Sample, exclude: AnyArray | None, k: int) -> None:
-    live = np.ones(len(sample.X), bool)
-    if sample.weight is not None and not is_traced(sample.weight):
-        live = np.asarray(sample.weight) > 0
+    weight = (
+        np.ones(len(sample.X)) if is_traced(sample.weight) else sample.weight_or_ones
+    )
+    live = np.asarray(weight) > 0
     count = int(live.sum())
     if exclude is not None and not is_traced(exclude):
         count -= bool(np.append(live, False)[exclude].any())

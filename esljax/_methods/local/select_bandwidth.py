@@ -97,9 +97,8 @@ def select_bandwidth(
 def _quartile_range(column: Float[Array, "n"], weight: Float[Array, "n"]) -> Array:
     order = jnp.argsort(lax.stop_gradient(column))
     total = jnp.cumsum(lax.stop_gradient(weight)[order])
-    quartiles = column[
-        order[jnp.searchsorted(total, jnp.array([1, 3], total.dtype) * total[-1] / 4)]
-    ]
+    marks = jnp.array([1, 3], total.dtype) * total[-1] / 4
+    quartiles = column[order[jnp.searchsorted(total, marks)]]
     return quartiles[1] - quartiles[0]
 
 
@@ -118,9 +117,8 @@ def _default_grid(
     rows = jnp.maximum(data.n, n_terms(p, degree))
     narrow = bulk * (n_terms(p, degree) / rows) ** (1 / p)
     ends = jnp.where(extent > 0, jnp.stack([narrow, 2 * p**0.5 * extent]), 1)
-    spread = kernel_deviation("tricube", p, X.dtype) / kernel_deviation(
-        kernel, p, X.dtype
-    )
+    usual, own = (kernel_deviation(k, p, X.dtype) for k in ("tricube", kernel))
+    spread = usual / own
     steps = jnp.linspace(0, 1, count, dtype=X.dtype)
     return spread * ends[0] * (ends[1] / ends[0]) ** steps
 

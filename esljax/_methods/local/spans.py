@@ -69,9 +69,8 @@ def edge_row(
     bits = lax.bitcast_convert_type(squared, jnp.dtype(f"int{n_bits}"))
 
     def refine(step: Array, found: Array) -> Array:
-        trial = found | (
-            jnp.ones_like(found) << (n_bits - 2 - step).astype(found.dtype)
-        )
+        bit = (n_bits - 2 - step).astype(found.dtype)
+        trial = found | (jnp.ones_like(found) << bit)
         short = jnp.where(bits < trial, weight, 0).sum() < _enough(count)
         return jnp.where(short, trial, found)
 

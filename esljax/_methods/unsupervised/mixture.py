@@ -275,15 +275,13 @@ def fit_mixture(
 
 def _scaled_components(design: Design, init: Any) -> Components:
     logits, means, remainders, whitening = init
-    means = (
-        (means - design.columns.center) + (remainders - design.columns.remainder)
-    ) / design.scale
+    _, _, center, remainder = design.columns
+    means = ((means - center) + (remainders - remainder)) / design.scale
     if whitening.ndim == 2:
         covariances = 1 / (whitening * design.scale) ** 2
     else:
-        identity = jnp.zeros_like(whitening) + jnp.eye(
-            means.shape[1], dtype=means.dtype
-        )
+        p = means.shape[1]
+        identity = jnp.zeros_like(whitening) + jnp.eye(p, dtype=means.dtype)
         root = lax.linalg.triangular_solve(whitening * design.scale[:, None], identity)
         covariances = root.mT @ root
     return Components(jax.nn.softmax(logits), means, covariances)

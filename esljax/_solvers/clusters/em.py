@@ -170,13 +170,11 @@ def _change(old: Components, new: Components) -> Float[Array, ""]:
     units = deviation**2
     if new.covariances.ndim == 3:
         units = deviation[:, :, None] * deviation[:, None]
-    reshaped = (jnp.abs(new.covariances - old.covariances) / units).reshape(
-        len(root), -1
-    )
+    stretched = jnp.abs(new.covariances - old.covariances) / units
+    reshaped = stretched.reshape(len(root), -1)
     shape = jnp.maximum((moved / deviation).max(axis=1), reshaped.max(axis=1))
-    return jnp.maximum(
-        root * shape, divide(jnp.abs(new.weights - old.weights), root)
-    ).max()
+    reweighted = divide(jnp.abs(new.weights - old.weights), root)
+    return jnp.maximum(root * shape, reweighted).max()
 
 
 def _follow_maximum(problem: Mixture, found: Components) -> Components:
@@ -186,14 +184,10 @@ def _follow_maximum(problem: Mixture, found: Components) -> Components:
     """
     frozen, found = lax.stop_gradient((problem, found))
     # A failed fit must still give finite derivatives, for its mask to cancel.
-    unit = jnp.ones_like(found.covariances) * frozen._diagonal(
-        jnp.ones_like(frozen.floor)
-    )
+    ones = jax.tree.map(jnp.ones_like, found)
+    unit = ones.covariances * frozen._diagonal(jnp.ones_like(frozen.floor))
     finite = jnp.isfinite(whitening_of(found.covariances)).all()
-    harmless = Components(
-        jnp.ones_like(found.weights), jnp.ones_like(found.means), unit
-    )
-    found = select(finite, found, harmless)
+    found = select(finite, found, ones._replace(covariances=unit))
     weights, means, covariances = found
     root = safe_sqrt(weights)
     diagonal, tied = problem.covariance == "diagonal", problem.covariance == "tied"

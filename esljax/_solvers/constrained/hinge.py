@@ -76,14 +76,8 @@ class Hinge(NamedTuple):
     def solve(self, start: Float[Array, "q"], tol: Array, max_iter: Array) -> Margin:
         """Find θ. Call it on values that carry no gradient."""
         margins, half = self.A @ start, jnp.full_like(self.cost, 0.5)
-        shortfall = 1 - margins
-        point = Point(
-            start,
-            half,
-            half,
-            jnp.maximum(-shortfall, 0) + 1,
-            jnp.maximum(shortfall, 0) + 1,
-        )
+        excess, slack = jnp.maximum(margins - 1, 0), jnp.maximum(1 - margins, 0)
+        point = Point(start, half, half, excess + 1, slack + 1)
         never, zero = half < 0, jnp.zeros_like(half[0], jnp.int32)
         unsolved = Margin(start, half, never, never, half[0] * jnp.inf, zero)
 
@@ -92,9 +86,7 @@ class Hinge(NamedTuple):
             stalled = (count - best.n_iter > _PATIENCE) & (best.residual < _NEAR)
             return (best.residual > tol / _OVERSHOOT) & (count < max_iter) & ~stalled
 
-        def advance(
-            state: tuple[Point, Margin, Array],
-        ) -> tuple[Point, Margin, Array]:
+        def advance(state: tuple[Point, Margin, Array]) -> tuple[Point, Margin, Array]:
             point, best, count = state
             following, on, inside = self._step(point)
             now = Margin(
@@ -119,17 +111,13 @@ class Hinge(NamedTuple):
         level = jnp.abs(theta[-1])
         shift = divide(long_dot(signs * shortfall, on), on.sum())
         shift = jnp.clip(shift, -eps(theta) * level, eps(theta) * level)
-        size = jnp.abs(1 - signs * theta[-1]) + jnp.abs(self.A[:, :-1]) @ jnp.abs(
-            theta[:-1]
-        )
-        return jnp.where(
-            self.cost > 0, shortfall - signs * shift, 0
-        ), size + _LEAST_TERM
+        terms = jnp.abs(self.A[:, :-1]) @ jnp.abs(theta[:-1])
+        size = jnp.abs(1 - signs * theta[-1]) + terms + _LEAST_TERM
+        return jnp.where(self.cost > 0, shortfall - signs * shift, 0), size
 
     def _complementarity(self, point: Point) -> Array:
-        return long_dot(
-            self.cost, point.dual * point.excess + point.spare * point.slack
-        )
+        products = point.dual * point.excess + point.spare * point.slack
+        return long_dot(self.cost, products)
 
     def _imbalance(self, theta: Array, dual: Array) -> Float[Array, "q"]:
         return self.penalty * theta - long_dot(self.cost * dual, self.A)
@@ -158,12 +146,8 @@ class Hinge(NamedTuple):
             rhs = -self._imbalance(theta, dual + row_weight * wanted)
             step = factor * cho_solve((lower, True), factor * rhs)
             change = row_weight * (wanted - self.A @ step)
-            rows = (
-                change,
-                -change,
-                (low - excess * change) / dual,
-                (high + slack * change) / spare,
-            )
+            pair = (low - excess * change) / dual, (high + slack * change) / spare
+            rows = change, -change, *pair
             return Point(step, *(jnp.where(live, row, 0) for row in rows))
 
         def along(step: Point, share: float) -> Point:
@@ -247,9 +231,8 @@ class Hinge(NamedTuple):
         dual_next = jnp.where(blocked, origin + reach.min() * change, dual)
         leaves = blocked & on & (reach <= reach.min())
         # A lone row that is not needed for balance does not fix the intercept.
-        idle = self.cost * jnp.minimum(dual, 1 - dual) <= rounding * (
-            long_dot(self.cost, dual)
-        )
+        negligible = rounding * long_dot(self.cost, dual)
+        idle = self.cost * jnp.minimum(dual, 1 - dual) <= negligible
         leaves |= on & idle & (on.sum() == 1)
 
         # With no row on the margin, the next must be one that can restore the balance.
@@ -287,9 +270,8 @@ class Hinge(NamedTuple):
         """What is zero at the solution, if every row keeps its place."""
         theta, multipliers = unknowns
         weights = jnp.where(found.inside, self.cost, root * multipliers)
-        return self.penalty * theta - long_dot(weights, self.A), root * self._shortfall(
-            theta
-        )
+        gradient = self.penalty * theta - long_dot(weights, self.A)
+        return gradient, root * self._shortfall(theta)
 
     def _inverse(self, on: Bool[Array, "n"]) -> Callable[[Unknowns], Unknowns]:
         """The pseudo-inverse Jacobian of `_equations`: rows on the margin may be dependent."""
@@ -303,10 +285,8 @@ class Hinge(NamedTuple):
         def inverse(rhs: Unknowns) -> Unknowns:
             gradient, offset = rhs
             theta = -(gains * long_dot(jnp.where(on, offset, 0), U)) @ Vt
-            theta += (
-                pseudo_solve(curvature, free, Vt @ (gradient - self.penalty * theta))
-                @ Vt
-            )
+            left = Vt @ (gradient - self.penalty * theta)
+            theta += pseudo_solve(curvature, free, left) @ Vt
             multipliers = U @ (gains * (Vt @ (self.penalty * theta - gradient)))
             return theta, jnp.where(on, multipliers, 0)
 

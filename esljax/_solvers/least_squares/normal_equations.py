@@ -76,9 +76,8 @@ def primal(
     X, share, y = data.given_X, data.share, data.y.reshape(len(data.y), -1)
     gram, origin = Gram.about_first_row(data, fit_intercept)
     squares, variances, mean = gram.squares, gram.variances, gram.mean
-    penalty = (
-        lam * factor * (jnp.where(squares > 0, variances, 1) if standardize else 1)
-    )
+    unit = jnp.where(squares > 0, variances, 1) if standardize else 1
+    penalty = lam * factor * unit
     inverse, error = _invert(gram.matrix + jnp.diag(penalty), squares + penalty)
     # The intercept takes up what this mean leaves. A constant leaves exactly zero.
     y_origin = centered(y, share, fit_intercept).center
@@ -118,9 +117,8 @@ def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
     """Solve (A·penalty⁻¹·Aᵀ + λI)a = y. An unpenalised column makes it unreliable."""
     A = problem.A
     kernel, identity = (A / problem.penalty) @ A.T, jnp.eye(len(A), dtype=A.dtype)
-    matrix = (
-        kernel + lam * identity + problem.dual_scale * problem.unreachable(identity)
-    )
+    held = problem.dual_scale * problem.unreachable(identity)
+    matrix = kernel + lam * identity + held
     solver, _ = _invert(matrix, jnp.diagonal(matrix))
     zeros = jnp.zeros((A.shape[1], problem.y.shape[1]), A.dtype)
     a, b = solver.inverse(problem, lam)((problem.y, zeros))

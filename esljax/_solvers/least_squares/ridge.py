@@ -15,7 +15,7 @@ from ..._contract.data import Data
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import implicit, with_derivative_of
-from ..._numerics.floats import eps
+from ..._numerics.floats import eps, mask_rows
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from .normal_equations import Attempt, Factor, dual, primal
@@ -43,9 +43,8 @@ def solve_ridge(
         spectrum, _ = decompose(problem, largest)
         a, b = spectrum.solution(problem, at, long_dot(spectrum.U.T, problem.y))
         b = jnp.where(problem.is_solved(at, b[:, 0], problem.y[:, 0]), b, jnp.nan)
-        return Attempt(
-            problem.estimate(b, spectrum.kept_share(at).sum()), a, spectrum.rank
-        )
+        df = spectrum.kept_share(at).sum()
+        return Attempt(problem.estimate(b, df), a, spectrum.rank)
 
     if len(factor) > len(data.weight):
         quick, solver = dual(RidgeProblem.of(frozen, frozen_factor, *options), at)
@@ -109,9 +108,8 @@ class RidgeSmoother(NamedTuple):
         return cls(problem, spectrum, projected, y - spectrum.U @ projected, status)
 
     def status(self, lam: Array) -> Int[Array, ""]:
-        return worst(
-            self.own_status, flag(Status.SINGULAR, self.spectrum.unresolved(lam))
-        )
+        unresolved = self.spectrum.unresolved(lam)
+        return worst(self.own_status, flag(Status.SINGULAR, unresolved))
 
     def estimate(self, lam: Float[Array, "#t"]) -> Estimate:
         """The fit at one λ, or at one for each response."""
@@ -130,9 +128,7 @@ class RidgeSmoother(NamedTuple):
         U = frozen.spectrum.U
         unspanned = 1 - frozen.problem.intercept_direction**2 - (U**2).sum(axis=1)
         spanned = unspanned < _SPANNED * eps(U)
-        residual = jnp.where(spanned[:, None], 0, self.outside) + U @ (
-            lost * self.projected
-        )
+        residual = mask_rows(~spanned, self.outside) + U @ (lost * self.projected)
         complement = jnp.where(spanned, 0, unspanned) + U**2 @ lost[:, 0]
         return with_derivative_of(
             RidgeSmoother._residuals, (residual, complement), self, lam

@@ -81,9 +81,8 @@ class RidgeProblem(NamedTuple):
 
     def is_solved(self, lam: Array, b: Float[Array, "p"], y: Array) -> Bool[Array, ""]:
         """Whether b meets the normal equations for one response, to a few digits."""
-        gradient = long_dot(self.A @ b - y, self.A) + jnp.where(
-            b == 0, 0, lam * self.penalty * b
-        )
+        shrinkage = jnp.where(b == 0, 0, lam * self.penalty * b)
+        gradient = long_dot(self.A @ b - y, self.A) + shrinkage
         size = root_mean_square(y, jnp.ones_like(y)) + jnp.abs(b).max()
         return jnp.abs(gradient).max() <= _SOLVED * eps(b) ** 0.5 * size
 

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.routes import Routes
 from ..._contract.status import ok_status
 from ..._numerics.floats import divide, eps
-from ..._numerics.linalg import cholesky, svd
+from ..._numerics.linalg import inverse_root, svd
 from ..._numerics.sharding import sharded_qr
 from ..._numerics.sums import gram, long_dot
 from .ridge_problem import Inverse, RidgeProblem, Unknowns
@@ -123,17 +122,15 @@ def decompose(
     quick = _by_gram(problem, largest)
     U = quick.U
     error = jnp.abs(long_dot(U.T, U) - jnp.eye(U.shape[1], dtype=U.dtype)).max()
-    return routes.join(
-        quick, error < eps(U) ** _DIGITS_KEPT, lambda: _by_qr(problem, largest)
-    )
+    reliable = error < eps(U) ** _DIGITS_KEPT
+    return routes.join(quick, reliable, lambda: _by_qr(problem, largest))
 
 
 def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:
     """Several times faster, but U is orthonormal only if the problem is well conditioned."""
     A, root = problem.A, problem.root_penalty
     scatter = gram(A, jnp.ones_like(A[:, 0]))
-    lower = cholesky(scatter + jnp.diag(largest * root**2))
-    whitener = solve_triangular(lower, jnp.eye(len(root), dtype=A.dtype), lower=True).T
+    whitener = inverse_root(scatter + jnp.diag(largest * root**2))
     _, turn = jnp.linalg.eigh(jnp.nan_to_num(whitener.T @ scatter @ whitener))
     basis = whitener @ turn[:, ::-1]
     image = A @ basis
@@ -142,9 +139,8 @@ def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:
     # A direction that is only rounding error can be orthogonal to the rest by chance.
     faint = values < eps(A) ** 0.25 * jnp.linalg.norm(basis, axis=0)
     U = jnp.where(faint, 0, image / values)
-    return Spectrum(
-        U, basis, values, penalties, (~faint).sum(dtype=jnp.int32), None, None
-    )
+    rank = (~faint).sum(dtype=jnp.int32)
+    return Spectrum(U, basis, values, penalties, rank, None, None)
 
 
 def _by_qr(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
@@ -190,11 +186,8 @@ def _row_space(problem: RidgeProblem, largest: Array | None) -> tuple[Array, Arr
     varies = (problem.A != 0).any(axis=0)
     spread = jnp.where(varies, divide(1, problem.root_penalty), 0)
     # An unpenalised column gets a penalty that is negligible at this precision.
-    usual = (
-        spread.max()
-        if largest is None
-        else jnp.maximum(spread.max(), jnp.sqrt(largest))
-    )
+    usual = spread.max()
+    usual = usual if largest is None else jnp.maximum(usual, jnp.sqrt(largest))
     free = jnp.where(usual > 0, usual, 1) / eps(spread) ** 0.5
     spread = jnp.where(varies & (problem.root_penalty == 0), free, spread)
     # Householder QR keeps small rows accurate if the large ones come first.

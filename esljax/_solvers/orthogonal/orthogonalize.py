@@ -12,7 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.floats import divide
-from ..._numerics.linalg import cholesky
+from ..._numerics.linalg import inverse_root
 from ..._numerics.sums import long_dot
 
 # An update that shrinks an inverse factor this much has lost as many digits.
@@ -93,10 +93,7 @@ def orthonormal_basis(
     """
     Q = columns @ W
     unused = jnp.diag(jnp.diagonal(W) == 0)
-    identity = jnp.eye(len(W), dtype=W.dtype)
-    correction = solve_triangular(
-        cholesky(long_dot(Q.T, Q) + unused), identity, lower=True
-    ).T
+    correction = inverse_root(long_dot(Q.T, Q) + unused)
     return Q @ correction, W @ correction
 
 

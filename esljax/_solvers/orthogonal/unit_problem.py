@@ -38,9 +38,8 @@ class UnitProblem(NamedTuple):
     ) -> "UnitProblem":
         design, epsilon = Design.of(data, fit_intercept, standardize), eps(data.weight)
         response = Response.of(data, fit_intercept)
-        noise = ROUNDINGS * epsilon + jnp.minimum(
-            epsilon * design.offsets, epsilon**0.5
-        )
+        of_input = jnp.minimum(epsilon * design.offsets, epsilon**0.5)
+        noise = ROUNDINGS * epsilon + of_input
         y = (safe_sqrt(data.share) * response.values.T).T
         return cls(design.weighted, y, noise, design, response)
 

@@ -155,9 +155,8 @@ def _descend(
         )
         point = minimize(problem, guess[0], None if single else guess[1], exact=exact)
         found = Solution.judged(point.b, point.n_iter, problem.residual(point), tol)
-        return (point.b, point.gradient), found.flagged(
-            Status.SINGULAR, cancels(point.b)
-        )
+        found = found.flagged(Status.SINGULAR, cancels(point.b))
+        return (point.b, point.gradient), found
 
     start = jnp.where(hessian.diagonal > 0, start, jnp.zeros_like(linear))
     return along_path(solve, (start, -linear), penalties.l1.sum(axis=1), penalties)

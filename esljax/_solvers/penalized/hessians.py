@@ -72,9 +72,8 @@ class Dense:
         """`times`, to single precision: enough for a small change to a gradient."""
         if self.rough is None:
             return self.times(vector)
-        return (
-            row_times(vector.astype(self.rough.dtype), self.rough) + self.ridge * vector
-        )
+        product = row_times(vector.astype(self.rough.dtype), self.rough)
+        return product + self.ridge * vector
 
     @property
     def capacities(self) -> tuple[int, ...]:
@@ -168,9 +167,8 @@ class Columns:
 
     def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
         """`times`, for a vector that is zero outside `index`."""
-        return (
-            self.columns @ (vector[index] @ self.columns[index]) + self.ridge * vector
-        )
+        fitted = vector[index] @ self.columns[index]
+        return self.columns @ fitted + self.ridge * vector
 
     def plus_diagonal(self, extra: Float[Array, "d"]) -> "Columns":
         return Columns(self.columns, self.squares, self.ridge + extra)
@@ -198,12 +196,9 @@ class Columns:
         def on_block() -> Array:
             (index,) = jnp.nonzero(keep, size=capacity)
             used = jnp.arange(capacity) < keep.sum()
-            chosen = Columns(
-                self.columns[index], self.squares[index], self.ridge[index]
-            )
-            solved = pseudo_solve(
-                self.block(index).matrix, used, rhs[index], chosen.times
-            )
+            rows = self.columns[index], self.squares[index], self.ridge[index]
+            matrix = self.block(index).matrix
+            solved = pseudo_solve(matrix, used, rhs[index], Columns(*rows).times)
             return jnp.zeros_like(rhs).at[index].add(solved)
 
         too_many = batch_max(keep.sum() > capacity)

@@ -7,8 +7,7 @@ alternate, and a large problem is solved on a working set of its columns.
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -173,9 +172,8 @@ def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
         crosses = (l1 > 0) & (jnp.sign(b + direction) != jnp.sign(b))
         reach = jnp.where(crosses, divide(-b, direction), 1)
         # Stopping at the first crossing always descends; dropping all often does better.
-        first = jnp.where(
-            crosses & (reach <= reach.min()), 0, b + reach.min() * direction
-        )
+        least = reach.min()
+        first = jnp.where(crosses & (reach <= least), 0, b + least * direction)
         every = jnp.where(crosses, 0, b + direction)
         cut = problem.at(first, point.n_iter)
         projected = problem.at(every, point.n_iter)
@@ -183,11 +181,8 @@ def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
         def gain(new: Iterate) -> Array:
             return (b - new.b) @ (slope + (new.gradient - point.gradient) / 2)
 
-        return (
-            select(gain(projected) > gain(cut), projected, cut),
-            crosses.any(),
-            drops + 1,
-        )
+        better = select(gain(projected) > gain(cut), projected, cut)
+        return better, crosses.any(), drops + 1
 
     def unfinished(state: State) -> Array:
         return state[1] & (state[2] < limit)
@@ -224,18 +219,17 @@ def _by_working_sets(
         first = first._replace(gradient=first.gradient + gap)
         solved = _alternate(block, first, stalled | exact, wide)
         b = jnp.zeros_like(point.b).at[index].set(solved.b, unique_indices=True)
-        return Iterate(
-            b, hessian.times_sparse(index, b) - problem.linear, solved.n_iter
-        )
+        gradient = hessian.times_sparse(index, b) - problem.linear
+        return Iterate(b, gradient, solved.n_iter)
 
     def on_all(point: Iterate, _score: Array, _stalled: Array) -> Iterate:
         whole = dataclasses.replace(problem, hessian=hessian.whole())
         return _alternate(whole, whole.at(point.b, point.n_iter), exact, wide)
 
-    branches: list[Callable[..., Iterate]] = [
-        functools.partial(on_block, c) for c in capacities
+    branches: list[Any] = [
+        *(functools.partial(on_block, c) for c in capacities),
+        on_all,
     ]
-    branches.append(on_all)
 
     State = tuple[Iterate, Array, Array]
 
@@ -244,9 +238,8 @@ def _by_working_sets(
         excess = divide(jnp.abs(point.gradient) - problem.l1, root)
         active = point.b != 0
         score = jnp.where(active, jnp.inf, jnp.where(root > 0, excess, -jnp.inf))
-        wanted = active.sum() + jnp.minimum(
-            (~active & (excess > 0)).sum(), 8 + active.sum() // 8
-        )
+        entering = (~active & (excess > 0)).sum()
+        wanted = active.sum() + jnp.minimum(entering, 8 + active.sum() // 8)
         level = (wanted > jnp.array(capacities)).sum()
         point = lax.switch(batch_max(level), branches, point, score, stalled)
         stalled = point.n_iter == state[0].n_iter

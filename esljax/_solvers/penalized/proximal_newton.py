@@ -110,9 +110,8 @@ def proximal_newton(
         )
 
     def finished(state: _State, stuck: Array) -> Array:
-        return (
-            state.converged | state.separated | (state.idle_steps >= patience) | stuck
-        )
+        idle = state.idle_steps >= patience
+        return state.converged | state.separated | idle | stuck
 
     scores = loss.scores(start)
     zero = jnp.zeros_like(scores[0, 0])
@@ -120,9 +119,8 @@ def proximal_newton(
     matrix = jnp.zeros_like(zero, shape=(start.size,) * 2) if loss.dense else None
     first = _State(start + zero, scores, far, no, no, count, zero * start, matrix, far)
     last, n_iter = newton_raphson(step_from, finished, first, max_iter)
-    found = Solution(
-        last.theta, n_iter, last.residual, _verdict(loss, unpenalized, last)
-    )
+    status = _verdict(loss, unpenalized, last)
+    found = Solution(last.theta, n_iter, last.residual, status)
     if not loss.has_l1 or start.dtype != jnp.float32:
         return found
     needed = (found.status == 0) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
@@ -162,9 +160,8 @@ def _direction(
         linear = hessian.times(flat) - slope
         limit = jnp.full_like(tol, _MAX_INNER_STEPS)
         problem = Quadratic(hessian, linear, _flat_l1(loss), tol, limit)
-        return (
-            minimize(problem, flat, slope, exact=theta.size <= EXACT_COLUMNS).b - flat
-        )
+        exact = theta.size <= EXACT_COLUMNS
+        return minimize(problem, flat, slope, exact=exact).b - flat
 
     sparse = (loss.penalty.l1 > 0).any()
     step = lax.cond(batch_max(sparse), proximal, smooth) if loss.has_l1 else smooth()
@@ -207,13 +204,11 @@ def _verdict(loss: RowLoss, unpenalized: Array, last: _State) -> Int[Array, ""]:
         def collinear() -> Array:
             return smallest_eigenvalue(damped_cholesky(unit)) < level
 
-        singular = (
-            only_if(smooth.sum() > 1, collinear, no) | (smooth & (factor == 0)).any()
-        )
+        constant = (smooth & (factor == 0)).any()
+        singular = only_if(smooth.sum() > 1, collinear, no) | constant
+    separated = last.separated | unending | only_if(receded, is_flat, no)
     return worst(
         flag(Status.NOT_CONVERGED, ~last.converged),
         flag(Status.SINGULAR, singular),
-        flag(
-            Status.SEPARATED, last.separated | unending | only_if(receded, is_flat, no)
-        ),
+        flag(Status.SEPARATED, separated),
     )

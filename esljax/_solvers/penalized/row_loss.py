@@ -126,10 +126,8 @@ class RowLoss(eqx.Module):
         # The ridge along the gauge is taken out, so that the added term changes no step.
         removed = gauged * safe_sqrt(divide(l2, gauged.sum(axis=1, keepdims=True)))
         if self.dense:
-            fixing = (
-                added[:, :, None] * added[:, None]
-                - removed[:, :, None] * removed[:, None]
-            )
+            plus, minus = (v[:, :, None] * v[:, None] for v in (added, removed))
+            fixing = plus - minus
             blocks = block_gram(A, lambda k: times(unit_scores(scores, k)), K)
             blocks += jnp.einsum("ij,ikl->ikjl", jnp.eye(q, dtype=A.dtype), fixing)
             return Dense.of(blocks.reshape(q * K, q * K)).plus_diagonal(ridge)
@@ -159,15 +157,10 @@ class RowLoss(eqx.Module):
 
         def inverse(rhs: Theta) -> Theta:
             along = frozen.gauge(rhs)
-            solved = frozen.hessian(scores).solve(
-                support.ravel(), (rhs - along).ravel()
-            )
-            solved = solved.reshape(rhs.shape)
-            return (
-                solved
-                - frozen.gauge(solved)
-                + divide(along, weight + frozen.penalty.l2)
-            )
+            hessian, across = frozen.hessian(scores), (rhs - along).ravel()
+            solved = hessian.solve(support.ravel(), across).reshape(rhs.shape)
+            on_gauge = divide(along, weight + frozen.penalty.l2)
+            return solved - frozen.gauge(solved) + on_gauge
 
         return implicit_on_support(theta, support, gradient, inverse)
 
