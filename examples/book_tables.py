@@ -7,6 +7,8 @@ https://hastie.su.domains/ElemStatLearn/datasets/. This example needs pandas.
 """
 
 import argparse
+import io
+import re
 import sys
 from pathlib import Path
 
@@ -33,11 +35,11 @@ class DataError(Exception):
 def read(path, names, n_rows):
     """The named columns of a file, which has the book's `n_rows` rows."""
     try:
+        # Given several separators, pandas would strip the tab before an unnamed column.
+        text = re.sub("[;\t]", ",", path.read_text(encoding="utf-8-sig"))
         cells = pd.read_csv(
-            path,
-            sep="[,;\t]",
+            io.StringIO(text),
             engine="python",
-            encoding="utf-8-sig",
             names=range(MOST_FIELDS),
             dtype=str,
             keep_default_na=False,

@@ -48,6 +48,7 @@ def test_tables_match_the_book(capsys):
         "\ufeff" + TEXT.replace("\n", "\r\n\r\n"),
         TEXT.replace("Present", "1.0").replace("Absent", "0"),
         "Heart study\n" + TEXT.replace(",", ";").upper(),
+        "\tage\tfamhist\n1\t  52.5\tPresent\n2\t  63\tAbsent\n",
         '"famhist"\t"age"\n"Present"\t52.5\n"Absent"\t63',
     ],
 )
