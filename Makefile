@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 # adelie needs an older NumPy than JAX does.
 ADELIE = .venv-adelie
 
-.PHONY: demo test test-all campaign lint docs bench bench-memory
+.PHONY: demo test test-all campaign lint docs bench bench-cold bench-memory
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ docs: $(VENV)/.docs
 
 bench: $(VENV)/.bench $(ADELIE)
 	ADELIE_PYTHON="$(abspath $(ADELIE))/bin/python" $(BIN)/python -m benchmarks $(ARGS)
+
+bench-cold: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.cold $(ARGS)
 
 bench-memory: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.memory $(ARGS)

@@ -1,6 +1,7 @@
 """How refits are run: so many at a time, and on which devices."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -12,6 +13,7 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import PyTree
 
 from .._contract.batching import batched
+from .._contract.compiling import one_off_batches
 from .._contract.status import is_traced
 from .._numerics.sharding import replicated
 
@@ -28,9 +30,12 @@ class Batching(NamedTuple):
 
     def map(self, function: Callable[..., Any], *members: PyTree) -> Any:
         """`function` of each member. Every device gets all the outputs, to pool them."""
-        outputs = batched(
+        many = batched(
             function, 0, self.batch_size, mesh=self.mesh, progress=self.progress
-        )(*members)
+        )
+        # Small chunks of a large batch would each pass for small.
+        with contextlib.nullcontext() if self.batch_size else one_off_batches():
+            outputs = many(*members)
         return outputs if self.mesh is None else replicated(outputs, self.mesh)
 
 

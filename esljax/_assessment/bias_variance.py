@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._contract.arrays import as_matrix, as_numbers, cast, column_names, working_dtype
-from .._contract.batching import batched
+from .._contract.compiling import program
 from .._contract.kinds import saved_as
-from .._contract.settings import bounded, random_key, size
+from .._contract.settings import bounded, size, split_key
 from .._contract.status import (
     Result,
     Status,
@@ -23,6 +23,7 @@ from .._contract.status import (
     worst,
 )
 from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
+from .batching import Batching
 from .losses import is_classifier
 from .refits import Fit, Refits, mean_and_deviation, unless_too_few, warn_of_failures
 
@@ -90,7 +91,7 @@ def bias_variance(
     if not callable(simulate):
         raise ValueError("simulate must be a function simulate(key, X) that draws y.")
     count = size("n_simulations", n_simulations, least=2)
-    keys = jax.random.split(random_key(key), (count, 3))
+    keys = split_key(key, (count, 3))
     points = _finite_rows("X_test", X_test, None if callable(X) else column_names(X))
     design = X if callable(X) else _finite_rows("X", X, None)
 
@@ -114,7 +115,7 @@ def bias_variance(
             )
         return predicted, new.astype(predicted.dtype), model.status
 
-    predicted, new, statuses = batched(one, 0, batch_size, progress=progress)(keys)
+    predicted, new, statuses = Batching(batch_size, None, progress).map(one, keys)
     if truth is not None:
         values = truth(points) if callable(truth) else truth
         truth = bounded("truth", values, [new.shape[1:]]).value
@@ -132,7 +133,7 @@ def _finite_rows(name: str, values: Any, names: Any) -> Array:
     return jnp.asarray(cast(rows, working_dtype(rows)))
 
 
-@jax.jit
+@program()
 def _decompose(
     predicted: Array, new: Array, truth: Array | None, statuses: Int[Array, "B"]
 ) -> BiasVariance:

@@ -1,7 +1,6 @@
 """Estimates of prediction error from the training error (ESL 7.5, 7.7, 7.10.1)."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._contract.arrays import as_matrix, warn_if_misaligned
+from .._contract.compiling import program
 from .._contract.data import weight_beyond
 from .._contract.path import Path
 from .._contract.settings import Setting, nonnegative, positive
@@ -97,7 +97,9 @@ def information_criteria(
     if noise_variance is not None:
         noise_variance = positive("noise_variance", noise_variance, {(), responses})
     is_path = error.ndim > len(responses)
-    return report(_from_squared_error(status, error, df, n, noise_variance, is_path))
+    return report(
+        _from_squared_error(status, error, df, n, noise_variance, is_path=is_path)
+    )
 
 
 def _training_error(model: Any, rows: Scored) -> Array:
@@ -113,7 +115,7 @@ def _training_error(model: Any, rows: Scored) -> Array:
     return _mean_square(predicted, rows)
 
 
-@jax.jit
+@program()
 def _mean_square(predicted: Array, rows: Scored) -> Array:
     residual = jnp.where(jnp.isnan(predicted), 0, rows.target - predicted)
     axis, share = -rows.target.ndim, divide(rows.weight, rows.weight.sum())
@@ -128,7 +130,7 @@ def _sealed(criteria: Criteria, *statuses: Array) -> Criteria:
     return fill(criteria, status >= Status.TOO_FEW_ROWS, jnp.nan)
 
 
-@jax.jit
+@program()
 def _from_log_loss(
     status: Array, error: Array, given_df: Setting, n: Array
 ) -> Criteria:
@@ -139,13 +141,14 @@ def _from_log_loss(
     return _sealed(criteria, flag(Status.BAD_INPUT, ~valid))
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@program()
 def _from_squared_error(
     status: Array,
     error: Array,
     given_df: Setting,
     n: Array,
     noise: Setting | None,
+    *,
     is_path: bool,
 ) -> Criteria:
     df, valid = given_df.cleaned(error.dtype)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
+from .._contract.compiling import program
 from .._contract.folds import Layout, checked_folds, warn_of_absent_classes
 from .._contract.held_out import HeldOut, pool_folds
 from .._contract.labels import NO_CLASS, Labels, as_labels, encode
@@ -133,27 +134,28 @@ class Split:
         layout, per_row = self.layout, refits.sample.per_row
 
         def assess(fold: Array, rows: Array) -> _Fold:
-            model = refits(jnp.where(layout.trains(fold), refits.weight, 0))
+            model = refits(_training_weight(layout, fold, refits.weight))
             self._check_classes(labels_of(model), refits.y)
             target = targets(model, refits.y, refits.X.dtype)
             test = _gather((refits.X, target, refits.weight, per_row), rows)
 
-            def mean_loss(single: Any) -> tuple[Array, Array, Array]:
+            def losses(single: Any) -> tuple[Array, Array, Array]:
                 values, predicted = score(single, test, loss, method)
-                status = jnp.maximum(single.status, test.status)
-                return weighted_mean(values, test.weight), predicted, status
+                return values, predicted, single.status
 
             scores = (
-                jax.vmap(mean_loss)(model.models)
+                jax.vmap(losses)(model.models)
                 if isinstance(model, Path)
-                else mean_loss(model)
+                else losses(model)
             )
             labels = labels_of(model) if method == "predict" else None
-            return _Fold(*scores, test.weight.sum(), test.status, labels)
+            return _Fold(*scores, test.weight, test.status, labels)
 
         with standard_arithmetic():
             assessed = batching.map(assess, np.arange(len(layout.rows)), layout.rows)
-        return _collect(assessed, self.layout)
+        result, held_out = _collect(assessed, self.layout)
+        held_out = held_out.swapaxes(0, 1) if result.mean_loss.ndim else held_out
+        return dataclasses.replace(result, held_out=held_out)
 
     def _check_classes(self, labels: Labels | None, y: Any) -> None:
         forward = self.layout.start is not None
@@ -165,29 +167,42 @@ class Split:
 
 
 class _Fold(eqx.Module):
-    loss: Float[Array, "*steps"]
+    loss: Float[Array, "*steps m"]
     predicted: Array
     status: Int[Array, "*steps"]
-    weight: Float[Array, ""]
+    weight: Float[Array, "m"]
     rows_status: Int[Array, ""]
     labels: Labels | None = eqx.field(static=True)
 
 
-@jax.jit
-def _gather(arrays: tuple[Any, ...], rows: Int[Array, "m"]) -> Scored:
-    """The held-out rows. Padding has no weight."""
+@program("n")
+def _training_weight(
+    layout: Layout, fold: Int[Array, ""], weight: Float[Array, "n"]
+) -> Float[Array, "n"]:
+    return jnp.where(layout.trains(fold), weight, 0)
+
+
+@program("n")
+def _gather(arrays: Shaped[Array, "n ..."], rows: Int[Array, "m"]) -> Scored:
+    """The held-out rows of each array. Padding has no weight."""
     return cleaned(*take_rows(arrays, rows))
 
 
-@jax.jit
-def _collect(folds: _Fold, layout: Layout) -> CrossValidation:
+@program("n")
+def _collect(
+    folds: _Fold, layout: Layout
+) -> tuple[CrossValidation, Shaped[Array, "n ..."]]:
+    """The result, and apart from it the predictions, with their rows first."""
     # A fold of nothing but bad rows has no weight left, yet is not an empty fold.
     bad_rows = mask_rows(folds.rows_status == Status.BAD_INPUT.value, folds.rows_status)
-    status = worst(layout.status, bad_rows)
-    with standard_arithmetic():
-        pooled, fold_loss, fold_status = pool_folds(
-            folds.loss, jnp.maximum(folds.status, status), folds.weight
-        )
+    status, is_path = worst(layout.status, bad_rows), folds.status.ndim > 1
+    own = jnp.maximum(folds.status.T, folds.rows_status).T
+    mean_of = jax.vmap(weighted_mean, (0, None)) if is_path else weighted_mean
+    pooled, fold_loss, fold_status = pool_folds(
+        jax.vmap(mean_of)(folds.loss, folds.weight),
+        jnp.maximum(own, status),
+        folds.weight.sum(axis=1),
+    )
     missing = jnp.nan if folds.labels is None else NO_CLASS
 
     def scatter(predicted: Array, ok: Array) -> Array:
@@ -195,8 +210,8 @@ def _collect(folds: _Fold, layout: Layout) -> CrossValidation:
         blank = jnp.full(shape, missing, predicted.dtype)
         return blank.at[layout.rows].set(mask_rows(ok, predicted, missing), mode="drop")
 
-    each_step = jax.vmap(scatter, 1) if fold_status.ndim > 1 else scatter
-    held_out = each_step(folds.predicted, folds.status == Status.OK.value)
+    each_step = jax.vmap(scatter, 1, 1) if is_path else scatter
+    held_out = each_step(folds.predicted, own == Status.OK.value)
     mean, error = fill(pooled, status != 0, jnp.nan)
-    by_fold = fold_loss, fold_status, layout.ids, held_out, folds.labels
-    return CrossValidation(worst(status, fold_status), mean, error, *by_fold)
+    by_fold: Any = fold_loss, fold_status, layout.ids, None, folds.labels
+    return CrossValidation(worst(status, fold_status), mean, error, *by_fold), held_out

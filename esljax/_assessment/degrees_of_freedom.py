@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._contract.batching import batched
-from .._contract.settings import choice, positive, random_key, size, switch
+from .._contract.compiling import program
+from .._contract.settings import choice, positive, size, split_key, switch
 from .._contract.status import Result, Status, flag, or_not_finite, worst
 from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
 from .diagonal import along_each_entry, require_affordable
@@ -82,7 +83,7 @@ def degrees_of_freedom(
         result = _trace(fitted, rows, None, batch_size)
     else:
         count = _DRAWS[method] if n_draws is None else n_draws
-        keys = jax.random.split(random_key(key), size("n_draws", count, least=2))
+        keys = split_key(key, size("n_draws", count, least=2))
         if method == "probes":
             result = _trace(fitted, rows, keys, batch_size)
         else:
@@ -102,7 +103,7 @@ def _response(refits: Refits) -> Array:
     )
 
 
-@jax.jit
+@program()
 def _inner(direction: Array, change: Array, weight: Array) -> Array:
     """The sum over live rows, which keeps any axes of steps and responses."""
     live = mask_rows(weight > 0, jnp.ones_like(direction, bool), False)
@@ -158,7 +159,7 @@ def _covariance(
     return result
 
 
-@jax.jit
+@program()
 def _averaged(terms: Array, statuses: Int[Array, "B"]) -> DegreesOfFreedom:
     ok = statuses == Status.OK.value
     df, spread = mean_and_deviation(terms, ok)
@@ -166,7 +167,7 @@ def _averaged(terms: Array, statuses: Int[Array, "B"]) -> DegreesOfFreedom:
     return _sealed(unless_too_few(statuses, 2), df, error, jnp.count_nonzero(statuses))
 
 
-@jax.jit
+@program()
 def _sealed(
     status: Array, df: Array, error: Array, n_failed: Array
 ) -> DegreesOfFreedom:

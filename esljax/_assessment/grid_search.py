@@ -6,17 +6,18 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from tqdm.auto import tqdm
 
-from .._contract.arrays import as_array
+from .._contract.arrays import as_array, on_device
+from .._contract.compiling import program
 from .._contract.forwarding import Selected
 from .._contract.held_out import HeldOut
 from .._contract.kinds import saved_as
+from .._contract.prefixes import trying
 from .._contract.settings import choice, switch
 from .._contract.status import Status, is_traced, report, worst
 from .._numerics.floats import eps, standard_arithmetic
@@ -49,7 +50,7 @@ class Grid(eqx.Module):
             if isinstance(values, str) or not _length(values):
                 raise ValueError(f"grid[{name!r}] must be a sequence of values to try.")
             if name not in forced and _holds_floats(values):
-                continuous[name] = jnp.asarray(as_array(name, values))
+                continuous[name] = on_device(as_array(name, values))
             else:
                 listed = values.tolist() if hasattr(values, "tolist") else values
                 static.append((name, tuple(listed)))
@@ -216,12 +217,13 @@ def grid_search(
 
     names = [name for name, _ in table.static]
     combinations = list(itertools.product(*dict(table.static).values()))
-    parts = [
-        sweep(dict(zip(names, values, strict=True)))
-        for values in tqdm(combinations, disable=not (progress and table.static))
-    ]
+    with trying(*dict(table.static).values()):
+        parts = [
+            sweep(dict(zip(names, values, strict=True)))
+            for values in tqdm(combinations, disable=not (progress and table.static))
+        ]
     computed = [table.names.index(name) for name in (*names, *sorted(table.continuous))]
-    arrays = _assemble(parts, table.shape, tuple(computed))
+    arrays = _assemble(parts, shape=table.shape, computed=tuple(computed))
     status, best, chosen = _choose(arrays[0], arrays[1], arrays[3], ranks)
     search = GridSearch(status, None, table, *arrays, best, chosen)
     _raise_if_bad(search, refits)
@@ -232,7 +234,7 @@ def grid_search(
     return dataclasses.replace(search, model=model, status=worst(status, model.status))
 
 
-@jax.jit
+@program()
 def _product(axes: dict[str, Array]) -> dict[str, Array]:
     """Every combination, with the axes in alphabetical order."""
     places = np.indices([len(axes[name]) for name in sorted(axes)])
@@ -242,9 +244,9 @@ def _product(axes: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-@eqx.filter_jit
+@program()
 def _assemble(
-    parts: list[tuple[Array, ...]], shape: tuple[int, ...], computed: tuple[int, ...]
+    parts: list[tuple[Array, ...]], *, shape: tuple[int, ...], computed: tuple[int, ...]
 ) -> tuple[Array, Array, Array, Array]:
     """From the order of axes in which the losses were computed to that of the grid."""
 
@@ -256,7 +258,7 @@ def _assemble(
     return arrange(mean), arrange(error), arrange(by_fold, -1), arrange(status)
 
 
-@jax.jit
+@program()
 def _choose(
     mean_loss: Array, std_error: Array, statuses: Array, ranks: list[Array] | None
 ) -> tuple[Array, Array, Array]:

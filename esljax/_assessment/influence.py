@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
+from .._contract.compiling import program
 from .._contract.settings import switch
 from .._contract.status import Result, Status, or_not_finite
 from .._numerics.centering import centered, root_mean_square
@@ -136,13 +137,13 @@ def _with_losses(
     return dataclasses.replace(result, loo_loss=values, loo_error=error)
 
 
-@jax.jit
+@program()
 def _without_one(value: Array, slope: Float[Array, "n ..."], weight: Array) -> Array:
     removed = jnp.minimum(weight, 1).reshape(-1, *[1] * (slope.ndim - 1))
     return value - removed.astype(slope.dtype) * mask_rows(weight > 0, slope)
 
 
-@jax.jit
+@program()
 def _summarize(
     result: Influence, gradients: Float[Array, "entries n"] | None, weight: Array
 ) -> Influence:

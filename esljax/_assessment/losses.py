@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
-from .._contract.arrays import as_numbers, cast
+from .._contract.arrays import as_numbers, cast, on_device
+from .._contract.compiling import program
 from .._contract.data import (
     Sample,
     classification_sample,
@@ -69,10 +70,10 @@ class Scored(NamedTuple):
     """Rows to score a model on. Those of no weight are copies of one that has some."""
 
     X: Float[Array, "m p"]
-    target: Array
+    target: Shaped[Array, "m ..."]
     weight: Float[Array, "m"]
     status: Int[Array, ""]
-    per_row: dict[str, Array]
+    per_row: dict[str, Shaped[Array, "m ..."]]
 
     @classmethod
     def of(cls, model: Any, refits: Refits) -> "Scored":
@@ -102,12 +103,17 @@ def targets(model: Any, y: Any, dtype: np.dtype) -> Any:
             "Without y there is no loss, unless the model has a log_density."
         )
     if is_classifier(model):
-        return jnp.asarray(encode(as_labels(y), model.classes)[0])
-    return jnp.asarray(cast(as_numbers("y", y), dtype))
+        return on_device(encode(as_labels(y), model.classes)[0])
+    return on_device(cast(as_numbers("y", y), dtype))
 
 
-@jax.jit
-def cleaned(X: Array, target: Any, weight: Array, per_row: Any = None) -> Scored:
+@program("m")
+def cleaned(
+    X: Float[Array, "m p"],
+    target: Shaped[Array, "m ..."] | None,
+    weight: Float[Array, "m"],
+    per_row: dict[str, Shaped[Array, "m ..."]] | None = None,
+) -> Scored:
     is_code = target is not None and jnp.issubdtype(target.dtype, jnp.integer)
     known = target != NO_CLASS if is_code else True
     rows, weight, status = with_stand_ins((X, target, per_row or {}), weight, known)
@@ -148,12 +154,23 @@ def regression_loss(loss: Loss, target: Array, predicted: Array) -> Float[Array,
         raise ValueError(
             f"predict gave shape {predicted.shape}, for y of shape {target.shape}."
         )
-    if not callable(loss):
-        loss = _REGRESSION[choice("loss", loss or "squared_error", _REGRESSION)]
+    if callable(loss):
+        return _where_defined(target, predicted, loss=loss)
+    known = _REGRESSION[choice("loss", loss or "squared_error", _REGRESSION)]
+    return _compiled_loss(target, predicted, loss=known)
+
+
+def _where_defined(
+    target: Float[Array, "m ..."], predicted: Float[Array, "m ..."], *, loss: Any
+) -> Float[Array, "m"]:
     # A NaN prediction must not reach the gradient of the rows that have one.
     defined, m = ~jnp.isnan(predicted), len(target)
     values = _per_row(loss(target, jnp.where(defined, predicted, target)), m)
     return jnp.where(defined.reshape(m, -1).all(axis=1), values, jnp.nan)
+
+
+# A user's loss may close over traced values, so only the library's are compiled.
+_compiled_loss = program("m")(_where_defined)
 
 
 def class_loss(
@@ -169,20 +186,30 @@ def class_loss(
             table = jnp.asarray(labels.array)
             pair = table[target], table[predicted]
         values = _per_row(loss(*pair), len(target))
-    elif choice("loss", loss or "error_rate", _CLASSIFICATION) == "error_rate":
+        return jnp.where(predicted == NO_CLASS, jnp.nan, values)
+    name = choice("loss", loss or "error_rate", _CLASSIFICATION)
+    logs = None if name == "error_rate" else log_proba()
+    return _named_loss(target, predicted, logs, name=name)
+
+
+@program("m")
+def _named_loss(
+    target: Int[Array, "m"],
+    predicted: Int[Array, "m"],
+    log_proba: Float[Array, "m K"] | None,
+    *,
+    name: str,
+) -> Float[Array, "m"]:
+    if log_proba is None:
         values = target != predicted
     else:
-        values = _probability_loss(log_proba(), target, loss == "log_loss")
+        log_proba = jnp.where(jnp.isnan(log_proba), 0, log_proba)
+        own = target[:, None] == jnp.arange(log_proba.shape[1])
+        if name == "log_loss":
+            values = -jnp.where(own, log_proba, 0).sum(axis=1)
+        else:
+            values = ((jnp.exp(log_proba) - own) ** 2).sum(axis=1)
     return jnp.where(predicted == NO_CLASS, jnp.nan, values)
-
-
-@jax.jit
-def _probability_loss(log_proba: Array, target: Array, logarithmic: bool) -> Array:
-    log_proba = jnp.where(jnp.isnan(log_proba), 0, log_proba)
-    own = target[:, None] == jnp.arange(log_proba.shape[1])
-    log_loss = -jnp.where(own, log_proba, 0).sum(axis=1)
-    brier_score = ((jnp.exp(log_proba) - own) ** 2).sum(axis=1)
-    return jnp.where(logarithmic, log_loss, brier_score)
 
 
 def _per_row(values: Array, n_rows: int) -> Float[Array, "m"]:
@@ -194,7 +221,7 @@ def _per_row(values: Array, n_rows: int) -> Float[Array, "m"]:
     return values.reshape(n_rows, -1).mean(axis=1)
 
 
-@jax.jit
+@program("m")
 def weighted_mean(
     values: Float[Array, "m"], weight: Float[Array, "m"]
 ) -> Float[Array, ""]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._contract.arrays import as_array
+from .._contract.arrays import as_array, on_device
 from .._contract.data import Sample, require_rows, unlabelled_sample
 from .._contract.path import Path
 from .._contract.status import Result, ResultT, Status, explain, is_traced, report, warn
@@ -63,8 +63,8 @@ class Refits:
             sample, y = sample.beside("y", y), as_array("y", y)
             require_rows("y", y, sample)
             y = y if is_traced(y) else np.asarray(y)
-        weight = jnp.asarray(sample.weight_or_ones)
-        return cls(fit, sample, jnp.asarray(sample.X), y, weight, given)
+        weight = on_device(sample.weight_or_ones)
+        return cls(fit, sample, on_device(sample.X), y, weight, given)
 
     def __call__(self, weight: Float[Array, "n"], y: Any = None) -> Any:
         """The model under these weights, on another response if one is given."""
@@ -147,7 +147,7 @@ def measure(
         )
 
     def floating(value: Any) -> Array:
-        value = jnp.asarray(value)
+        value = value if isinstance(value, jax.Array) else jnp.asarray(value)
         return value if eqx.is_inexact_array(value) else value.astype(dtype)
 
     return jax.tree.map(floating, statistic(model))
@@ -155,7 +155,7 @@ def measure(
 
 def warn_of_failures(result: Result, statuses: Array, members: str) -> None:
     """Say how many members a usable, concrete result had to leave out, and why."""
-    if is_traced(result.status, statuses) or result.status != Status.OK:
+    if is_traced(result.status, statuses) or int(result.status):
         return
     codes = np.asarray(statuses).ravel()
     if failed := np.count_nonzero(codes):

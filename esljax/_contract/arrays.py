@@ -296,6 +296,11 @@ def cast(array: AnyArray, dtype: np.dtype) -> AnyArray:
         return array.astype(dtype)
 
 
+def on_device(array: AnyArray) -> jax.Array:
+    """`jnp.asarray`, without the program that it compiles for each shape."""
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
 def require(name: str, values: Any, valid: Any, rule: str, names: Names = None) -> None:
     """Raise a `ValueError` that gives the first place where `valid` is false."""
     if np.all(valid):

@@ -13,10 +13,12 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
-from .._numerics.programs import largest_array
+from .._numerics.eager import is_staging
+from .._numerics.jaxprs import largest_array
 from .._numerics.sharding import over_devices
 from .._numerics.tiling import on_cpu, tiled_vmap
 from .arrays import as_array, is_whole, working_dtype
+from .compiling import sketch
 from .resolution import warn_if_members_collapsed
 from .settings import size, switch
 from .status import is_traced
@@ -62,7 +64,7 @@ def batched(
 
         count = len(jax.tree.leaves(members)[0])
         chunk = min(batch_size or _affordable(one, members), max(count, 1))
-        if mesh is None and not is_traced(members, jnp.zeros(())):
+        if mesh is None and not (is_traced(members) or is_staging()):
             # A loop on the host leaves `fn` untraced, so a new lambda compiles nothing.
             outputs = _host_loop(jax.vmap(one), members, chunk, progress)
             if outputs is not None:
@@ -175,5 +177,5 @@ def _affordable(one: Callable[[PyTree], Any], members: PyTree) -> int:
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype),
         members,
     )
-    largest = largest_array(jax.make_jaxpr(one)(shapes).jaxpr)
+    largest = largest_array(sketch(one, shapes))
     return max((2**29 if on_cpu() else 2**32) // (_LIVE_ARRAYS * max(largest, 1)), 1)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._numerics.floats import fill, finite, finite_rows, mask_rows
+from .._numerics.floats import fill, finite, finite_rows, mask_rows, take_rows
 from .._numerics.sharding import in_this_process, spans_processes
 from .arrays import (
     AnyArray,
@@ -236,6 +236,17 @@ class Data:
     n_classes: int | None = dataclasses.field(default=None, metadata={"static": True})
     per_row: dict[str, Array] = dataclasses.field(default_factory=dict)
     routes: Routes = dataclasses.field(default=Routes.BOTH, metadata={"static": True})
+    # Any columns after this many are padding, and are zero.
+    unpadded_columns: Int[Array, ""] | None = None
+
+    @property
+    def n_columns(self) -> Any:
+        given = self.unpadded_columns
+        return self.given_X.shape[1] if given is None else given
+
+    @property
+    def real_columns(self) -> Bool[Array, "p"]:
+        return jnp.arange(self.given_X.shape[1]) < self.n_columns
 
     @property
     def live(self) -> Bool[Array, "n"]:
@@ -287,6 +298,11 @@ class Data:
     def reweighted(self, weight: Float[Array, "n"]) -> "Data":
         return dataclasses.replace(self, weight=weight)
 
+    def take(self, rows: Int[Array, "m"]) -> "Data":
+        """Some of the rows. An index past the end gives one of no weight."""
+        bare = take_rows(dataclasses.replace(self, unpadded_columns=None), rows)
+        return dataclasses.replace(bare, unpadded_columns=self.unpadded_columns)
+
     def less_offset(self) -> "Data":
         """Under squared loss, an offset is simply taken from the response."""
         if self.offset is None:
@@ -300,9 +316,11 @@ def clean(
     weight: Array | None,
     per_row: dict[str, Array],
     n_classes: int | None,
-    routes: Routes = Routes.BOTH,
+    unpadded: Mapping[str, Array],
 ) -> tuple[Data, Int[Array, ""]]:
-    """Hide bad values, and give the status that the fit must report."""
+    """Hide bad values and padding, and give the status that the fit must report."""
+    if weight is None and "n" in unpadded:
+        weight = (jnp.arange(len(X)) < unpadded["n"]).astype(X.dtype)
     weight = jnp.ones(len(X), X.dtype) if weight is None else weight
     # XLA would fold sums of constant weights while compiling: 20 s for a million rows.
     weight = lax.optimization_barrier(weight)
@@ -315,7 +333,9 @@ def clean(
     status = worst(flag(Status.BAD_INPUT, bad), flag(Status.TOO_FEW_ROWS, ~live.any()))
     per_row = jax.tree.map(functools.partial(mask_rows, live & known), per_row)
     weight = jnp.where(live & known, weight, 0)
-    return Data(X, y, weight, n_classes, per_row, routes), status
+    return Data(
+        X, y, weight, n_classes, per_row, unpadded_columns=unpadded.get("p")
+    ), status
 
 
 def with_stand_ins(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .arrays import as_array, category_ranks, require
+from .compiling import program
 from .data import Sample, require_rows
 from .labels import NO_CLASS, as_labels, distinct_codes, encode, name_classes
 from .settings import random_key, size, switch
@@ -21,7 +22,7 @@ NO_FOLD = -1
 
 
 class Layout(NamedTuple):
-    """Each row's fold, and each fold's rows, padded with the index n.
+    """Each row's fold, and each fold's rows, padded with an index past the last row.
 
     A fold that runs forward trains on the rows whose `place` is before its `start`.
     """
@@ -39,27 +40,30 @@ class Layout(NamedTuple):
 
 
 class Folds(eqx.Module):
-    """`count` folds of at most `capacity` rows: the user's `ids`, or a split made here.
+    """`count` folds: the user's `ids`, or a split made here, in a random `order` if any.
 
-    Folds that run `forward` follow a first period, which is never held out, and train on
+    A fold holds at most `surplus` rows, plus an equal share if it is made here. Folds that run `forward` follow a first period, which is never held out, and train on
     all but the last `gap` rows before them.
     """
 
-    ids: Any
-    key: Array | None
+    ids: Int[Array, "n"] | None
+    order: Int[Array, "n"] | None
     count: int = eqx.field(static=True)
-    capacity: int = eqx.field(static=True)
-    strata: Any = None
-    groups: Any = None
+    surplus: int = eqx.field(static=True)
+    strata: Int[Array, "n"] | None = None
+    groups: Int[Array, "n"] | None = None
     forward: bool = eqx.field(default=False, static=True)
     gap: Any = 0
 
-    @jax.jit
+    _padding: ClassVar = {"order": "index"}
+
+    @program("n")
     def lay_out(self, weight: Float[Array, "n"]) -> Layout:
         ids, status = self._assign(weight != 0)
         order = jnp.lexsort((weight != 0, ids))
         edges = jnp.searchsorted(ids[order], jnp.arange(self.count + 1))
-        places = edges[:-1, None] + jnp.arange(self.capacity)
+        share = math.ceil(len(ids) / self.count) if self.ids is None else 0
+        places = edges[:-1, None] + jnp.arange(min(share + self.surplus, len(ids)))
         rows = order.at[places].get(mode="clip")
         rows = jnp.where(places < edges[1:, None], rows, len(ids))
         ranks = jnp.arange(len(ids), dtype=order.dtype)
@@ -86,9 +90,7 @@ class Folds(eqx.Module):
 
     def _order(self, n: int) -> Int[Array, "n"]:
         """The rows' places in the order of dealing."""
-        return (
-            jnp.arange(n) if self.key is None else jax.random.permutation(self.key, n)
-        )
+        return jnp.arange(n) if self.order is None else self.order
 
     def _stratified(self, live: Bool[Array, "n"]) -> Int[Array, "n"]:
         """Deal the rows stratum by stratum, then make each stratum's share consecutive."""
@@ -103,7 +105,7 @@ class Folds(eqx.Module):
     def _grouped(self, live: Bool[Array, "n"]) -> Int[Array, "n"]:
         """Give each group to the emptiest fold: the largest first, or in random order."""
         sizes = jnp.zeros(len(live), int).at[self.groups].add(live.astype(int))
-        turn = -sizes if self.key is None else self._order(len(live))
+        turn = -sizes if self.order is None else self._order(len(live))
         order = jnp.lexsort((turn, sizes == 0))
 
         def place(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -122,10 +124,10 @@ class Folds(eqx.Module):
 
     def _blocks(self, live: Bool[Array, "n"]) -> Int[Array, "n"]:
         """Consecutive blocks of the live rows; the first few take the rows left over."""
-        if self.key is None:
+        if self.order is None:
             rank = jnp.cumsum(live) - 1
         else:
-            order = jax.random.permutation(self.key, len(live))
+            order = self.order
             rank = jnp.zeros_like(order).at[order].set(jnp.cumsum(live[order]) - 1)
         rows, extra = jnp.divmod(live.sum(), self.count)
         return jnp.maximum(rank // (rows + 1), (rank - extra) // jnp.maximum(rows, 1))
@@ -163,8 +165,8 @@ def _counted_or_given(
     n, ids = len(sample.X), as_array("folds", folds)
     if ids.ndim == 0:
         count = size("folds", folds, least=2, most=max(n, 2))
-        key = None if key is None else random_key(key)
-        return Folds(None, key, count, math.ceil(n / count))
+        order = None if key is None else _shuffled(random_key(key), n=n)
+        return Folds(None, order, count, 0)
     if ids.ndim > 1:
         raise ValueError(
             f"folds must be a count or an id for each row, not shape {ids.shape}."
@@ -183,7 +185,13 @@ def _counted_or_given(
         raise ValueError("folds must hold at least two different ids.")
     if n_folds is not None and count > n_folds:
         raise ValueError(f"n_folds is {n_folds}, but folds holds {count} ids.")
-    return Folds(codes, None, count, min(_room_for_largest(codes), n))
+    return Folds(codes, None, count, _room_for_largest(codes))
+
+
+@program()
+def _shuffled(key: Array, *, n: int) -> Int[Array, "n"]:
+    """It is drawn at the true size, so that padding changes no fold."""
+    return jax.random.permutation(key, n)
 
 
 def _periods_in_order(folds: Any, sample: Sample) -> Any:
@@ -239,7 +247,7 @@ def _arranged(
             "fold ids; with forward=True they are periods."
         )
     if forward:
-        if split.key is not None:
+        if split.order is not None:
             raise ValueError(
                 "key shuffles the rows, but forward folds keep their order."
             )
@@ -254,12 +262,12 @@ def _arranged(
     if stratified:
         strata = _class_codes(sample.arguments.get("y")) if by_class else stratify
         return dataclasses.replace(split, strata=row_codes("stratify", strata, sample))
-    codes, capacity = row_codes("groups", groups, sample), len(sample.X)
+    codes, surplus = row_codes("groups", groups, sample), len(sample.X)
     if not is_traced(codes):
         if (found := codes.max() + 1) < split.count:
             raise ValueError(f"{split.count} folds need as many groups, not {found}.")
-        capacity = min(split.capacity + _room_for_largest(codes), capacity)
-    return dataclasses.replace(split, groups=codes, capacity=capacity)
+        surplus = _room_for_largest(codes)
+    return dataclasses.replace(split, groups=codes, surplus=surplus)
 
 
 def _class_codes(y: Any) -> Any:

@@ -85,7 +85,7 @@ class Labels:
             self.fit_on_device
             and jax.dtypes.canonicalize_dtype(labels.dtype) == labels.dtype
         )
-        return jnp.asarray(labels) if native else labels
+        return jax.device_put(labels) if native else labels
 
 
 def as_labels(y: Any) -> AnyArray:

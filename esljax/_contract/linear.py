@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.floats import finite
 from .data import Sample
 from .model import Classifier, Model, Regressor
+from .programs import Plan
 
 
 class Coefficients(NamedTuple):
@@ -35,6 +36,8 @@ class Linear(Model):
     center: Float[Array, "p"]
     level: Float[Array, "*t"]
     fit_intercept: bool = eqx.field(static=True)
+
+    _plan = Plan("m n p")
 
     @property
     def intercept(self) -> Float[Array, "*t"]:

@@ -4,19 +4,21 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from .._numerics.floats import fill, finite_rows, mask_rows, standard_arithmetic
+from .._numerics.floats import fill, finite_rows, mask_rows
 from .._numerics.sharding import partitioned
 from .arrays import AnyArray, Names, as_matrix, as_row, cast, warn_if_misaligned
+from .compiling import call
 from .data import Schema, row_arrays
 from .labels import NO_CLASS, Labels
+from .programs import Plan
 from .status import Result, Status
 
 T = TypeVar("T")
@@ -26,6 +28,9 @@ class Model(Result):
     """A fitted model. Subclasses give `n_features`, `output` and any `trainable_fields`."""
 
     schema: Schema = eqx.field(static=True, default=Schema(), kw_only=True, repr=False)
+
+    # How queries are compiled.
+    _plan: ClassVar[Plan] = Plan("m", light=False)
 
     @property
     @abc.abstractmethod
@@ -68,20 +73,36 @@ class Model(Result):
 
     def _evaluate(self, method: Callable[..., T], X: Any, **per_row: Any) -> T:
         """Run `method(model, rows, **per_row)` compiled. Rows that are not finite give NaN."""
+        return call(
+            _evaluate, self._plan, self._query_arguments(X, per_row), {"method": method}
+        )
+
+    def _best(self, scores: Callable[..., Array], X: Any) -> Int[Array, "m"]:
+        """The index of each row's highest score, or `NO_CLASS` where they are NaN."""
+        return call(
+            _best_index, self._plan, self._query_arguments(X, {}), {"method": scores}
+        )
+
+    def _query_arguments(self, X: Any, per_row: dict[str, Any]) -> tuple[Any, ...]:
         self._require_single()
         rows = self._rows(X)
         if per_row:
             warn_if_misaligned(X=X, **per_row)
             per_row = row_arrays(per_row, len(rows), rows.dtype)
-        return _evaluate(method, with_schema(self, Schema()), rows, per_row)
+        return with_schema(self, Schema()), rows, per_row
 
 
 def _one_row(value: Any) -> Array:
     return jnp.asarray(value)[None]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(method: Callable[..., Any], model: Model, X: Array, per_row: Any) -> Any:
+def _evaluate(
+    model: Model,
+    X: Float[Array, "m p"],
+    per_row: dict[str, Shaped[Array, "m ..."]],
+    *,
+    method: Callable[..., Any],
+) -> Shaped[Array, "m ..."]:
     guarded = functools.partial(_guarded, method)
     return partitioned(guarded, model, (X, per_row), like_rows_of=X)
 
@@ -90,9 +111,22 @@ def _guarded(method: Callable[..., Any], model: Model, rows: tuple[Array, Any]) 
     # NaN goes in last: through a product it would reach the other factor's gradient.
     failed, known = model.status >= Status.TOO_FEW_ROWS, finite_rows(rows)
     X, per_row = jax.tree.map(functools.partial(mask_rows, known), rows)
-    with standard_arithmetic():
-        output = method(model._without_nan(failed), X, **per_row)
+    output = method(model._without_nan(failed), X, **per_row)
     return jax.vmap(functools.partial(fill, value=jnp.nan))(output, failed | ~known)
+
+
+def _best_index(
+    model: Model,
+    X: Float[Array, "m p"],
+    per_row: dict[str, Shaped[Array, "m ..."]],
+    *,
+    method: Callable[..., Any],
+) -> Int[Array, "m"]:
+    return best_index(_evaluate(model, X, per_row, method=method))
+
+
+def best_index(scores: Float[Array, "m K"]) -> Int[Array, "m"]:
+    return jnp.where(jnp.isnan(scores).any(axis=1), NO_CLASS, scores.argmax(axis=1))
 
 
 class Regressor(Model):
@@ -122,21 +156,20 @@ class Classifier(Model):
 
     def decision_function(self, X: Any) -> Float[Array, "m *K"]:
         """Scores, (m, K). Two classes give one, (m,), positive toward `classes[1]`."""
-        scores = self._evaluate(type(self).output, X)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+        return self._evaluate(_decision_scores, X)
 
     def predict_index(self, X: Any) -> Int[Array, "m"]:
         """The index in `classes` of the best class; -1 where the scores are NaN."""
-        return best_index(self._evaluate(type(self)._contrasts, X))
+        return self._best(type(self)._contrasts, X)
 
     def predict(self, X: Any) -> AnyArray:
         """The label of the best class; ties go to the lowest."""
         return self._labels.decode(self.predict_index(X))
 
 
-@jax.jit
-def best_index(scores: Float[Array, "m K"]) -> Int[Array, "m"]:
-    return jnp.where(jnp.isnan(scores).any(axis=1), NO_CLASS, scores.argmax(axis=1))
+def _decision_scores(model: Classifier, X: Array, **per_row: Array) -> Array:
+    scores = model.output(X, **per_row)
+    return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
 
 
 class ProbabilisticClassifier(Classifier):
@@ -151,8 +184,8 @@ class ProbabilisticClassifier(Classifier):
         return self._evaluate(_probabilities, X)
 
 
-def _log_probabilities(model: Classifier, X: Array) -> Array:
-    return jax.nn.log_softmax(model._contrasts(X))
+def _log_probabilities(model: Classifier, X: Array, **per_row: Array) -> Array:
+    return jax.nn.log_softmax(model._contrasts(X, **per_row))
 
 
 def _probabilities(model: Classifier, X: Array) -> Array:

@@ -29,6 +29,8 @@ class Routes(enum.Enum):
         self, quick: T, reliable: Bool[Array, ""], careful: Callable[[], T]
     ) -> tuple[T, Int[Array, ""]]:
         """The result to use, and a status that must reach that of the fit."""
-        if self is Routes.QUICK:
-            return quick, flag(NEEDS_CARE, ~reliable)
-        return only_if(~reliable, careful, quick), ok_status()
+        found = quick if self is Routes.QUICK else only_if(~reliable, careful, quick)
+        return found, self.status(reliable)
+
+    def status(self, reliable: Bool[Array, ""]) -> Int[Array, ""]:
+        return flag(NEEDS_CARE, ~reliable) if self is Routes.QUICK else ok_status()

@@ -3,27 +3,69 @@
 A public fit checks its arguments and hands `run` a body, which sees only clean data.
 """
 
-import functools
+import dataclasses
+import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Shaped
 
-from .._numerics.chunks import in_chunks
-from .._numerics.floats import all_finite, fill, standard_arithmetic
-from .._numerics.sharding import partitioned
+from .._numerics.floats import all_finite, fill
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
+from .compiling import call
 from .data import Sample, clean
 from .model import trainable, with_schema
-from .routes import NEEDS_CARE, Routes
+from .padding import SMALL_ENTRIES
+from .programs import Plan
+from .routes import Routes
 from .settings import Setting
 from .status import Result, ResultT, Status, flag, is_traced, report, worst
 
 # Members that share X take larger chunks, since work on X alone is redone per chunk.
 _SHARED_DESIGN_FACTOR = 8
+
+
+class Runner(NamedTuple):
+    """`run`, for a body of the library's, of which more is known. See `Plan`."""
+
+    padded: str = ""
+    light: bool = False
+    quick_entries: float = 0
+
+    def __call__(
+        self,
+        body: Callable[..., ResultT],
+        sample: Sample,
+        *args: Any,
+        **static: Hashable,
+    ) -> ResultT:
+        return reported(self.unreported(body, sample, *args, **static), sample)
+
+    def unreported(
+        self,
+        body: Callable[..., ResultT],
+        sample: Sample,
+        *args: Any,
+        **static: Hashable,
+    ) -> ResultT:
+        plan = Plan(*self, chunk_size=_chunk_size, partitioned=True)
+        options = {
+            "body": body,
+            "n_classes": sample.n_classes,
+            "static": tuple(static.items()),
+        }
+        return call(_guarded, plan, (*sample.arrays, args), options)
+
+
+# For a fit that may work long on few rows.
+run_optimized = Runner("n")
+run_light = Runner("n", light=True)
+# An iterative fit is not begun twice on large data, but a closed form is cheap to repeat.
+run_iterative = Runner("n p", light=True, quick_entries=SMALL_ENTRIES)
+run_closed_form = Runner("n p", light=True, quick_entries=math.inf)
 
 
 def run(
@@ -35,54 +77,34 @@ def run(
     that are particular to it. `args` are traced, and each checked setting among them
     arrives as an array in its range. A new value in `static` compiles a new program.
     """
-    return _reported(_call(body, Routes.BOTH, sample, args, static), sample)
+    return Runner()(body, sample, *args, **static)
 
 
-def run_quick_first(
-    body: Callable[..., ResultT], sample: Sample, *args: Any, **static: Hashable
-) -> ResultT:
-    """`run`, for a body with two routes. Concrete data compile only those that they need."""
-    if not is_traced(sample.arrays, args):
-        result = _call(body, Routes.QUICK, sample, args, static)
-        if not is_traced(result.status) and int(result.status) != NEEDS_CARE:
-            return _reported(result, sample)
-    return run(body, sample, *args, **static)
-
-
-def _call(body: Any, routes: Routes, sample: Sample, args: Any, static: Any) -> Any:
-    program = _compile(body, routes, sample.n_classes, tuple(static.items()))
-    return program(*sample.arrays, args)
-
-
-def _reported(result: ResultT, sample: Sample) -> ResultT:
+def reported(result: ResultT, sample: Sample) -> ResultT:
     # Good data pays for no check on the host: the status says when to look.
     if is_traced(result.status) or int(result.status) >= Status.TOO_FEW_ROWS:
         sample.raise_if_bad()
     return report(with_schema(result, sample.schema))
 
 
-@functools.lru_cache(maxsize=256)
-def _compile(
+def _guarded(
+    X: Float[Array, "n p"],
+    y: Shaped[Array, "n ..."] | None,
+    weight: Float[Array, "n"] | None,
+    per_row: dict[str, Shaped[Array, "n ..."]],
+    args: Any,
+    *,
     body: Callable[..., Result],
-    routes: Routes,
     n_classes: int | None,
     static: tuple[tuple[str, Hashable], ...],
-) -> Callable[..., Any]:
-    def guarded(X: Array, y: Any, weight: Any, per_row: Any, args: Any) -> Result:
-        with standard_arithmetic():
-            data, status = clean(X, y, weight, per_row, n_classes, routes)
-            args, valid = _clean_settings(args, X.dtype)
-            result = body(data, *args, **dict(static))
-            return _seal(result, worst(status, flag(Status.BAD_INPUT, ~valid)))
-
-    chunked = in_chunks(guarded, _chunk_size)
-
-    @functools.wraps(body, updated=())
-    def fit(*inputs: Any) -> Result:
-        return partitioned(chunked, *inputs)
-
-    del fit.__wrapped__
-    return jax.jit(fit)
+    routes: Routes,
+    unpadded: dict[str, Array],
+) -> Result:
+    data, status = clean(X, y, weight, per_row, n_classes, unpadded)
+    data = dataclasses.replace(data, routes=routes)
+    args, valid = _clean_settings(args, X.dtype)
+    result = body(data, *args, **dict(static))
+    return _seal(result, worst(status, flag(Status.BAD_INPUT, ~valid)))
 
 
 def _clean_settings(args: Any, dtype: Any) -> tuple[Any, Array]:
@@ -107,7 +129,7 @@ def _seal(result: ResultT, input_status: Array) -> ResultT:
     return fill(result, result.status >= Status.TOO_FEW_ROWS, jnp.nan)
 
 
-def _chunk_size(size: int, mapped: list[Any], shared: list[Any]) -> int:
+def _chunk_size(size: int, mapped: Any, shared: Any) -> int:
     """A cacheful of members on a CPU.
 
     That is about twice as fast as one flat batch, and a slow member holds up only its

@@ -13,6 +13,7 @@ import optax
 from jaxtyping import Array, Bool
 
 from .arrays import AnyArray, Names, as_numbers, by_label, cast, index_labels, require
+from .compiling import program
 from .status import is_traced
 
 Shapes = Collection[tuple[int | None, ...]]
@@ -189,3 +190,13 @@ def random_key(key: Any) -> Array:
             f"key must be one JAX key, such as jax.random.key(0), not {key!r}."
         )
     return key
+
+
+def split_key(key: Any, shape: int | tuple[int, ...]) -> Array:
+    """A key that is checked, and split."""
+    return _split(random_key(key), shape=shape)
+
+
+@program()
+def _split(key: Array, *, shape: int | tuple[int, ...]) -> Array:
+    return jax.random.split(key, shape)

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 
-from .derivatives import batched_like
+from .derivatives import batched_like, jvp_of_moving
 from .floats import standard_arithmetic
 from .tiling import tiled_vmap
 
@@ -44,14 +43,7 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
     # A batching rule has no reverse mode, so derivatives go around it.
     @functools.partial(chunked.defjvp, symbolic_zeros=True)
     def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        varies = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
-        moving, fixed = eqx.partition(primals, varies)
-        with standard_arithmetic():
-            out, tangent = jax.jvp(
-                lambda part: function(*eqx.combine(part, fixed)),
-                (moving,),
-                (eqx.filter(tangents, varies),),
-            )
+        out, tangent = jvp_of_moving(function, primals, tangents)
         return batched_like(primals, out), tangent
 
     return chunked

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
@@ -131,10 +132,23 @@ def with_derivative_of(formula: Callable[..., T], value: T, *args: Any) -> T:
     return batched_like((value, args), value)
 
 
-@with_derivative_of.defjvp
-def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:
+def jvp_of_moving(
+    function: Callable[..., T], primals: Any, tangents: Any
+) -> tuple[T, T]:
+    """`jax.jvp` for a rule with symbolic zeros. What is fixed gets no derivative traced."""
+    varies = jax.tree.map(lambda t: not isinstance(t, SymbolicZero), tangents)
+    moving, fixed = eqx.partition(primals, varies)
     with standard_arithmetic():
-        computed, tangent = jax.jvp(formula, tuple(primals[1:]), tuple(tangents[1:]))
+        return jax.jvp(
+            lambda part: function(*eqx.combine(part, fixed)),
+            (moving,),
+            (eqx.filter(tangents, varies),),
+        )
+
+
+@functools.partial(with_derivative_of.defjvp, symbolic_zeros=True)
+def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:
+    computed, tangent = jvp_of_moving(formula, tuple(primals[1:]), tuple(tangents[1:]))
 
     def carry(value: Any, twin: Any) -> Any:
         # Higher orders go through the formula's own operations, which no scan drops.

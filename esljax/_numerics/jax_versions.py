@@ -17,6 +17,20 @@ _ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
 _SLOW_ENTRIES = 2**12
 
 
+# Seen on 0.9.2, and gone in 0.12.2. A jit that has compiler options cannot be differentiated.
+OPTIONS_SURVIVE_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)
+# 0.9.2 still has an older code generator, which compiles three times as fast.
+_OLDER_GENERATOR = jax.__version_info__ < (0, 10)
+
+
+def light_options() -> dict[str, Any] | None:
+    """Compiler options that give up some speed of running for speed of compiling."""
+    if jax.default_backend() != "cpu":
+        return None
+    older = {"xla_cpu_use_fusion_emitters": False} if _OLDER_GENERATOR else {}
+    return {"xla_backend_optimization_level": 0, **older}
+
+
 def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:
     """`row @ matrix`, for hot loops."""
     large = matrix.size >= _SLOW_ENTRIES

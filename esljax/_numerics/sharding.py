@@ -1,6 +1,5 @@
 """Arrays spread over devices. Solvers are written as if for one."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +12,6 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from .floats import standard_arithmetic
 from .jax_versions import varying_axes
 
 T = TypeVar("T")
@@ -120,14 +118,3 @@ def replicated(tree: T, mesh: Mesh) -> T:
     # Inside jit, device_put would leave automatic axes to the compiler.
     place = jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
     return place(tree, NamedSharding(mesh, PartitionSpec()))
-
-
-def compiled(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
-    """`function`, jitted at full precision, and for any kind of mesh."""
-
-    @functools.wraps(function)
-    def precise(*args: Any, **options: Any) -> Any:
-        with standard_arithmetic():
-            return partitioned(functools.partial(function, **options), *args)
-
-    return jax.jit(precise, **static)

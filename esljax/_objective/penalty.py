@@ -1,14 +1,14 @@
 """The elastic net penalty, of which ridge and the lasso are the two ends (ESL 3.54)."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._contract.data import Sample
-from .._contract.settings import fraction, penalty_factors
+from .._contract.settings import Setting, fraction, penalty_factors
 from .._numerics.floats import divide, eps
 
 # Pure ridge zeroes nothing, so its grid starts where this much L1 would (as in glmnet).
@@ -20,13 +20,20 @@ _MARGIN = 64
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Penalty:
-    """`Σ factor·(l1_ratio·|coef| + (1 − l1_ratio)·coef²/2)`. Ridge has no `l1_ratio`."""
+    """`Σ factor·(l1_ratio·|coef| + (1 − l1_ratio)·coef²/2)`.
 
-    factor: Any
+    Ridge has no `l1_ratio`, and equal penalties have no `factor`, so neither is compiled.
+    """
+
+    factor: Float[Array, "p"] | Setting | None
     l1_ratio: Any = None
+
+    _padding: ClassVar = {"factor": "edge"}
 
     @classmethod
     def ridge(cls, sample: Sample, penalty_factor: Any) -> "Penalty":
+        if penalty_factor is None:
+            return cls(None)
         names = sample.schema.feature_names
         return cls(penalty_factors(penalty_factor, sample.n_columns, names))
 
@@ -39,14 +46,17 @@ class Penalty:
 
     @classmethod
     def either(cls, sample: Sample, penalty_factor: Any, l1_ratio: Any) -> "Penalty":
-        """The integer 0 compiles no L1 solver. Any float does, and never recompiles."""
-        if isinstance(l1_ratio, int) and l1_ratio == 0:
+        """A plain zero compiles no L1 solver. Any other value does, and never recompiles."""
+        if isinstance(l1_ratio, int | float) and l1_ratio == 0:
             return cls.ridge(sample, penalty_factor)
         return cls.elastic_net(sample, penalty_factor, l1_ratio)
 
+    def factors(self, like: Float[Array, "p"]) -> Float[Array, "p"]:
+        return jnp.ones_like(like) if self.factor is None else jnp.asarray(self.factor)
+
     def at(self, alpha: Array, unit: Float[Array, "p"]) -> "ScaledPenalty":
         """`alpha` times the penalty, on coefficients `b = coef / unit`."""
-        weight = alpha * self.factor * unit
+        weight = alpha * self.factors(unit) * unit
         if self.l1_ratio is None:
             return ScaledPenalty(jnp.zeros_like(weight), weight * unit)
         return ScaledPenalty(
@@ -60,7 +70,9 @@ class Penalty:
         l1_ratio = jnp.maximum(
             0 if self.l1_ratio is None else self.l1_ratio, _LEAST_L1_RATIO
         )
-        largest = divide(jnp.abs(gradient.T), self.factor * unit).max() / l1_ratio
+        largest = (
+            divide(jnp.abs(gradient.T), self.factors(unit) * unit).max() / l1_ratio
+        )
         return jnp.where(largest > 0, largest, 1) * (1 + _MARGIN * eps(gradient))
 
 

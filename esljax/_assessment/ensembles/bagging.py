@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..._contract.compiling import program
 from ..._contract.folds import row_codes
-from ..._contract.settings import random_key, size
+from ..._contract.settings import size, split_key
 from ..._contract.status import Status, worst
 from ..._numerics.floats import divide, fill, mask_rows, standard_arithmetic
 from ..._numerics.tiling import n_bytes, sum_tiles, tile_size
@@ -89,7 +90,7 @@ def bag(
     (100,) (200, 3) 0
     """
     refits = supervised("bag", fit, X, y, sample_weight)
-    keys = jax.random.split(random_key(key), size("n_resamples", n_resamples))
+    keys = split_key(key, size("n_resamples", n_resamples))
     groups = None if groups is None else row_codes("groups", groups, refits.sample)
     warn_if_self_tuned(refits)
     batching = Batching(batch_size, progress=progress)
@@ -104,7 +105,7 @@ def bag(
     return refits.reported(model)
 
 
-@jax.jit
+@program()
 def _sealed(models: Any, input_status: Array) -> tuple[Array, Any]:
     status = worst(input_status, unless_too_few(models.status, 1))
     return status, fill(models, status >= Status.TOO_FEW_ROWS, jnp.nan)

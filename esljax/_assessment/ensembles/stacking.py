@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..._contract.compiling import program
 from ..._contract.held_out import HeldOut
 from ..._contract.status import Status, flag, report, worst
 from ..._numerics.floats import divide, fill, mask_rows, standard_arithmetic
@@ -113,7 +114,7 @@ def stack(
     return report(stacked)
 
 
-@jax.jit
+@program()
 def _weigh(
     held_out: list[Array], statuses: list[tuple[Array, Array]], rows: Scored, ids: Array
 ) -> tuple[Array, Array, Array, Array]:

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
+from ..._contract.compiling import program
 from ..._contract.folds import row_codes
-from ..._contract.settings import choice, fraction, random_key, size, switch
+from ..._contract.settings import choice, fraction, size, split_key, switch
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
 from ..._numerics.floats import fill, mask_rows, standard_arithmetic
 from ..batching import Batching, takes_mesh
@@ -66,7 +67,7 @@ class Bootstrap(Result, kind="bootstrap"):
             self.acceleration,
             self.resample_status,
             fraction("level", level),
-            method,
+            method=method,
         )
         if method == "bca":
             warn_if_undefined(low, self.status)
@@ -120,7 +121,7 @@ def bootstrap(
     (200, 3) 0 True
     """
     refits = Refits.of(fit, X, y, sample_weight, offset, per_row).named()
-    keys = jax.random.split(random_key(key), size("n_resamples", n_resamples, least=2))
+    keys = split_key(key, size("n_resamples", n_resamples, least=2))
     bca, out_of_bag = switch("bca", bca), switch("out_of_bag", out_of_bag)
     by_weights = choice("method", method, _SCHEMES) in ("pairs", "bayesian")
     if (bca or out_of_bag) and method != "pairs":
@@ -157,14 +158,16 @@ def bootstrap(
         acceleration = jackknife_acceleration(refits, measured, groups, batching)
     result = Bootstrap(status, estimate, samples, None, statuses, acceleration, error)
     result = _summarize(result, refits.weight, groups)
-    if not is_traced(status) and status != Status.OK:
+    if not is_traced(status) and int(status):
         return result  # The fit has warned already.
     warn_of_failures(result, statuses, "resamples")
     return report(result)
 
 
-@jax.jit
-def _summarize(result: Bootstrap, weight: Array, groups: Array | None) -> Bootstrap:
+@program("n")
+def _summarize(
+    result: Bootstrap, weight: Float[Array, "n"], groups: Int[Array, "n"] | None
+) -> Bootstrap:
     ok = result.resample_status == Status.OK.value
     units = weight if groups is None else live_groups(weight, groups)
     lacking = worst(

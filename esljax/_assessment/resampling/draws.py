@@ -17,7 +17,7 @@ _MANY_TRIALS = 2**24
 _NORMAL_MEAN = 1000
 
 
-def _below(key: Array, count: int, limit: Array | int) -> Int[Array, "count"]:
+def below(key: Array, count: int, limit: Array | int) -> Int[Array, "count"]:
     """Uniform integers in [0, limit).
 
     Past a limit of 2¹⁶, `randint` is the remainder of only 32 random bits, which favours
@@ -35,8 +35,10 @@ def _below(key: Array, count: int, limit: Array | int) -> Int[Array, "count"]:
     return rest.astype(jnp.int32)
 
 
-def uniform_rows(key: Array, n: int) -> Int[Array, "n"]:
-    return _below(key, n, n)
+def draws_are_prefixes(key: Array) -> bool:
+    """Whether a longer draw from this key begins with a shorter one, so that it can be padded."""
+    partitionable = jax.config.jax_threefry_partitionable
+    return partitionable and jax.random.key_impl(key) == "threefry2x32"
 
 
 def weighted_rows(key: Array, share: Float[Array, "n"]) -> Int[Array, "n"]:
@@ -49,7 +51,7 @@ def weighted_rows(key: Array, share: Float[Array, "n"]) -> Int[Array, "n"]:
         key, rounding = jax.random.split(key)
         units = units // 1 + jax.random.bernoulli(rounding, units % 1)
     ends = jnp.cumsum(units.astype(jnp.int32))
-    return jnp.searchsorted(ends, _below(key, len(share), ends[-1]), side="right")
+    return jnp.searchsorted(ends, below(key, len(share), ends[-1]), side="right")
 
 
 def multinomial(

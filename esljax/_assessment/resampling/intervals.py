@@ -10,6 +10,7 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Float, Int, PyTree
 
+from ..._contract.compiling import program
 from ..._contract.settings import Setting
 from ..._contract.status import Status, is_traced, warn
 from ..._numerics.centering import centered, root_mean_square
@@ -22,13 +23,14 @@ from .ties import at_most_and_at_least
 METHODS = ("percentile", "basic", "bca")
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@program()
 def interval(
     samples: PyTree,
     estimate: PyTree,
     acceleration: PyTree,
     statuses: Int[Array, "B"],
     level: Setting,
+    *,
     method: str,
 ) -> tuple[PyTree, PyTree]:
     ok = statuses == Status.OK.value
@@ -77,7 +79,7 @@ def _corrected(
 
 def warn_if_undefined(bounds: PyTree, status: Array) -> None:
     """A BCa interval can be NaN when the bootstrap itself is sound."""
-    if is_traced(bounds, status) or status != Status.OK:
+    if is_traced(bounds, status) or int(status):
         return
     if count := sum(np.isnan(leaf).sum() for leaf in jax.tree.leaves(bounds)):
         warn(
@@ -114,8 +116,8 @@ def jackknife_acceleration(
     return _acceleration(values, mask_rows(~failed, units))
 
 
-@jax.jit
-def _acceleration(left_out: PyTree, units: Float[Array, "n"]) -> PyTree:
+@program("n")
+def _acceleration(left_out: Float[Array, "n ..."], units: Float[Array, "n"]) -> PyTree:
     share, removed = divide(units, units.sum()), jnp.minimum(units, 1)
 
     def skewness(values: Array) -> Array:

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ..._contract.batching import batched
+from ..._contract.compiling import program
 from ..._contract.kinds import saved_as
-from ..._contract.status import Status, is_traced
+from ..._contract.status import Status
 from ..._numerics.centering import centered
+from ..._numerics.eager import is_staging
 from ..._numerics.floats import divide, mask_rows, standard_arithmetic
 from ..._numerics.sums import long_dot
 from ..batching import Batching
@@ -76,7 +78,7 @@ def _in_blocks(
     length = len(keys) // count
     whole = len(keys) // length * length
     blocks = keys[:whole].reshape(-1, length)
-    if is_traced(jnp.zeros(())):
+    if is_staging():
         # A Python loop would be unrolled into the program.
         def add(total: Array, keys: Array) -> tuple[Array, Any]:
             kept, tally = jax.checkpoint(block, prevent_cse=False)(keys)
@@ -94,8 +96,8 @@ def _in_blocks(
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts), total
 
 
-@jax.jit
-def _tally(out: Array, values: Float[Array, "B n"]) -> Float[Array, "2 n"]:
+@program("n")
+def _tally(out: Bool[Array, "B n"], values: Float[Array, "B n"]) -> Float[Array, "2 n"]:
     """For each row, how often it was left out, and the sum of its losses then."""
     return jnp.stack([out.astype(values.dtype), mask_rows(out, values)]).sum(axis=1)
 
@@ -121,8 +123,12 @@ def _no_information(model: Any, rows: Scored, predicted: Array, loss: Loss) -> A
     return weighted_mean(each, rows.weight)
 
 
-@jax.jit
-def _mean_squared_difference(y: Array, predicted: Array, weight: Array) -> Array:
+@program("n")
+def _mean_squared_difference(
+    y: Float[Array, "n ..."],
+    predicted: Float[Array, "n ..."],
+    weight: Float[Array, "n"],
+) -> Array:
     share = divide(weight, weight.sum())
     with standard_arithmetic():
         spread = sum(
@@ -131,9 +137,12 @@ def _mean_squared_difference(y: Array, predicted: Array, weight: Array) -> Array
         return (spread + long_dot(share, y - predicted) ** 2).mean()
 
 
-@jax.jit
+@program("n")
 def _estimates(
-    values: Array, tally: Array, chance: Array, weight: Array
+    values: Float[Array, "n"],
+    tally: Float[Array, "2 n"],
+    chance: Array,
+    weight: Float[Array, "n"],
 ) -> BootstrapError:
     times, total = tally
     training, left_out = weighted_mean(values, weight), mask_rows(times > 0, weight)

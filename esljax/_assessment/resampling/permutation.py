@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from ..._contract.arrays import as_array, require
-from ..._contract.batching import batched
+from ..._contract.compiling import program
 from ..._contract.folds import row_codes
 from ..._contract.labels import NO_CLASS
-from ..._contract.settings import choice, random_key, size
+from ..._contract.settings import choice, size, split_key
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
 from ..._numerics.floats import fill, mask_rows, standard_arithmetic
 from ..batching import Batching
@@ -84,7 +84,7 @@ def permutation_test(
     0.01
     """
     refits = supervised("permutation_test", fit, X, y, sample_weight)
-    keys = jax.random.split(random_key(key), size("n_permutations", n_permutations))
+    keys = split_key(key, size("n_permutations", n_permutations))
     if statistic is not None and not (loss is None and folds is None):
         raise ValueError("loss and folds apply only to the default statistic.")
     default = "less" if statistic is None else "two-sided"
@@ -117,13 +117,13 @@ def permutation_test(
         order = _permutation(key, refits.weight, within)
         if numbers is None:
             # Labels must stay concrete, so the rows move instead.
-            return measured(dataclasses.replace(refits, X=refits.X[order]))
-        return measured(dataclasses.replace(refits, y=numbers[order]))
+            return measured(dataclasses.replace(refits, X=_reordered(refits.X, order)))
+        return measured(dataclasses.replace(refits, y=_reordered(numbers, order)))
 
     observed, status = measured(refits)
-    null, statuses = batched(permuted, 0, batch_size, progress=progress)(keys)
+    null, statuses = Batching(batch_size, None, progress).map(permuted, keys)
     test = PermutationTest(status, observed, null, None, statuses)
-    test = _compare(test, refits.weight, within, alternative)
+    test = _compare(test, refits.weight, within, alternative=alternative)
     warn_of_failures(test, statuses, "permutations")
     return report(test)
 
@@ -142,7 +142,7 @@ def _repeats(refits: Refits) -> np.ndarray | None:
     return np.arange(len(weight)).repeat(weight.astype(int))
 
 
-@jax.jit
+@program()
 def _permutation(key: Array, weight: Array, within: Array | None) -> Int[Array, "n"]:
     """A random order that exchanges only live rows of the same block."""
     block = jnp.where(weight > 0, 0 if within is None else within, NO_CLASS)
@@ -151,9 +151,20 @@ def _permutation(key: Array, weight: Array, within: Array | None) -> Int[Array, 
     return jnp.zeros_like(shuffled).at[jnp.argsort(block, stable=True)].set(shuffled)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@program("n")
+def _reordered(
+    rows: Shaped[Array, "n ..."], order: Int[Array, "n"]
+) -> Shaped[Array, "n ..."]:
+    return rows[order]
+
+
+@program("n")
 def _compare(
-    test: PermutationTest, weight: Array, within: Array | None, alternative: str
+    test: PermutationTest,
+    weight: Float[Array, "n"],
+    within: Int[Array, "n"] | None,
+    *,
+    alternative: str,
 ) -> PermutationTest:
     ok = test.permutation_status == Status.OK.value
     placed = True if within is None else within != NO_CLASS

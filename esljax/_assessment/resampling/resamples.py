@@ -1,6 +1,5 @@
 """The ways to draw a bootstrap sample, all with the shapes of the data (ESL 8.2, 8.4)."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ..._contract.compiling import program, sketch
 from ..._contract.labels import NO_CLASS
 from ..._contract.status import warn
 from ..._numerics.branches import batch_max
 from ..._numerics.centering import centered
 from ..._numerics.floats import divide, mask_rows, safe_sqrt, standard_arithmetic
+from ..._numerics.jaxprs import is_self_tuned
 from ..._numerics.linalg import cholesky, rounding_level
-from ..._numerics.programs import is_self_tuned
 from ..._numerics.sums import long_dot
 from ..losses import (
     Scored,
@@ -27,7 +27,7 @@ from ..losses import (
     log_probabilities,
 )
 from ..refits import Refits, require_one_model
-from .draws import multinomial, uniform_rows, weighted_rows
+from .draws import below, draws_are_prefixes, multinomial, weighted_rows
 
 # Above this mean weight, a binomial draw per row is cheaper than a draw per repeat.
 _MANY_REPEATS = 16
@@ -38,16 +38,16 @@ def draw_weights(
 ) -> Array:
     """One resample's weights: counts, or those of the Bayesian bootstrap."""
     if groups is not None:
-        return _draw_groups(key, refits.weight, groups, bayesian)
+        return _draw_groups(key, refits.weight, groups, bayesian=bayesian)
     if refits.sample.weight is None:
-        return (_draw_flat_dirichlet if bayesian else _draw)(key, refits.weight)
+        draw = _draw_flat_dirichlet if bayesian else _draw
+        return program("n" * draws_are_prefixes(key))(draw)(key, refits.weight)
     return (_draw_dirichlet if bayesian else _draw_weighted)(key, refits.weight)
 
 
 def warn_if_self_tuned(refits: Refits) -> None:
     """Leaving out one repeat of a row leaves its copies in, which rewards interpolation."""
-    program = jax.make_jaxpr(lambda weight: refits(weight))(refits.weight)
-    if is_self_tuned(program.jaxpr):
+    if is_self_tuned(sketch(lambda weight: refits(weight), refits.weight)):
         warn(
             "This fit tunes itself by GCV or leave-one-out error. Resamples repeat rows, so "
             "they are smoothed too little and vary too much. Fix df, alpha or the bandwidth "
@@ -55,12 +55,14 @@ def warn_if_self_tuned(refits: Refits) -> None:
         )
 
 
-@jax.jit
-def _draw(key: Array, ones: Float[Array, "n"]) -> Float[Array, "n"]:
-    return jnp.zeros_like(ones).at[uniform_rows(key, len(ones))].add(1)
+def _draw(
+    key: Array, ones: Float[Array, "n"], *, unpadded: dict[str, Array]
+) -> Float[Array, "n"]:
+    rows = below(key, len(ones), unpadded.get("n", len(ones)))
+    return jnp.zeros_like(ones).at[rows].add(ones if unpadded else 1)
 
 
-@jax.jit
+@program()
 def _draw_weighted(key: Array, weight: Float[Array, "n"]) -> Float[Array, "n"]:
     """Multinomial counts of the repeats. Invalid weights pass through, for the fit to flag."""
     weight, n = lax.stop_gradient(weight), len(weight)
@@ -87,7 +89,6 @@ def _draw_weighted(key: Array, weight: Float[Array, "n"]) -> Float[Array, "n"]:
     return jnp.where(valid & (weight > 0), counts, weight)
 
 
-@jax.jit
 def _draw_flat_dirichlet(key: Array, ones: Float[Array, "n"]) -> Float[Array, "n"]:
     # An exact zero, which float32 does draw, would drop the row.
     tiny = jnp.finfo(ones.dtype).eps
@@ -95,7 +96,7 @@ def _draw_flat_dirichlet(key: Array, ones: Float[Array, "n"]) -> Float[Array, "n
     return mass * divide(ones.sum(), mass.sum())
 
 
-@jax.jit
+@program()
 def _draw_dirichlet(key: Array, weight: Float[Array, "n"]) -> Float[Array, "n"]:
     live = jnp.isfinite(weight) & (weight > 0)
     mass = jax.random.gamma(key, mask_rows(live, weight, 1), dtype=weight.dtype)
@@ -111,9 +112,9 @@ def live_groups(
     return jnp.zeros_like(weight).at[groups].max(live.astype(weight.dtype))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@program()
 def _draw_groups(
-    key: Array, weight: Float[Array, "n"], groups: Int[Array, "n"], bayesian: bool
+    key: Array, weight: Float[Array, "n"], groups: Int[Array, "n"], *, bayesian: bool
 ) -> Float[Array, "n"]:
     draw = _draw_flat_dirichlet if bayesian else _draw_weighted
     drawn = weight * draw(key, live_groups(weight, groups))[groups]
@@ -131,7 +132,8 @@ def simulator(refits: Refits, model: Any, parametric: bool) -> Callable[[Array],
     if not has_squared_loss(model) or (rows.per_row and is_classifier(model)):
         raise ValueError('This model cannot be simulated. Use method="pairs".')
     if not is_classifier(model):
-        fitted, residuals = _residuals(model.predict(rows.X, **rows.per_row), rows)
+        fitted = model.predict(rows.X, **rows.per_row)
+        residuals = _residuals(fitted, rows)
         draw = _draw_gaussian if parametric else _draw_residuals
         return lambda key: refits(
             refits.weight, draw(key, fitted, residuals, rows.weight)
@@ -150,11 +152,10 @@ def simulator(refits: Refits, model: Any, parametric: bool) -> Callable[[Array],
     )
 
 
-@jax.jit
-def _residuals(fitted: Array, rows: Scored) -> tuple[Array, Array]:
+@program("m")
+def _residuals(fitted: Float[Array, "m ..."], rows: Scored) -> Float[Array, "m ..."]:
     share = divide(rows.weight, rows.weight.sum())
-    with standard_arithmetic():
-        return fitted, centered(rows.target - fitted, share).values
+    return centered(rows.target - fitted, share).values
 
 
 def _plus_noise(fitted: Array, noise: Array, weight: Float[Array, "n"]) -> Array:
@@ -162,7 +163,7 @@ def _plus_noise(fitted: Array, noise: Array, weight: Float[Array, "n"]) -> Array
     return fitted + divide(noise.T, safe_sqrt(weight)).T
 
 
-@jax.jit
+@program()
 def _draw_residuals(
     key: Array, fitted: Array, residuals: Array, weight: Array
 ) -> Array:
@@ -170,7 +171,7 @@ def _draw_residuals(
     return _plus_noise(fitted, residuals[rows], weight)
 
 
-@jax.jit
+@program()
 def _draw_gaussian(key: Array, fitted: Array, residuals: Array, weight: Array) -> Array:
     """Noise with the covariance of the residuals, whose divisor is n as in ESL 8.2.1."""
     share, columns = divide(weight, weight.sum()), residuals.reshape(len(weight), -1)
@@ -185,7 +186,7 @@ def _draw_gaussian(key: Array, fitted: Array, residuals: Array, weight: Array) -
     return _plus_noise(fitted, noise.reshape(fitted.shape), weight)
 
 
-@jax.jit
+@program()
 def _draw_classes(
     key: Array, log_proba: Float[Array, "n K"], weight: Float[Array, "n"]
 ) -> Float[Array, "n*K"]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._contract.arrays import Names, as_row
+from ..._contract.compiling import program
 from ..._contract.data import unlabelled_sample
 from ..._contract.forwarding import QUERIES, Forwarding
 from ..._contract.path import IterativePath, Path
@@ -150,7 +151,7 @@ def pipeline(
     return Pipeline(parts[:-1], parts[-1])
 
 
-@jax.jit
+@program("n")
 def _live(X: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "n p"]:
     """Rows of no weight could overflow in a basis, so a live one stands in for them."""
     return partitioned(with_live_stand_in, X, weight, like_rows_of=X)
@@ -160,7 +161,7 @@ def _status(part: Any) -> Any:
     return getattr(part, "status", Status.OK.value)
 
 
-@jax.jit
+@program()
 def _overall(of_steps: tuple[Array, ...], of_model: Array) -> Array:
     """The worst status, except that a failed step is the cause of whatever follows it."""
     status = of_model

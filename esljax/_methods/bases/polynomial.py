@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..._contract.data import Data, unlabelled_sample
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.settings import size, switch
 from ..._contract.status import ok_status
 from .standardize import Standardizer, fit_standardizer
@@ -59,7 +59,9 @@ def polynomial_features(
     sample = unlabelled_sample(X, sample_weight)
     degree = size("degree", degree, most=_HIGHEST_DEGREE)
     _require_room(sample.X.shape, degree)
-    return run(_fit, sample, degree=degree, scaled=switch("standardize", standardize))
+    return run_light(
+        _fit, sample, degree=degree, scaled=switch("standardize", standardize)
+    )
 
 
 def _require_room(shape: tuple[int, ...], degree: int) -> None:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from ..._contract.arrays import as_matrix
 from ..._contract.data import Data, unlabelled_sample
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.settings import bounded, positive, size, switch
 from ..._contract.status import ok_status
 from ..._numerics.centering import centered
@@ -80,7 +80,7 @@ def radial_basis(
     if bandwidth is not None:
         bandwidth = positive("bandwidth", bandwidth, [(), (count,)])
     normalize = switch("normalize", normalize)
-    return run(_fit, sample, centers, bandwidth, count=count, normalize=normalize)
+    return run_light(_fit, sample, centers, bandwidth, count=count, normalize=normalize)
 
 
 def _require_room(n_rows: int, count: int) -> None:

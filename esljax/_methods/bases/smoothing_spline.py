@@ -11,11 +11,12 @@ from jaxtyping import Array, Float
 
 from ..._contract.data import Data, regression_sample, weight_beyond
 from ..._contract.model import Regressor
-from ..._contract.run import run
+from ..._contract.programs import Plan
+from ..._contract.run import run_optimized
 from ..._contract.settings import bounded
 from ..._contract.status import Status, flag
 from ..._numerics.floats import divide, safe_sqrt
-from ..._numerics.programs import self_tuned
+from ..._numerics.jaxprs import self_tuned
 from ..._objective.design import Response
 from .spline_filter import Evidence, join, sweep_noise, value
 from .spline_penalty import Series, for_df, for_gcv
@@ -52,6 +53,7 @@ class SmoothingSpline(Regressor, kind="smoothing_spline"):
     left: Float[Array, "5 n *t"]
     right: Float[Array, "5 n *t"]
 
+    _plan, _padding = Plan("m n", light=False), {"knots": "edge", "left": "edge"}
     _remedies = {
         Status.TOO_FEW_ROWS: (
             "too few rows. A spline needs two distinct x, and no fewer than its df. "
@@ -150,7 +152,7 @@ def smoothing_spline(
         df = bounded("df", df, shapes, low=2, high=n)
     if alpha is not None:
         alpha = bounded("alpha", alpha, shapes, low=0, allow_inf=True)
-    return run(_fit, sample, df, alpha)
+    return run_optimized(_fit, sample, df, alpha)
 
 
 def _weight_unit(gaps: Array, weight: Array) -> Float[Array, ""]:

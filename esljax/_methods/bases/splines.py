@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from ..._contract.arrays import AnyArray
 from ..._contract.data import Data, unlabelled_sample
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.settings import Setting, bounded, size
 from ..._contract.status import Status, flag, is_traced, ok_status, worst
 from ..._numerics.floats import divide
@@ -182,7 +182,7 @@ def _spline_basis(
         boundary = bounded("boundary", boundary, [(2,), (2, p)])
         _require_order(knots, boundary)
     options = {"n_knots": df - without_knots, "degree": degree, "natural": natural}
-    return run(_fit, sample, knots, boundary, **options)
+    return run_light(_fit, sample, knots, boundary, **options)
 
 
 def _require_room(shape: tuple[int, ...], df: int) -> None:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._contract.data import Data, unlabelled_sample
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.status import ok_status
 from ..._numerics.centering import centered, root_mean_square
 from .step import Step
@@ -38,7 +38,7 @@ def standardize(X: Any, *, sample_weight: Any = None) -> Standardizer:
     >>> print(f"{step.transform(10 * X + 5)[:, 0].std():.3f}", step.mean.shape)
     1.000 (3,)
     """
-    return run(fit_standardizer, unlabelled_sample(X, sample_weight))
+    return run_light(fit_standardizer, unlabelled_sample(X, sample_weight))
 
 
 def fit_standardizer(data: Data) -> Standardizer:

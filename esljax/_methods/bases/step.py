@@ -5,6 +5,7 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from ..._contract.model import Model
+from ..._contract.programs import Plan
 
 # 2 GiB in float32, before the copies that a fit makes.
 _MOST_ENTRIES = 2**29
@@ -13,6 +14,8 @@ _MOST_COLUMNS = 2**20
 
 class Step(Model):
     """A map from rows to features, learnt from `X` alone."""
+
+    _plan = Plan("m")
 
     def transform(self, X: Any) -> Float[Array, "m q"]:
         """The features of each row of `X`."""

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 
 from ..._contract.data import Data, classification_sample
 from ..._contract.labels import name_classes
-from ..._contract.run import run
+from ..._contract.programs import Plan
+from ..._contract.run import run_light
 from ..._contract.settings import fraction, nonnegative, positive
 from ..._contract.status import RESCALE_WEIGHTS, Status, flag, worst
 from ..._numerics.floats import divide, eps
@@ -40,6 +41,7 @@ class GaussianClasses(BayesClassifier):
     singular: Bool[Array, "K"]
 
     trainable_fields = ("means", "whitening")
+    _plan = Plan("m")
 
     @property
     def n_features(self) -> int:
@@ -135,7 +137,7 @@ def rda(
             f"X has {p} columns and only {n} rows: too wide for a p×p covariance in each "
             "class. Use lda with shrinkage, or naive_bayes."
         )
-    return run(
+    return run_light(
         _fit_quadratic,
         sample,
         fraction("pooling", pooling),
@@ -166,7 +168,7 @@ def naive_bayes(
     (2, 3)
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    return run(
+    return run_light(
         _fit_naive,
         sample,
         nonnegative("ddof", ddof),

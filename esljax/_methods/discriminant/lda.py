@@ -1,5 +1,6 @@
 """Linear discriminant analysis and Fisher's discriminant coordinates (ESL 4.3)."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ from jaxtyping import Array, Float
 
 from ..._contract.data import Data, Sample, classification_sample
 from ..._contract.linear import class_scores
-from ..._contract.run import run
+from ..._contract.prefixes import Prefix
+from ..._contract.programs import Plan
+from ..._contract.run import run_iterative
 from ..._contract.settings import Setting, choice, fraction, size
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import with_derivative_of
@@ -43,6 +46,7 @@ class LDAModel(BayesClassifier, kind="lda"):
     shrinkage: Float[Array, ""]
 
     trainable_fields = ("coef", "level")
+    _plan = Plan("m")
     _remedies = {
         Status.SINGULAR: (
             "the pooled covariance is singular at this precision: there are more columns "
@@ -104,13 +108,24 @@ def lda(
     (100, 2) [1.]
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    *settings, count = lda_settings(sample, shrinkage, priors, n_components)
-    return run(_fit, sample, *settings, n_components=count)
+    settings = lda_settings(sample, shrinkage, priors, n_components)
+    model = run_iterative._replace(padded="n")(_fit, sample, *settings)
+    return with_components(model, n_components)
+
+
+def with_components(model: LDAModel, count: int | None) -> LDAModel:
+    """A fit has room for more coordinates than were asked for."""
+    if count is None or count == model.scaling.shape[1]:
+        return model
+    ratio = model.explained_variance_ratio[:count]
+    return dataclasses.replace(
+        model, scaling=model.scaling[:, :count], explained_variance_ratio=ratio
+    )
 
 
 def lda_settings(
     sample: Sample, shrinkage: Any, priors: Any, n_components: int | None
-) -> tuple[Setting | None, Setting | None, int]:
+) -> tuple[Setting | None, Setting | None, Prefix | None]:
     """The arguments, checked. A shrinkage of None is to be estimated."""
     if (sample.n_classes or 0) > _MOST_CLASSES:
         raise ValueError(
@@ -123,24 +138,25 @@ def lda_settings(
         amount = None
     else:
         amount = fraction("shrinkage", 0.0 if shrinkage is None else shrinkage)
+    first = None
     if n_components is not None:
-        n_components = size("n_components", n_components, most=most)
-    return amount, prior_setting(priors, sample), n_components or most
+        first = Prefix.of(size("n_components", n_components, most=most), sample.X.size)
+    return amount, prior_setting(priors, sample), first
 
 
 def _fit(
-    data: Data, shrinkage: Array | None, given: Array | None, *, n_components: int
+    data: Data, shrinkage: Array | None, given: Array | None, first: Prefix | None
 ) -> LDAModel:
     covariance = PooledCovariance.of(ClassMoments.of(data))
     shrinkage = covariance.ledoit_wolf() if shrinkage is None else shrinkage
-    return discriminant(covariance, shrinkage, given, n_components)
+    return discriminant(covariance, shrinkage, given, first)
 
 
 def discriminant(
     covariance: PooledCovariance,
     shrinkage: Array,
     given: Array | None,
-    n_components: int,
+    first: Prefix | None,
     has_rows: bool = True,
 ) -> LDAModel:
     """The model for this covariance and its class means, with any `given` priors."""
@@ -148,15 +164,18 @@ def discriminant(
     priors, status = class_priors(moments.counts, given)
     origin, middle, spread = moments.spread_of_means(priors)
     M = (spread / moments.scale).T
-    B, singular = covariance.solve(shrinkage, M, has_rows)
+    B, solved = covariance.solve(shrinkage, M, has_rows)
 
     # Fisher's problem, Bv = λWv, has the eigenvalues of this K×K matrix.
     root = safe_sqrt(priors)
     between = (M * root).T @ (B * root)
-    variances, axes = _leading_axes(between, root, n_components)
+    most = min(len(M), len(priors) - 1)
+    count = most if first is None else min(first.capacity, most)
+    variances, axes = _leading_axes(between, root, count)
     directions = (B * root) @ axes
-    if n_components < min(len(M), len(priors) - 1):
-        B = divide(directions @ axes.T, root)
+    if first is not None:
+        reduced = divide((directions * first.mask(most)) @ axes.T, root)
+        B = jnp.where(first.count < most, reduced, B)
     coef, level = B / moments.scale[:, None], -(M * B).sum(axis=0) / 2
     if len(priors) == 2:
         coef, level = coef[:, 1] - coef[:, 0], level[1] - level[0]
@@ -164,7 +183,7 @@ def discriminant(
     return LDAModel(
         worst(
             status,
-            flag(Status.SINGULAR, singular),
+            solved,
             flag(Status.TOO_FEW_ROWS, moments.degrees_of_freedom == 0),
         ),
         priors=priors,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data, classification_sample
 from ..._contract.labels import name_classes
-from ..._contract.run import run
+from ..._contract.run import run_optimized
 from ..._contract.status import Status, worst
 from ..unsupervised.mixture import (
     COLLAPSE_ADVICE,
@@ -89,7 +89,9 @@ def mixture_discriminant(
     start = None if init is None else init.mixtures
     shape = mixture_shape(sample, n_components, covariance, start)
     settings = em_settings(sample, key, n_starts, start, variance_floor, tol, max_iter)
-    return run(_fit_classes, sample, settings, prior_setting(priors, sample), **shape)
+    return run_optimized(
+        _fit_classes, sample, settings, prior_setting(priors, sample), **shape
+    )
 
 
 def _fit_classes(

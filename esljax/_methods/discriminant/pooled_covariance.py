@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from ..._numerics.branches import only_if
+from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import linear_solve
 from ..._numerics.floats import divide, eps, safe_sqrt
 from ..._numerics.linalg import RESOLVED, rounding_level, svd
@@ -61,8 +61,8 @@ class PooledCovariance(NamedTuple):
 
     def solve(
         self, shrinkage: Float[Array, ""], rhs: Float[Array, "p K"], has_rows: bool
-    ) -> tuple[Float[Array, "p K"], Bool[Array, ""]]:
-        """Σ⁺·rhs for Σ = (1 − shrinkage)·S + shrinkage·σ̂²I, and whether to doubt it.
+    ) -> tuple[Float[Array, "p K"], Int[Array, ""]]:
+        """Σ⁺·rhs for Σ = (1 − shrinkage)·S + shrinkage·σ̂²I, and a status.
 
         Directions with no variance are left out. That is harmless unless `rhs` has a part
         along them. If the moments still have their rows, those refine the solution.
@@ -76,8 +76,10 @@ class PooledCovariance(NamedTuple):
 
         frozen, *values = lax.stop_gradient((self, shrinkage, ridge, rhs))
         inverse, doubtful, rough = frozen._inverse(*values)
-        if not has_rows:
-            return linear_solve(times, rhs, inverse), doubtful | rough
+        if self.wide or not has_rows:
+            doubtful |= rough & (not has_rows)
+            return linear_solve(times, rhs, inverse), flag(Status.SINGULAR, doubtful)
+        routes = self.moments.data.routes
 
         def refined(b: Array) -> Array:
             def improved() -> Array:
@@ -85,9 +87,10 @@ class PooledCovariance(NamedTuple):
                 return x + inverse(b - product)
 
             x = inverse(b)
-            return only_if(rough, improved, x)
+            return routes.join(x, ~rough, improved)[0]
 
-        return linear_solve(times, rhs, inverse if self.wide else refined), doubtful
+        status = worst(flag(Status.SINGULAR, doubtful), routes.status(~rough))
+        return linear_solve(times, rhs, refined), status
 
     def _by_rows(self, b: Float[Array, "p K"]) -> Float[Array, "p K"]:
         """S·b, without the rounding of S."""

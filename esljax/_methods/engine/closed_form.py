@@ -13,7 +13,7 @@ from ..._contract.linear import Coefficients
 from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import root_mean_square
 from ..._numerics.floats import divide
-from ..._numerics.programs import self_tuned
+from ..._numerics.jaxprs import self_tuned
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.design import Design
 from ..._objective.objective import Objective
@@ -38,7 +38,8 @@ class ClosedForm(Problem):
     @property
     def _settings(self) -> tuple[Array, bool, bool]:
         objective = self.objective
-        return objective.penalty.factor, objective.fit_intercept, objective.standardize
+        factor = objective.penalty.factors(self.data.given_X[0])
+        return factor, objective.fit_intercept, objective.standardize
 
     def _fitted(self, estimate: Estimate, alpha: Array, status: Array) -> Fitted:
         coefficients = estimate.coefficients.shaped(self.data.y.shape[1:])

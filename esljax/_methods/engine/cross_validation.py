@@ -12,7 +12,6 @@ from ..._contract.folds import Folds
 from ..._contract.forwarding import Selected
 from ..._contract.held_out import HeldOut, Pooled, pool_folds
 from ..._contract.status import worst
-from ..._numerics.floats import take_rows
 from ..._objective.objective import Objective
 from .closed_form import ClosedForm
 from .fit import problem_of, runner
@@ -109,7 +108,7 @@ def _held_out(
     @jax.jit
     def fit_and_score(fold: Array) -> tuple[Fitted, tuple[Array, Array, Array]]:
         rows = layout.rows.at[fold].get(mode="fill", fill_value=len(data.weight))
-        held = take_rows(data, rows)
+        held = data.take(rows)
         trains = layout.trains(fold) | (fold == folds.count)
         train = data.reweighted(jnp.where(trains, data.weight, 0))
         if folds.forward:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from ..._contract.data import Data, Sample
 from ..._contract.linear import warm_start
-from ..._contract.run import run, run_quick_first
+from ..._contract.run import run_closed_form, run_iterative
 from ..._contract.settings import nonnegative
 from ..._contract.status import worst
 from ..._objective.objective import Objective
@@ -28,8 +28,7 @@ def problem_of(data: Data, objective: Objective) -> Problem:
 
 
 def runner(objective: Objective) -> Callable[..., Any]:
-    """Only a closed form has a careful route."""
-    return run_quick_first if objective.has_closed_form else run
+    return run_closed_form if objective.has_closed_form else run_iterative
 
 
 def fit_at(

@@ -53,7 +53,8 @@ class Likelihood(Problem):
         unit = family.loss_unit(*lax.stop_gradient((eta, share)))
         unit = jnp.where(unit > 0, unit, 1).astype(A.dtype)
 
-        movable = jnp.broadcast_to(family.scored & bounded, (A.shape[1], level.size))
+        real = jnp.pad(data.real_columns, (0, intercept * 1), constant_values=True)
+        movable = real[:, None] & family.scored & bounded
         zeros = jnp.zeros_like(A[0, :, None])
         loss = RowLoss(
             family,
@@ -80,9 +81,11 @@ class Likelihood(Problem):
         return dataclasses.replace(self.loss, penalty=by_row)
 
     def _newton(self, loss: RowLoss, start: Theta, max_iter: Any = None) -> Solution:
-        slopes = self._by_row(self.design.scale > 0)
+        slopes = self._by_row(self.data.real_columns)
         (tol, limit) = self.objective.limits
-        return proximal_newton(loss, slopes, start, tol, max_iter or limit)
+        return proximal_newton(
+            loss, slopes, start, tol, max_iter or limit, self.data.routes
+        )
 
     def _solve(self, alpha: Array, guess: Theta | None, safe: Theta) -> Solution:
         """Find θ, from `guess` if that is better than `safe`. Nothing may carry a gradient."""
@@ -106,7 +109,7 @@ class Likelihood(Problem):
             verdict = self._newton(loss, start, _DIAGNOSTIC_STEPS).status
             return jnp.where(verdict > Status.NOT_CONVERGED, verdict, found.status)
 
-        free = (alpha * self.objective.penalty.factor == 0).any()
+        free = (alpha * self.objective.penalty.factors(self.design.scale) == 0).any()
         status = only_if(free, diagnosis, found.status)
         return found._replace(point=loss.admissible(found.point), status=status)
 
@@ -137,14 +140,17 @@ class Likelihood(Problem):
 
     def largest_alpha(self) -> Float[Array, ""]:
         penalty, (tol, _) = self.objective.penalty, self.objective.limits
-        free, movable = penalty.factor == 0, self._by_row(penalty.factor) == 0
+        factor = penalty.factors(self.design.scale)
+        free, movable = factor == 0, self._by_row(factor) == 0
         loss = dataclasses.replace(
             self.loss, movable=self.loss.movable & movable, has_l1=False
         )
         frozen, fixed = lax.stop_gradient((self, loss))
-        theta = only_if(
-            free.any(), lambda: frozen._newton(fixed, frozen.null).point, self.null
-        )
+        theta = self.null
+        if penalty.factor is not None:
+            theta = only_if(
+                free.any(), lambda: frozen._newton(fixed, frozen.null).point, theta
+            )
         theta = loss.at_minimum(theta)
         gradient = self.loss.gradient(theta, loss.scores(theta))[: len(free)]
         gradient *= self.unit * (1 + free.any() * tol * _FREE_ERROR)

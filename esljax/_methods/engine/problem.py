@@ -80,7 +80,7 @@ class Problem(eqx.Module):
             return grid.alphas
         largest, ratio = self.largest_alpha(), grid.ratio
         if ratio is None:
-            wide = self.data.given_X.shape[1] > self.data.n
+            wide = self.data.n_columns > self.data.n
             ratio = jnp.where(wide, _WIDE_RATIO, _TALL_RATIO).astype(largest.dtype)
         return largest * ratio ** jnp.linspace(0, 1, grid.count, dtype=largest.dtype)
 

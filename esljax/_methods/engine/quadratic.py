@@ -20,6 +20,8 @@ from ..._solvers.penalized.hessians import is_tall
 from ..._solvers.solution import Solution
 from .problem import Fitted, Problem, from_largest
 
+_FEW_ENTRIES = 2**14
+
 
 class SparseQuadratic(Problem):
     """`gram` is None for a wide design."""
@@ -37,7 +39,8 @@ class SparseQuadratic(Problem):
         return cls(data, objective, response, loss, gram)
 
     def without(self, held: Data, train: Data) -> "SparseQuadratic":
-        if self.gram is None:
+        # On small data, taking rows out saves less than it costs to compile.
+        if self.gram is None or train.given_X.size <= _FEW_ENTRIES:
             return self.of(train, self.objective)
         loss = SquaredLoss.of(*self.loss.design.without(self.gram, held, train))
         response = Response.of(train.less_offset(), self.objective.fit_intercept)
@@ -57,7 +60,9 @@ class SparseQuadratic(Problem):
         def solve(y: Array, y_scale: Array, alphas: Array, start: Array) -> Solution:
             l1, l2 = objective.penalty.at(alphas[:, None], unit)
             penalty = ScaledPenalty(l1 / y_scale, l2)
-            return solve_elastic_net(self.loss, y, penalty, start, *objective.limits)
+            return solve_elastic_net(
+                self.loss, y, penalty, start, *objective.limits, self.data.routes
+            )
 
         start = jnp.zeros((len(unit), *shape), unit.dtype)
         start = start if init is None else response.scaled(design, init.coef)
@@ -81,6 +86,7 @@ class SparseQuadratic(Problem):
 
     def largest_alpha(self) -> Float[Array, ""]:
         penalty, y = self.objective.penalty, self.response.columns.values
-        at_null = functools.partial(self.loss.null_gradient, free=penalty.factor == 0)
+        free = None if penalty.factor is None else penalty.factor == 0
+        at_null = functools.partial(self.loss.null_gradient, free=free)
         gradient = self._each_response(at_null, y)
         return penalty.largest_alpha(gradient, self.loss.design.penalty_unit)

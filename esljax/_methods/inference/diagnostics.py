@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._contract.data import Data
-from ..._contract.run import run_quick_first
+from ..._contract.run import run_closed_form
 from ..._contract.status import Status
 from ..._numerics.floats import divide, fill, safe_sqrt
 from ..linear.glm import GLMModel
@@ -52,7 +52,7 @@ def diagnostics(
             f"diagnostics takes two classes, but the model has {sample.n_classes}."
         )
     body = _least_squares if sample.n_classes is None else _logistic
-    return run_quick_first(body, sample, model, precisions=are_precisions(weighting))
+    return run_closed_form(body, sample, model, precisions=are_precisions(weighting))
 
 
 def _least_squares(

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.arrays import AnyArray, as_numbers
 from ..._contract.data import Data, Sample, classification_sample, regression_sample
 from ..._contract.printing import number, probability
-from ..._contract.run import run, run_quick_first
+from ..._contract.run import run_closed_form, run_light
 from ..._contract.settings import bounded, switch
 from ..._contract.status import (
     Result,
@@ -40,6 +40,8 @@ from .likelihood import informative_geometry, linear_predictor
 
 # A singular value of a contrast within this many roundings of the largest is zero.
 _ROUNDINGS = 30
+# A contrast may or may not have a column for the intercept, so columns are not padded.
+_run = run_closed_form._replace(padded="n")
 
 
 class HypothesisTest(Result, kind="hypothesis_test"):
@@ -108,13 +110,13 @@ def f_test(
     if (drop is None) == (contrast is None) or (contrast is None and value is not None):
         raise ValueError("Pass either drop, or contrast and optionally its value.")
     if contrast is None:
-        return run_quick_first(_nested_f, sample, _dropped(drop, sample), **options)
+        return _run(_nested_f, sample, _dropped(drop, sample), **options)
     widths = sample.n_columns + options["fit_intercept"], sample.n_columns
     shapes = dict.fromkeys([*((None, w) for w in widths), *((w,) for w in widths)])
     rows = bounded("contrast", contrast, shapes)
     count = len(rows.value) if rows.value.ndim == 2 else 1
     target = bounded("value", 0 if value is None else value, [(), (count,)])
-    return run_quick_first(_contrast_f, sample, rows, target, **options)
+    return _run(_contrast_f, sample, rows, target, **options)
 
 
 def likelihood_ratio_test(
@@ -143,7 +145,9 @@ def likelihood_ratio_test(
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
     objective = logistic_objective(sample, None, 0, fit_intercept, False, tol, max_iter)
     dropped, precisions = _dropped(drop, sample), are_precisions(weighting)
-    return run(_likelihood_ratio, sample, dropped, objective, precisions=precisions)
+    return run_light(
+        _likelihood_ratio, sample, dropped, objective, precisions=precisions
+    )
 
 
 def _dropped(drop: Any, sample: Sample) -> AnyArray:

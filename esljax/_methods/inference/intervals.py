@@ -1,12 +1,12 @@
 """Intervals about a least squares prediction (ESL 3.2, exercise 3.2)."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._contract.data import Data
-from ..._contract.run import run_quick_first
+from ..._contract.run import run_closed_form
 from ..._numerics import tails
 from ..._numerics.floats import mask_rows, safe_sqrt
 from ..linear.least_squares import LeastSquaresModel
@@ -29,6 +29,10 @@ class Intervals(Inference, kind="intervals"):
     conf_high: Float[Array, "m *t"]
     pred_low: Float[Array, "m *t"]
     pred_high: Float[Array, "m *t"]
+
+
+class _Queries(NamedTuple):
+    rows: Float[Array, "m p"]
 
 
 def predict_interval(
@@ -58,11 +62,11 @@ def predict_interval(
             "esljax.bootstrap."
         )
     last, X_new = after_steps(model, X_new)
-    return run_quick_first(
+    return run_closed_form._replace(padded="m n p")(
         _intervals,
         sample,
         bare,
-        last._rows(X_new),
+        _Queries(last._rows(X_new)),
         confidence_level(level),
         precisions=are_precisions(weighting),
     )
@@ -71,12 +75,13 @@ def predict_interval(
 def _intervals(
     data: Data,
     model: LeastSquaresModel,
-    X_new: Array,
+    queries: _Queries,
     level: Array,
     *,
     precisions: bool,
 ) -> Intervals:
     fit = GaussianFit.of(data, model, precisions)
+    (X_new,) = queries
     geometry, finite = fit.geometry, jnp.isfinite(X_new).all(axis=1)
     X_new, shape = mask_rows(finite, X_new), (len(X_new), *model.level.shape)
     known = finite & geometry.estimable(geometry.deviations(X_new))

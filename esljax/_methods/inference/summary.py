@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..._contract.data import Data
 from ..._contract.linear import Linear
-from ..._contract.run import run_quick_first
+from ..._contract.run import run_closed_form
 from ..._contract.settings import choice
 from ..._contract.status import Status, flag, worst
 from ..._numerics import tails
@@ -73,7 +73,9 @@ def summary(
         options["baseline"] = 0 if baseline is None else labels.values.index(baseline)
     squared = getattr(model, "_family", GAUSSIAN).constant_curvature
     body = _least_squares if squared else _likelihood
-    return run_quick_first(body, sample, model, level, **options)
+    # With more classes, the covariance has a block for each, and padding would lie within it.
+    run = run_closed_form._replace(padded="n" if (sample.n_classes or 0) > 2 else "n p")
+    return run(body, sample, model, level, **options)
 
 
 def _least_squares(

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from ..._contract.data import Data, regression_sample
 from ..._contract.linear import Coefficients, LinearRegressor, warm_start
-from ..._contract.run import run
+from ..._contract.run import run_optimized
 from ..._contract.settings import (
     bounded,
     design_options,
@@ -58,7 +58,7 @@ def bridge(
     [ True False  True]
     """
     sample = regression_sample(X, y, sample_weight)
-    return run(
+    return run_optimized(
         _fit,
         sample,
         nonnegative("alpha", alpha, {(), sample.response_shape}),

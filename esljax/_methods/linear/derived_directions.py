@@ -7,7 +7,8 @@ from jaxtyping import Array, Int
 
 from ..._contract.data import Data, Sample, regression_sample
 from ..._contract.linear import LinearRegressor
-from ..._contract.run import run
+from ..._contract.prefixes import Prefix
+from ..._contract.run import run_light
 from ..._contract.settings import design_options, size
 from ..._contract.status import ok_status
 from ..._solvers.orthogonal.directions import (
@@ -76,28 +77,33 @@ def _run(
     fit_intercept: Any,
     standardize: Any,
 ) -> DirectionsModel:
-    k = min(size("n_components", n_components, most=sample.n_columns), len(sample.X))
-    return run(body, sample, k=k, **design_options(fit_intercept, standardize))
+    count = size("n_components", n_components, most=sample.n_columns)
+    k, options = (
+        Prefix.of(count, sample.X.size),
+        design_options(fit_intercept, standardize),
+    )
+    return run_light._replace(padded="n p")(body, sample, k, **options)
 
 
 def _fit_pcr(
-    data: Data, *, k: int, fit_intercept: bool, standardize: bool
+    data: Data, k: Prefix, *, fit_intercept: bool, standardize: bool
 ) -> DirectionsModel:
     problem = UnitProblem.of(data, fit_intercept, standardize)
     A, y = problem.A, problem.y
     b, rank = principal_components(
-        A, y.reshape(len(y), -1), problem.sizes, problem.noise, k
+        A, y.reshape(len(y), -1), problem.sizes, problem.noise, k.mask(min(A.shape))
     )
     fields = problem.coefficients(b.reshape(-1, *y.shape[1:]))
     return DirectionsModel(ok_status(), *fields, fit_intercept, rank)
 
 
 def _fit_pls(
-    data: Data, *, k: int, fit_intercept: bool, standardize: bool
+    data: Data, k: Prefix, *, fit_intercept: bool, standardize: bool
 ) -> DirectionsModel:
     problem = UnitProblem.of(data, fit_intercept, standardize)
+    A, wanted = problem.A, k.mask(min(problem.A.shape))
     b, rank = problem.each_response(
-        lambda y: partial_least_squares(problem.A, y, problem.sizes, problem.noise, k)
+        lambda y: partial_least_squares(A, y, problem.sizes, problem.noise, wanted)
     )
     fields = problem.coefficients(b)
     return DirectionsModel(ok_status(), *fields, fit_intercept, rank)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._contract.data import Data, regression_sample
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.settings import switch
 from ..._contract.status import ok_status
 from ..._numerics.floats import divide, safe_sqrt
@@ -53,7 +53,7 @@ def gram_schmidt(
     (100, 4) True
     """
     sample = regression_sample(X, y, sample_weight)
-    return run(_fit, sample, fit_intercept=switch("fit_intercept", fit_intercept))
+    return run_light(_fit, sample, fit_intercept=switch("fit_intercept", fit_intercept))
 
 
 def _fit(data: Data, *, fit_intercept: bool) -> GramSchmidtModel:

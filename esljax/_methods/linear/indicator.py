@@ -6,7 +6,7 @@ from typing import Any
 from ..._contract.data import Data, classification_sample
 from ..._contract.linear import Linear
 from ..._contract.model import Classifier
-from ..._contract.run import run_quick_first
+from ..._contract.run import run_closed_form
 from ..._contract.status import Status, flag, worst
 from .least_squares import fit_ols
 
@@ -33,7 +33,7 @@ def indicator_regression(
     >>> print(model.coef.shape, f"{model(X[0]).sum():.3f}")
     (3, 2) 1.000
     """
-    return run_quick_first(
+    return run_closed_form(
         _fit, classification_sample(X, y, sample_weight, classes, n_classes)
     )
 

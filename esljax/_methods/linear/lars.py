@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ..._contract.compiling import program
 from ..._contract.data import Data, Sample, Schema, regression_sample
 from ..._contract.linear import SparseRegressor
 from ..._contract.model import with_schema
 from ..._contract.path import PenaltyPath
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.settings import (
     Setting,
     design_options,
@@ -20,7 +21,7 @@ from ..._contract.settings import (
     switch,
 )
 from ..._contract.status import Status, flag, report, worst
-from ..._numerics.floats import divide, fill, standard_arithmetic
+from ..._numerics.floats import divide, fill
 from ..._solvers.orthogonal.least_angle import Variant, follow_path
 from ..._solvers.orthogonal.unit_problem import UnitProblem
 
@@ -61,8 +62,7 @@ class LarsPath(PenaltyPath, kind="lars_path"):
         return report(with_schema(model, self.models.schema))
 
 
-@jax.jit
-@standard_arithmetic()
+@program()
 def _interpolate(path: LarsPath, setting: Setting) -> LarsModel:
     alpha, valid = setting.cleaned(path.alphas.dtype)
     status = worst(path.models.status, flag(Status.BAD_INPUT, ~valid))
@@ -151,7 +151,7 @@ def _run(
 ) -> LarsPath:
     if max_steps is None:
         max_steps = _STEPS_PER_COLUMN[variant] * min(sample.X.shape)
-    return run(
+    return run_light(
         _fit,
         sample,
         penalty_factors(factor, sample.n_columns, sample.schema.feature_names),

@@ -7,7 +7,7 @@ from jaxtyping import Array, Int
 
 from ..._contract.data import Data, regression_sample
 from ..._contract.linear import LinearRegressor
-from ..._contract.run import run_quick_first
+from ..._contract.run import run_closed_form
 from ..._contract.settings import switch
 from ..._solvers.least_squares.ridge import solve_ridge
 
@@ -32,7 +32,7 @@ def ols(
     1.000 -3.000 3
     """
     sample = regression_sample(X, y, sample_weight)
-    return run_quick_first(
+    return run_closed_form(
         fit_ols, sample, fit_intercept=switch("fit_intercept", fit_intercept)
     )
 

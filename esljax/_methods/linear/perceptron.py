@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data, classification_sample
 from ..._contract.linear import Hyperplanes, warm_start
-from ..._contract.run import run
+from ..._contract.run import run_optimized
 from ..._contract.settings import step_limit
 from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import centered, root_mean_square
@@ -67,7 +67,7 @@ def perceptron(
     True 0.0
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    return run(_fit, sample, step_limit(max_iter), warm_start(init, sample))
+    return run_optimized(_fit, sample, step_limit(max_iter), warm_start(init, sample))
 
 
 def _fit(data: Data, max_iter: Array, init: Any) -> PerceptronModel:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data, Sample, regression_sample, weight_beyond
 from ..._contract.linear import LinearRegressor
 from ..._contract.path import Path
-from ..._contract.run import run
+from ..._contract.run import run_light, run_optimized
 from ..._contract.settings import size, step_limit, switch
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import with_derivative_of
@@ -105,7 +105,7 @@ def best_subset(
         )
     if max_iter is None:
         max_iter = int(_DEFAULT_WORK / (p + 10) ** 3)
-    return run(_fit_best, sample, step_limit(max_iter), **options)
+    return run_optimized(_fit_best, sample, step_limit(max_iter), **options)
 
 
 def forward_stepwise(
@@ -129,7 +129,7 @@ def forward_stepwise(
     """
     sample = regression_sample(X, y, sample_weight)
     options = _options(sample, max_size, fit_intercept)
-    return run(_fit_stepwise, sample, backward=False, **options)
+    return run_light(_fit_stepwise, sample, backward=False, **options)
 
 
 def backward_stepwise(
@@ -156,7 +156,7 @@ def backward_stepwise(
             f"backward_stepwise starts from all {needed} coefficients, but X has too "
             f"few rows, {len(sample.X)}. Use forward_stepwise."
         )
-    return run(_fit_stepwise, sample, backward=True, **options)
+    return run_light(_fit_stepwise, sample, backward=True, **options)
 
 
 def _largest_rank(shape: tuple[int, ...], fit_intercept: bool) -> int:

@@ -10,7 +10,7 @@ from ..._contract.arrays import warn_if_misaligned
 from ..._contract.data import Data, classification_sample
 from ..._contract.labels import NO_CLASS, as_labels, encode
 from ..._contract.linear import Hyperplanes, warm_start
-from ..._contract.run import run
+from ..._contract.run import run_optimized
 from ..._contract.settings import bounded, stopping
 from ..._contract.status import Status, flag, is_traced, worst
 from ..._numerics.centering import centered, root_mean_square
@@ -105,7 +105,7 @@ def svm(
     1.50 2.50
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    return run(
+    return run_optimized(
         _fit,
         sample,
         bounded("C", C, low=0, open_below=True, allow_inf=True),

@@ -13,7 +13,8 @@ from ..._contract.data import (
     unlabelled_sample,
     weight_beyond,
 )
-from ..._contract.run import run
+from ..._contract.programs import Plan
+from ..._contract.run import run_light
 from ..._contract.settings import positive, switch
 from ..._contract.status import Status, flag, ok_status, worst
 from ..._numerics.centering import centered, root_mean_square
@@ -68,6 +69,7 @@ class KernelDensityClassifier(BayesClassifier, kind="kernel_density_classifier")
     kernel: Kernel = eqx.field(static=True)
 
     trainable_fields = ("bandwidth",)
+    _plan, _padding = Plan("m n", light=False), {"orders": "index"}
 
     @property
     def n_features(self) -> int:
@@ -125,7 +127,7 @@ def kernel_density(
     """
     sample = unlabelled_sample(X, sample_weight)
     given = None if bandwidth is None else checked_bandwidth(sample, bandwidth)
-    return run(_fit_density, sample, given, kernel=checked_kernel(kernel))
+    return run_light(_fit_density, sample, given, kernel=checked_kernel(kernel))
 
 
 def kernel_density_classifier(
@@ -159,7 +161,7 @@ def kernel_density_classifier(
         )
         if bandwidth.value.ndim == 2 and sample.schema.labels is not None:
             sample.schema.labels.warn_if_reordered("bandwidth", bandwidth.value)
-    return run(
+    return run_light(
         _fit_classifier,
         sample,
         bandwidth,

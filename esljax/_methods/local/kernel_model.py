@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data, Sample
 from ..._contract.model import Model
+from ..._contract.programs import Plan
 from ..._contract.settings import Setting, positive
 from ..._contract.status import Status, flag, is_traced, worst
 from .kernels import Kernel
@@ -28,6 +29,7 @@ class KernelModel(Model):
     kernel: Kernel = eqx.field(static=True)
 
     trainable_fields = ("bandwidth",)
+    _plan, _padding = Plan("m n", light=False), {"order": "index"}
 
     @property
     def n_features(self) -> int:

@@ -1,6 +1,7 @@
 """k-nearest-neighbour averages and votes (ESL 2.3.2, 13.3)."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ..._contract.compiling import is_eager, program
 from ..._contract.data import (
     Data,
     Sample,
@@ -18,13 +20,14 @@ from ..._contract.data import (
     weight_beyond,
 )
 from ..._contract.model import Model, ProbabilisticClassifier, Regressor, with_schema
-from ..._contract.run import run
-from ..._contract.settings import choice, size
+from ..._contract.prefixes import Prefix
+from ..._contract.programs import Plan
+from ..._contract.run import reported, run_light
+from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, fill
 from ..._numerics.gaussians import log_weights
-from ..._numerics.sharding import compiled
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import map_tiles, tile_size, tiled_vmap
 from .neighbors_metric import METRICS
@@ -43,6 +46,8 @@ class NeighborModel(Model):
     k: int = eqx.field(static=True)
     metric: str = eqx.field(static=True)
     weighted: bool = eqx.field(static=True)
+
+    _plan = Plan("m n", light=False)
 
     @property
     def n_features(self) -> int:
@@ -70,9 +75,17 @@ class NeighborModel(Model):
             return f"k is {self.k}, but the weights sum to less. Lower k."
         return super()._advice(status)
 
-    def _average(self, rows: Array, weight: Array) -> Float[Array, "t"]:
+    def _query_arguments(self, X: Any, per_row: dict[str, Any]) -> tuple[Any, ...]:
+        """The search is for as many rows as any nearby `k` needs, and each query carries its own."""
+        k = Prefix.of(self.k, self.X.size)
+        if k.capacity == self.k and not is_eager():
+            return super()._query_arguments(X, per_row)
+        model, *rest = super()._query_arguments(X, per_row | {"k": k.count})
+        return dataclasses.replace(model, k=k.capacity), *rest
+
+    def _average(self, rows: Array, weight: Array, k: Any) -> Float[Array, "t"]:
         """The mean over the nearest `k` units of weight, as seen from the nearest row."""
-        room = self.k - _sums_before(weight)
+        room = k - _sums_before(weight)
         taken = jnp.where(room >= weight, weight, jnp.where(room > 0, room, 0))
         return divide(long_dot(taken, self._values(rows, rows[0])), taken.sum())
 
@@ -122,7 +135,7 @@ def _holds(total: Array, count: Any) -> Array:
     return weight_beyond(total, count) >= 0
 
 
-@compiled
+@program("n", light=False, partitioned=True)
 def _leave_one_out(model: NeighborModel) -> Float[Array, "k"]:
     failed = model.status >= Status.TOO_FEW_ROWS
     model = fill(model, failed, 1)
@@ -157,10 +170,10 @@ class KNNRegressor(NeighborModel, Regressor, kind="knn_regressor"):
     def _loss(self, averages: Array, row: Array) -> Float[Array, "k"]:
         return (averages**2).mean(axis=1)
 
-    def output(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
-        def mean(_: Array, rows: Array, weight: Array) -> Array:
-            change = self._average(rows, weight).reshape(self.y.shape[1:])
-            return self.y[rows[0]] + change
+    def output(self, X: Float[Array, "m p"], k: Any = None) -> Float[Array, "m *t"]:
+        def mean(query: Array, rows: Array, weight: Array) -> Array:
+            change = self._average(rows, weight, self.k if k is None else k[query])
+            return self.y[rows[0]] + change.reshape(self.y.shape[1:])
 
         return self._summarize(mean, X, self.k)
 
@@ -176,11 +189,14 @@ class KNNClassifier(NeighborModel, ProbabilisticClassifier, kind="knn_classifier
     def _loss(self, averages: Array, row: Array) -> Float[Array, "k"]:
         return (averages.argmax(axis=1) != self.y[row]).astype(averages.dtype)
 
-    def output(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
-        return self._summarize(lambda _, *near: self._average(*near), X, self.k)
+    def output(self, X: Float[Array, "m p"], k: Any = None) -> Float[Array, "m K"]:
+        def shares(query: Array, rows: Array, weight: Array) -> Array:
+            return self._average(rows, weight, self.k if k is None else k[query])
 
-    def _contrasts(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
-        return log_weights(self.output(X))
+        return self._summarize(shares, X, self.k)
+
+    def _contrasts(self, X: Float[Array, "m p"], k: Any = None) -> Float[Array, "m K"]:
+        return log_weights(self.output(X, k))
 
     def predict_proba(self, X: Any) -> Float[Array, "m K"]:
         """Each class's share of the votes, in the order of `classes`."""
@@ -202,7 +218,7 @@ def knn_regression(
     True
     """
     sample = regression_sample(X, y, sample_weight)
-    return run(_fit_regression, sample, **_options(sample, k, metric))
+    return _run(_fit_regression, sample, k, metric)
 
 
 def knn_classifier(
@@ -227,27 +243,30 @@ def knn_classifier(
     (15,) True
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    return run(_fit_classifier, sample, **_options(sample, k, metric))
+    return _run(_fit_classifier, sample, k, metric)
 
 
-def _options(sample: Sample, k: Any, metric: Any) -> dict[str, Any]:
+def _run(body: Callable[..., Any], sample: Sample, k: Any, metric: Any) -> Any:
     k, weighted = size("k", k), sample.weight is not None
     if not weighted and k > len(sample.X):
         raise ValueError(f"k is {k}, but X has only {len(sample.X)} rows.")
-    return {"k": k, "metric": choice("metric", metric, METRICS), "weighted": weighted}
+    options = {"metric": choice("metric", metric, METRICS), "weighted": weighted}
+    # The program takes `k` as a number, and the static field is set after it has run.
+    model = run_light.unreported(body, sample, positive("k", k), **options)
+    return reported(dataclasses.replace(model, k=k), sample)
 
 
-def _fit_regression(data: Data, **options: Any) -> KNNRegressor:
-    status = flag(Status.TOO_FEW_ROWS, ~_holds(data.n, options["k"]))
-    return KNNRegressor(status, data.X, data.y, data.weight, **options)
+def _fit_regression(data: Data, k: Array, **options: Any) -> KNNRegressor:
+    status = flag(Status.TOO_FEW_ROWS, ~_holds(data.n, k))
+    return KNNRegressor(status, data.X, data.y, data.weight, k=0, **options)
 
 
-def _fit_classifier(data: Data, **options: Any) -> KNNClassifier:
+def _fit_classifier(data: Data, k: Array, **options: Any) -> KNNClassifier:
     assert data.n_classes is not None
     status = worst(
-        flag(Status.TOO_FEW_ROWS, ~_holds(data.n, options["k"])),
+        flag(Status.TOO_FEW_ROWS, ~_holds(data.n, k)),
         flag(Status.ONE_CLASS, (~data.live | (data.y == data.y.max())).all()),
     )
     return KNNClassifier(
-        status, data.X, data.y, data.weight, n_classes=data.n_classes, **options
+        status, data.X, data.y, data.weight, k=0, n_classes=data.n_classes, **options
     )

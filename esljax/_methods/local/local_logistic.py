@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data, classification_sample
 from ..._contract.model import ProbabilisticClassifier
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.settings import nonnegative, stopping
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import implicit
@@ -215,7 +215,7 @@ def local_logistic(
             f"These classes, columns and degree make {count} coefficients to fit at "
             f"every query, and the limit is {MOST_TERMS}. Lower the degree."
         )
-    return run(
+    return run_light(
         _fit,
         sample,
         *window_settings(sample, bandwidth, span),

@@ -1,6 +1,5 @@
 """Exact nearest neighbours (ESL 2.3.2, 13.3)."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,12 +14,12 @@ from ..._contract.arrays import (
     require,
     warn_if_misaligned,
 )
+from ..._contract.compiling import program
 from ..._contract.data import Sample, clean, unlabelled_sample
 from ..._contract.kinds import saved_as
 from ..._contract.settings import choice, size
 from ..._contract.status import Status, is_traced
 from ..._numerics.floats import mask_rows
-from ..._numerics.sharding import compiled
 from ..._numerics.tiling import tile_size, tiled_vmap
 from .neighbors_metric import METRICS, distance
 from .neighbors_search import NO_ROW, prepare, search
@@ -70,9 +69,13 @@ def nearest_neighbors(
     elif rows is None:
         exclude = np.arange(n, dtype=np.int32)
     _require_enough_rows(sample, exclude, k)
-    found, valid = _neighbors(
-        sample.X, sample.weight, rows, exclude, k=k, metric=metric
+    arrays = (
+        sample.X,
+        sample.weight_or_ones,
+        sample.X if rows is None else rows,
+        exclude,
     )
+    found, valid = _neighbors(*arrays, k=k, metric=metric)
     if is_traced(valid) or not valid:
         sample.raise_if_bad()
         if rows is not None and not is_traced(rows):
@@ -126,18 +129,17 @@ def _require_enough_rows(sample: Sample, exclude: AnyArray | None, k: int) -> No
         raise ValueError(f"k is {k}, but a query has only {count} rows to choose from.")
 
 
-@functools.partial(compiled, static_argnames=("k", "metric"))
+@program("m n", light=False, partitioned=True)
 def _neighbors(
-    X: Array,
-    weight: Array | None,
-    queries: Array | None,
-    exclude: Array | None,
+    X: Float[Array, "n p"],
+    weight: Float[Array, "n"],
+    queries: Float[Array, "m p"],
+    exclude: Int[Array, "m"] | None,
     *,
     k: int,
     metric: str,
 ) -> tuple[Neighbors, Bool[Array, ""]]:
-    data, status = clean(X, None, weight, {}, None)
-    queries = X if queries is None else queries
+    data, status = clean(X, None, weight, {}, None, {})
     finite = jnp.isfinite(queries).all(axis=1)
     queries = mask_rows(finite, queries)
     wanted = min(k + (exclude is not None), len(X))

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 
 from ..._contract.data import Data, regression_sample
 from ..._contract.forwarding import Selected
-from ..._contract.run import run
+from ..._contract.run import run_optimized
 from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import root_mean_square
-from ..._numerics.programs import self_tuned
+from ..._numerics.jaxprs import self_tuned
 from .kernel_model import within_dtype
 from .kernels import Kernel, checked_kernel, kernel_deviation
 from .local_basis import checked_degree, n_terms
@@ -82,7 +82,7 @@ def select_bandwidth(
         shapes = [(None,), (None, sample.n_columns)]
         bandwidths = positive("bandwidths", bandwidths, shapes)
         bandwidths = within_dtype("bandwidths", bandwidths, sample)
-    return run(
+    return run_optimized(
         _select,
         sample,
         bandwidths,

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._contract.compiling import program
 from ..._contract.data import Data, Schema, regression_sample
 from ..._contract.model import Regressor, with_schema
-from ..._contract.run import run
+from ..._contract.run import run_light
 from ..._contract.status import Status
 from ..._numerics.branches import only_if
 from ..._numerics.centering import root_mean_square
@@ -23,7 +24,6 @@ from ..._numerics.floats import (
     fill,
     mask_rows,
     safe_sqrt,
-    standard_arithmetic,
     with_live_stand_in,
 )
 from ..._numerics.sums import long_dot
@@ -32,6 +32,12 @@ from .kernel_model import KernelModel, kernel_fields, window_settings
 from .kernels import Kernel, checked_kernel
 from .local_basis import checked_degree, equivalent_weights, n_terms
 from .windows import Window, row_sum
+
+
+class _KernelRows(NamedTuple):
+    """It names both axes, so that each is trimmed of its padding."""
+
+    weights: Float[Array, "m n"]
 
 
 class _Local(NamedTuple):
@@ -85,7 +91,7 @@ class KernelSmoother(KernelModel, Regressor, kind="kernel_smoother"):
 
     def equivalent_kernel(self, X: Any) -> Float[Array, "m n"]:
         """The weight l(x₀) of each training row, in the order given, for each query."""
-        return self._evaluate(KernelSmoother._equivalent_kernel, X)
+        return self._evaluate(KernelSmoother._equivalent_kernel, X).weights
 
     def std_error(self, X: Any) -> Float[Array, "m *t"]:
         """`sigma`·|l(x₀)|: the standard error of each prediction, under constant noise."""
@@ -112,7 +118,7 @@ class KernelSmoother(KernelModel, Regressor, kind="kernel_smoother"):
         return self._statistic(KernelSmoother._gcv)
 
     def _statistic(self, method: Callable[..., Estimate]) -> Array:
-        return _statistic(method, with_schema(self, Schema()))
+        return _statistic(with_schema(self, Schema()), method=method)
 
     def _response(self) -> tuple[Float[Array, "n *t"], Float[Array, "*t"]]:
         """y less a level, and that level: the point of its range that is nearest zero.
@@ -156,11 +162,11 @@ class KernelSmoother(KernelModel, Regressor, kind="kernel_smoother"):
         )
         return with_derivative_of(KernelSmoother._by_windows, found, self, X, y)
 
-    def _equivalent_kernel(self, X: Float[Array, "m p"]) -> Float[Array, "m n"]:
+    def _equivalent_kernel(self, X: Float[Array, "m p"]) -> _KernelRows:
         rows, empty = self._each(functools.partial(_kernel_row, len(self.X)), X, None)
         if self.order is not None:
             rows = rows[:, jnp.argsort(self.order)]
-        return mask_rows(~empty, rows, jnp.nan)
+        return _KernelRows(mask_rows(~empty, rows, jnp.nan))
 
     def _std_error(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
         fits, sigma = self._each(_local_fit, X, self._response()[0]), self._sigma()
@@ -208,13 +214,12 @@ def _interpolates(left: Float[Array, ""]) -> Bool[Array, ""]:
     return left <= eps(left) ** 0.5
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _statistic(method: Callable[..., Estimate], model: KernelSmoother) -> Array:
+@program("n", light=False)
+def _statistic(model: KernelSmoother, *, method: Callable[..., Estimate]) -> Array:
     if model.status.ndim:
-        return jax.vmap(functools.partial(_statistic, method))(model)
+        return jax.vmap(functools.partial(_statistic, method=method))(model)
     failed = model.status >= Status.TOO_FEW_ROWS
-    with standard_arithmetic():
-        value, undefined = method(fill(model, failed, 1))
+    value, undefined = method(fill(model, failed, 1))
     return jnp.where(failed | undefined, jnp.nan, value)
 
 
@@ -244,7 +249,7 @@ def local_regression(
     [-2.  2.]
     """
     sample = regression_sample(X, y, sample_weight)
-    return run(
+    return run_light(
         fit_smoother,
         sample,
         *window_settings(sample, bandwidth, span),

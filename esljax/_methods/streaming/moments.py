@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from ..._contract.arrays import (
     as_array,
@@ -17,6 +17,7 @@ from ..._contract.arrays import (
     column_names,
     warn_if_misaligned,
 )
+from ..._contract.compiling import program
 from ..._contract.data import (
     Data,
     Sample,
@@ -27,14 +28,15 @@ from ..._contract.data import (
     unlabelled_sample,
 )
 from ..._contract.model import with_schema
+from ..._contract.prefixes import Prefix
 from ..._contract.resolution import warn_if_collapsed
 from ..._contract.run import run
 from ..._contract.settings import design_options, nonnegative, penalty_factors, size
 from ..._contract.status import Result, Status, is_traced, ok_status, report
 from ..._numerics.floats import divide
-from ..._numerics.sharding import compiled, spans_processes
+from ..._numerics.sharding import spans_processes
 from ..discriminant.class_moments import ClassMoments
-from ..discriminant.lda import LDAModel, discriminant, lda_settings
+from ..discriminant.lda import LDAModel, discriminant, lda_settings, with_components
 from ..discriminant.pooled_covariance import PooledCovariance
 from ..linear.lasso import SparseModel, elastic_net
 from ..linear.least_squares import LeastSquaresModel, ols
@@ -253,8 +255,10 @@ class Moments(Result, kind="moments"):
         counts = self._unless_bad(self.totals.counts.value)
         codes = np.arange(len(counts), dtype=np.int32)
         means = Sample(self.totals.means.value, codes, counts, self.schema, codes)
-        *settings, count = lda_settings(means, shrinkage, priors, n_components)
-        return run(_fit_lda, means, self.totals, *settings, n_components=count)
+        settings = lda_settings(means, shrinkage, priors, n_components)
+        return with_components(
+            run(_fit_lda, means, self.totals, *settings), n_components
+        )
 
     def _unless_bad(self, weight: Array) -> Array:
         """A weight of NaN hands a bad chunk's status on to the fit."""
@@ -283,15 +287,20 @@ def _gathered(sample: Sample) -> Moments:
     return report(Moments(status, totals, sample.response_shape, schema=sample.schema))
 
 
-@functools.partial(compiled, static_argnames="K")
+@program("n", light=False, partitioned=True)
 def _totals(
-    X: Array, y: Array, weight: Array | None, *, K: int | None
+    X: Float[Array, "n p"],
+    y: Shaped[Array, "n ..."],
+    weight: Float[Array, "n"] | None,
+    *,
+    K: int | None,
+    unpadded: dict[str, Array],
 ) -> tuple[Array, Totals]:
-    data, status = clean(X, y, weight, {}, K)
+    data, status = clean(X, y, weight, {}, K, unpadded)
     return jnp.where(status == Status.BAD_INPUT.value, status, 0), Totals.of(data)
 
 
-@compiled
+@program(light=False, partitioned=True)
 def _merged(
     status: Array, totals: Totals, other_status: Array, other: Totals
 ) -> tuple[Array, Totals]:
@@ -303,8 +312,7 @@ def _fit_lda(
     totals: Totals,
     shrinkage: Array,
     priors: Array | None,
-    *,
-    n_components: int,
+    first: Prefix | None,
 ) -> LDAModel:
     """`means` has a row for each class, weighted by its count."""
     moments = ClassMoments.of(means)
@@ -317,6 +325,6 @@ def _fit_lda(
         PooledCovariance(moments, matrix),
         shrinkage,
         priors,
-        n_components,
+        first,
         has_rows=False,
     )

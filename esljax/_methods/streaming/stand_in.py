@@ -1,7 +1,6 @@
 """A few rows with the moments of many, on which the ordinary regressions are run."""
 
 import dataclasses
-import functools
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -9,11 +8,11 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from ..._contract.compiling import program
 from ..._contract.linear import LinearRegressor
 from ..._contract.status import Status, flag
 from ..._numerics.floats import divide, eps, mask_rows, safe_sqrt
 from ..._numerics.linalg import RESOLVED, cholesky, rounding_level, unit_diagonal
-from ..._numerics.sharding import compiled
 from ..._solvers.penalized.elastic_net import cancels
 from .totals import Totals
 
@@ -33,7 +32,7 @@ class StandIn(NamedTuple):
     doubtful: Bool[Array, ""]
 
 
-@functools.partial(compiled, static_argnames=("shape", "fit_intercept", "standardize"))
+@program(light=False, partitioned=True)
 def stand_in(
     totals: Totals,
     alpha: Array,
@@ -99,7 +98,7 @@ def _square_root(
     return jnp.vstack([rows, residual]), (kept & ~held).any()
 
 
-@compiled
+@program(light=False, partitioned=True)
 def relocated(model: ModelT, totals: Totals, rows: StandIn) -> tuple[ModelT, Array]:
     """The model about the true means, and the status that the sums add to its own."""
     p, shape = totals.n_features, model.level.shape

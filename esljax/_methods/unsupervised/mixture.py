@@ -1,6 +1,5 @@
 """Gaussian mixtures (ESL 6.8, 8.5)."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +7,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ..._contract.compiling import program
 from ..._contract.data import Data, Sample, unlabelled_sample
-from ..._contract.model import Model, best_index
-from ..._contract.run import run
-from ..._contract.settings import choice, positive, random_key, size, stopping
+from ..._contract.model import Model
+from ..._contract.run import run_optimized
+from ..._contract.settings import (
+    choice,
+    positive,
+    random_key,
+    size,
+    split_key,
+    stopping,
+)
 from ..._contract.status import Status, flag, worst
-from ..._numerics.floats import divide, standard_arithmetic
+from ..._numerics.floats import divide
 from ..._numerics.gaussians import log_gaussians, rounded_sum, whitening_of
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
@@ -86,12 +93,12 @@ class GaussianMixture(Model, kind="gaussian_mixture"):
 
     def predict(self, X: Any) -> Int[Array, "m"]:
         """The index of each row's likeliest component; -1 where the row is not finite."""
-        return best_index(self.responsibilities(X))
+        return self._best(GaussianMixture._responsibilities, X)
 
     def sample(self, key: Array, n: int) -> Float[Array, "n p"]:
         """Draw `n` new rows."""
         self._require_single()
-        return _draw(self, random_key(key), size("n", n))
+        return _draw(self, random_key(key), n=size("n", n))
 
     def _joint(self, X: Float[Array, "m p"]) -> Float[Array, "m K"]:
         densities = log_gaussians(X, self.means, self.remainders, self.whitening)
@@ -104,9 +111,8 @@ class GaussianMixture(Model, kind="gaussian_mixture"):
         return jax.nn.softmax(self._joint(X))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@standard_arithmetic()
-def _draw(model: GaussianMixture, key: Array, n: int) -> Float[Array, "n p"]:
+@program(light=False)
+def _draw(model: GaussianMixture, key: Array, *, n: int) -> Float[Array, "n p"]:
     model, key = varying_alike((model, key))
     pick, noise = jax.random.split(key)
     chosen = jax.random.categorical(pick, model.logits, shape=(n,))[:, None]
@@ -164,7 +170,7 @@ def gaussian_mixture(
         raise ValueError(f"init must be a fitted mixture, not {type(init).__name__}.")
     shape = mixture_shape(sample, n_components, covariance, init)
     settings = em_settings(sample, key, n_starts, init, variance_floor, tol, max_iter)
-    return run(_fit_density, sample, settings, **shape)
+    return run_optimized(_fit_density, sample, settings, **shape)
 
 
 def mixture_shape(
@@ -199,7 +205,7 @@ def em_settings(
 ) -> EMSettings:
     keys = start = None
     if init is None:
-        keys = jax.random.split(random_key(key), size("n_starts", n_starts))
+        keys = split_key(key, size("n_starts", n_starts))
     else:
         fields = init.logits, init.means, init.remainders, init.whitening
         start = tuple(jnp.asarray(field, sample.dtype) for field in fields)

@@ -14,7 +14,7 @@ from ..._contract.linear import Coefficients
 from ..._numerics.branches import only_if
 from ..._numerics.centering import centered
 from ..._numerics.floats import divide, eps, finite, safe_sqrt
-from ..._numerics.linalg import cholesky_inverse
+from ..._numerics.linalg import inverse_root
 from ..._numerics.sums import GRAM_ROWS, long_dot
 from ..._numerics.tiling import reduce_rows
 from ..._objective.gram import Gram, with_ones
@@ -27,30 +27,30 @@ _REFINABLE = 3
 
 
 class Attempt(NamedTuple):
+    """A wide fit has `multipliers`. A tall one has `root`, whose square inverts XᵀWX + Λ."""
+
     estimate: Estimate
     multipliers: Float[Array, "n t"] | None
+    root: Float[Array, "p p"] | None
     rank: Int[Array, ""]
 
 
 class Factor(NamedTuple):
-    """The inverse of the primal or the dual matrix."""
+    """The inverse of the primal or the dual matrix, and a square root of that."""
 
     matrix: Float[Array, "m m"]
+    root: Float[Array, "m m"]
     reliable: Bool[Array, ""]
 
     def inverse(self, problem: RidgeProblem, lam: Array) -> Inverse:
-        """The inverse Jacobian of `problem.equations`."""
-
-        def tall(rhs: Unknowns) -> Unknowns:
-            scale = problem.design.scale[:, None]
-            return None, scale * (self.matrix @ (scale * rhs[1]))
+        """The inverse Jacobian of a wide problem's equations."""
 
         def wide(rhs: Unknowns) -> Unknowns:
             A, penalty = problem.A, problem.penalty[:, None]
             a = self.matrix @ (rhs[0] + A @ (rhs[1] / penalty))
             return a, (A.T @ a - rhs[1]) / penalty
 
-        return problem.refined(lam, wide) if problem.wide else tall
+        return problem.refined(lam, wide)
 
 
 def _invert(
@@ -59,10 +59,13 @@ def _invert(
     """Invert a matrix whose entries carry rounding errors of eps·√(sizeᵢ·sizeⱼ)."""
     factor = divide(1, safe_sqrt(size))
     empty = jnp.diag(size == 0)
-    inverse = cholesky_inverse(matrix * factor[:, None] * factor + empty)
+    root = inverse_root(matrix * factor[:, None] * factor + empty)
+    inverse = root @ root.T
     error = eps(matrix) * jnp.linalg.norm(inverse)
     reliable = error < _REFINABLE * eps(matrix) ** 0.5
-    return Factor(inverse * factor[:, None] * factor, reliable), error
+    return Factor(
+        inverse * factor[:, None] * factor, root * factor[:, None], reliable
+    ), error
 
 
 def primal(
@@ -101,7 +104,11 @@ def primal(
         return first + solve(products(first), penalty[:, None] * first[:-1])
 
     first = solve(products(None), 0)
-    fit = only_if(error > _NEGLIGIBLE, refined, first)
+    fit = (
+        refined()
+        if eps(X) > _NEGLIGIBLE
+        else only_if(error > _NEGLIGIBLE, refined, first)
+    )
     coef, center = fit[:-1], origin + mean
     level = y_origin + (fit[-1] + (center - origin) @ coef)
     spread = variances if fit_intercept or standardize else squares
@@ -109,8 +116,8 @@ def primal(
     resolved = (~gram.varies | (spread > rounding)).all() & jnp.isfinite(level).all()
     df = (inverse.matrix * gram.matrix).sum()
     estimate = Estimate(Coefficients(coef, center, level), df)
-    attempt = Attempt(estimate, None, gram.varies.sum(dtype=jnp.int32))
-    return attempt, Factor(inverse.matrix, inverse.reliable & resolved)
+    attempt = Attempt(estimate, None, inverse.root, gram.varies.sum(dtype=jnp.int32))
+    return attempt, inverse._replace(reliable=inverse.reliable & resolved)
 
 
 def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
@@ -123,4 +130,4 @@ def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
     zeros = jnp.zeros((A.shape[1], problem.y.shape[1]), A.dtype)
     a, b = solver.inverse(problem, lam)((problem.y, zeros))
     estimate = problem.estimate(b, (solver.matrix * kernel).sum())
-    return Attempt(estimate, a, problem.most_rank), solver
+    return Attempt(estimate, a, None, problem.most_rank), solver

@@ -7,6 +7,7 @@ decomposition, as does a grid of penalties. Derivatives are those of the equatio
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -44,7 +45,10 @@ def solve_ridge(
         a, b = spectrum.solution(problem, at, long_dot(spectrum.U.T, problem.y))
         b = jnp.where(problem.is_solved(at, b[:, 0], problem.y[:, 0]), b, jnp.nan)
         df = spectrum.kept_share(at).sum()
-        return Attempt(problem.estimate(b, df), a, spectrum.rank)
+        root = (
+            None if problem.wide else spectrum.root(at) / problem.design.scale[:, None]
+        )
+        return Attempt(problem.estimate(b, df), a, root, spectrum.rank)
 
     if len(factor) > len(data.weight):
         quick, solver = dual(RidgeProblem.of(frozen, frozen_factor, *options), at)
@@ -71,12 +75,18 @@ def _differentiable_fit(
     problem = RidgeProblem.of(data, factor, *options)
     lam = jnp.zeros((), data.weight.dtype) if given is None else given
 
-    def inverse(rhs: Unknowns) -> Unknowns:
-        def careful() -> Unknowns:
-            return decompose(problem, given)[0].inverse(problem, lam)(rhs)
+    # Derivatives call this several times, and jit traces it once.
+    @jax.jit
+    def careful(rhs: Unknowns) -> Unknowns:
+        return decompose(problem, given)[0].inverse(problem, lam)(rhs)
 
+    def inverse(rhs: Unknowns) -> Unknowns:
+        if found.root is not None:
+            root = problem.design.scale[:, None] * found.root
+            return None, root @ (root.T @ rhs[1])
         quick = solver.inverse(problem, lam)(rhs)
-        return Routes.BOTH.join(quick, solver.reliable, careful)[0]
+        # The fit has already given the status of this choice.
+        return data.routes.join(quick, solver.reliable, lambda: careful(rhs))[0]
 
     b = found.estimate.coefficients.coef * problem.design.scale[:, None]
     _, b = implicit(

@@ -72,6 +72,10 @@ class Spectrum(NamedTuple):
     def coefficients(self, lam: Array, projected: Float[Array, "m t"]) -> Array:
         return self.basis @ (divide(self.values[:, None], self._total(lam)) * projected)
 
+    def root(self, lam: Float[Array, ""]) -> Float[Array, "p m"]:
+        """W, such that WWᵀ is the inverse Jacobian of a tall problem."""
+        return divide(self.basis, jnp.sqrt(self._total(lam)).T)
+
     def inverse(self, problem: RidgeProblem, lam: Array) -> Inverse:
         """The inverse Jacobian of `problem.equations` at λ."""
         total, values = self._total(lam), self.values[:, None]

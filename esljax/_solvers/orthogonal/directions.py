@@ -34,9 +34,9 @@ def principal_components(
     y: Float[Array, "n t"],
     sizes: Float[Array, "p"],
     noise: Float[Array, "p"],
-    k: int,
+    wanted: Bool[Array, "k"],
 ) -> tuple[Float[Array, "p t"], Int[Array, ""]]:
-    """The coefficients of A on the first k components, and how many of those exist.
+    """The coefficients of A on the first components, those `wanted`, and how many of those exist.
 
     A plain SVD of B would lose its short columns in the rounding of its long ones. So
     rank is decided on A, and two pivoted factorisations grade the matrix first.
@@ -50,9 +50,11 @@ def principal_components(
     P, upper = jnp.linalg.qr((factors.R * fixed_sizes).T[order])
     P = jnp.zeros_like(P).at[order].set(P, unique_indices=True)
     U, singular, right = svd(upper.T)
-    kept = factors.used[:k]
-    U = U[:, :k] * kept
-    fitted = jnp.where(factors.used.sum() > k, U @ (U.T @ factors.z), factors.z)
+    kept = factors.used[: len(wanted)] & wanted
+    U = U[:, : len(wanted)] * kept
+    fitted = jnp.where(
+        factors.used.sum() > wanted.sum(), U @ (U.T @ factors.z), factors.z
+    )
     invertible = upper + jnp.diag(~factors.used)
     b = fixed_sizes[:, None] * (P @ solve_triangular(invertible, fitted, trans=1))
     axes = _Axes(P @ right.T * factors.used, singular * factors.used, kept)
@@ -71,8 +73,9 @@ def _on_moving_subspace(
     Only gaps between kept and dropped values divide, so ties within either are harmless.
     """
     B, k = A * sizes, len(axes.kept)
-    start, rest = axes.V[:, :k], axes.V[:, k:]
-    top, others = axes.singular[:k], axes.singular[k:, None]
+    dropped = jnp.arange(len(axes.singular)) >= axes.kept.sum()
+    start, rest = axes.V[:, :k] * axes.kept, axes.V * dropped
+    top, others = axes.singular[:k] * axes.kept, axes.singular[:, None]
     # At a tie across the cut the subspace is a discrete choice, and is held fixed.
     apart = top - others > RESOLVED * ROUNDINGS * eps(A) * top
     gap = jnp.where(apart, (top - others) * (top + others), 0)
@@ -96,9 +99,9 @@ def partial_least_squares(
     y: Float[Array, "n"],
     sizes: Float[Array, "p"],
     noise: Float[Array, "p"],
-    k: int,
+    wanted: Bool[Array, "k"],
 ) -> tuple[Float[Array, "p"], Int[Array, ""]]:
-    """The coefficients of A after k directions, and how many of those exist.
+    """The coefficients of A after the `wanted` directions, and how many of those exist.
 
     This is ESL's Algorithm 3.3, but it orthogonalises each new direction instead of
     all the columns, so A is only read.
@@ -121,7 +124,9 @@ def partial_least_squares(
             direction = direction - overlap @ directions
         score = score - overlap @ scores
         length = safe_sqrt(long_dot(score, score))
-        used = informative & (length > jnp.linalg.norm(noise * direction))
+        used = (
+            wanted[step] & informative & (length > jnp.linalg.norm(noise * direction))
+        )
         score, direction = (divide(v, length * used) for v in (score, direction))
         slope = long_dot(score, residual)
         state = (
@@ -132,6 +137,7 @@ def partial_least_squares(
         )
         return state, (slope, used)
 
+    k = len(wanted)
     by_column, by_row = (jnp.zeros_like(y, shape=(k, m)) for m in A.shape[::-1])
     start = y, by_column, by_row, by_column
     (*_, directions), (slopes, used) = lax.scan(advance, start, jnp.arange(k))

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._contract.routes import Routes
 from ..._contract.status import Status
 from ..._numerics.branches import only_if, select
-from ..._numerics.derivatives import implicit_on_support
+from ..._numerics.derivatives import implicit_on_support, with_derivative_of
 from ..._numerics.floats import eps
 from ..._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
 from ..._numerics.sums import long_dot
@@ -95,8 +96,10 @@ class SquaredLoss(NamedTuple):
         Z = self.design.Z
         return long_dot(self.design.share * (b @ Z.T - y), Z)
 
-    def null_gradient(self, y: Float[Array, "n"], free: Array) -> Float[Array, "p"]:
-        """The gradient after fitting only the `free` columns."""
+    def null_gradient(self, y: Float[Array, "n"], free: Any) -> Float[Array, "p"]:
+        """The gradient after fitting only the `free` columns, if there are any."""
+        if free is None:
+            return -long_dot(self.design.share * y, self.design.Z)
 
         def inverse(rhs: Array) -> Array:
             solve = functools.partial(self.hessian.solve, free, rhs)
@@ -114,14 +117,29 @@ def solve_elastic_net(
     start: Float[Array, "p"],
     tol: Array,
     max_iter: Array,
+    routes: Routes,
 ) -> Solution:
     """The stacked solutions, for a `penalty` whose weights are (steps, p)."""
     frozen, start, tol, max_iter = lax.stop_gradient((penalty, start, tol, max_iter))
     found = _descend(loss.hessian, loss.products(y), frozen, start, tol, max_iter)
     if y.dtype == jnp.float32:
         needed = (tol < _WORKING_PRECISION) & _is_correlated(loss.hessian)
-        found = only_if(needed, lambda: _settled(loss, y, frozen, tol, found), found)
-    support, signs = frozen.support(found.point), jnp.sign(found.point)
+        settled = functools.partial(
+            _settled, *lax.stop_gradient((loss, y)), frozen, tol, found
+        )
+        # A wide problem always needs it, so it is not worth trying without.
+        routes = Routes.BOTH if isinstance(loss.hessian, Columns) else routes
+        found, status = routes.join(found, ~needed, settled)
+        found = found._replace(status=jnp.maximum(found.status, status))
+    point = with_derivative_of(_at_minimum, found.point, loss, y, penalty, found.point)
+    return found._replace(point=point)
+
+
+def _at_minimum(
+    loss: SquaredLoss, y: Array, penalty: ScaledPenalty, point: Float[Array, "steps p"]
+) -> Float[Array, "steps p"]:
+    frozen = lax.stop_gradient(penalty)
+    support, signs = frozen.support(point), jnp.sign(point)
 
     def gradient(b: Array) -> Array:
         return loss.gradient(y, b) + penalty.l2 * b + penalty.l1 * signs
@@ -132,8 +150,7 @@ def solve_elastic_net(
             (frozen.l2, support, rhs),
         )
 
-    point = implicit_on_support(found.point, support, gradient, inverse)
-    return found._replace(point=point)
+    return implicit_on_support(point, support, gradient, inverse)
 
 
 def _descend(

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
@@ -39,6 +40,7 @@ def is_tall(X: Float[Array, "n p"]) -> bool:
     return X.shape[1] <= max(len(X), _FEW_COLUMNS)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dense:
     """`gram + diag(ridge)`, small enough to factor.
@@ -135,6 +137,7 @@ class Operator:
         return conjugate_gradient(self.times, preconditioner, rhs, accuracy, limit)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Columns:
     """AᵀA + diag(ridge) for a wide A, of which only small blocks are ever formed.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import batch_max, only_if
 from ..._numerics.floats import eps
@@ -62,7 +63,12 @@ class _State(NamedTuple):
 
 
 def proximal_newton(
-    loss: RowLoss, slopes: Bool[Array, "q 1"], start: Theta, tol: Array, max_iter: Array
+    loss: RowLoss,
+    slopes: Bool[Array, "q 1"],
+    start: Theta,
+    tol: Array,
+    max_iter: Array,
+    routes: Routes,
 ) -> Solution:
     """Find θ, of which the rows marked `slopes` are not the intercept's.
 
@@ -119,7 +125,7 @@ def proximal_newton(
     matrix = jnp.zeros_like(zero, shape=(start.size,) * 2) if loss.dense else None
     first = _State(start + zero, scores, far, no, no, count, zero * start, matrix, far)
     last, n_iter = newton_raphson(step_from, finished, first, max_iter)
-    status = _verdict(loss, unpenalized, last)
+    status = _verdict(loss, unpenalized, last, routes)
     found = Solution(last.theta, n_iter, last.residual, status)
     if not loss.has_l1 or start.dtype != jnp.float32:
         return found
@@ -181,7 +187,9 @@ def _settled(loss: RowLoss, found: Solution) -> Solution:
     return found.flagged(Status.SINGULAR, settled.undecided(curvature))
 
 
-def _verdict(loss: RowLoss, unpenalized: Array, last: _State) -> Int[Array, ""]:
+def _verdict(
+    loss: RowLoss, unpenalized: Array, last: _State, routes: Routes
+) -> Int[Array, ""]:
     recession = last.recession.ravel()
     level = 4 * rounding_level(recession)
 
@@ -206,8 +214,10 @@ def _verdict(loss: RowLoss, unpenalized: Array, last: _State) -> Int[Array, ""]:
 
         constant = (smooth & (factor == 0)).any()
         singular = only_if(smooth.sum() > 1, collinear, no) | constant
-    separated = last.separated | unending | only_if(receded, is_flat, no)
+    flat, route = routes.join(no, ~receded, is_flat)
+    separated = last.separated | unending | flat
     return worst(
+        route,
         flag(Status.NOT_CONVERGED, ~last.converged),
         flag(Status.SINGULAR, singular),
         flag(Status.SEPARATED, separated),

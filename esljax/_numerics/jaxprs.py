@@ -33,6 +33,14 @@ def _inner_programs(parameter: Any) -> Iterator[Jaxpr]:
         yield inner
 
 
+def n_equations(program: Any) -> int:
+    """How many equations a program has, nested ones included."""
+    return sum(
+        1 + sum(map(n_equations, _inner_programs(tuple(equation.params.values()))))
+        for equation in getattr(program, "jaxpr", program).eqns
+    )
+
+
 @_greatest
 def largest_array(equation: JaxprEqn) -> int:
     """The bytes in the largest array that a program makes."""

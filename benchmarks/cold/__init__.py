@@ -1,0 +1,1 @@
+"""First calls, each in a new process."""

@@ -1,0 +1,197 @@
+"""Which program a call gets, which depends on how much is known about its input.
+
+Under `jit`, one program must be ready for anything. Concrete input gets a smaller one: the
+quick route alone, at a padded size, and with little optimisation if that will do. A batch
+under a bare `vmap` is concrete too.
+"""
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from .._numerics.eager import (
+    Batch,
+    Leaves,
+    Level,
+    is_differentiated,
+    is_staging,
+    without_derivatives,
+)
+from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
+from .._numerics.sharding import spans_processes
+from .padding import SMALL_ENTRIES, Padding
+from .programs import Form, Plan, Task, member_for, program_for
+from .routes import NEEDS_CARE, Routes
+
+# Up to this many entries, a fit that is hardly optimised still outruns scikit-learn's.
+_LIGHT_ENTRIES = 2**13
+# A batch that is run once may have this many entries before optimising it would pay.
+_ONE_OFF_ENTRIES = 2**21
+# Up to this many members take the careful route in turn, by the program of a single fit.
+_FEW_MEMBERS = 64
+
+_small_batch = contextvars.ContextVar("small_batch", default=SMALL_ENTRIES)
+# JAX keys its caches on this, so a user's own jit never keeps a sketch.
+_sketching = jax.make_user_context(False)
+
+
+def program(padded: str = "", **options: Any) -> Callable[[Any], Any]:
+    """`jax.jit` at full precision, under a `Plan`. Keyword arguments are static."""
+    plan = Plan(padded, **options)
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def compiled(*args: Any, **static: Hashable) -> Any:
+            return call(function, plan, args, static)
+
+        return compiled
+
+    return decorate
+
+
+@contextlib.contextmanager
+def one_off_batches() -> Iterator[None]:
+    """Inside, larger batches than usual count as small, as suits folds and resamples."""
+    token = _small_batch.set(_ONE_OFF_ENTRIES)
+    try:
+        yield
+    finally:
+        _small_batch.reset(token)
+
+
+def sketch(function: Callable[..., Any], *args: Any) -> Jaxpr:
+    """A program to be read and never run. It reuses what concrete calls trace anyway."""
+    with _sketching(_sketching.value or not is_staging()):
+        return jax.make_jaxpr(function)(*args).jaxpr
+
+
+def is_eager() -> bool:
+    """Whether a call gets the program for concrete input, or a sketch of that."""
+    return _sketching.value or not is_staging()
+
+
+def call(
+    function: Callable[..., Any], plan: Plan, args: tuple[Any, ...], static: Any
+) -> Any:
+    """`function(*args, **static)`, compiled.
+
+    If it has such keywords, it also gets its `routes`, and as `unpadded` the true length
+    of each axis that may have been padded.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    task = Task(function, plan, tuple(static.items()), structure)
+    if is_staging():
+        if _sketching.value:
+            return _sketched(task, leaves)
+        return _as_given(task, Form(staged=True), leaves)
+    differentiated = is_differentiated(leaves)
+    batch = Batch.behind(without_derivatives(leaves) if differentiated else leaves)
+    if batch is None or not batch.size or spans_processes(batch.values):
+        return _as_given(task, Form(), leaves)
+    form, padding = _chosen(
+        task, tuple(map(np.shape, leaves)), batch.size, _small_batch.get()
+    )
+    if not (differentiated or _is_placed(batch.values)):
+        return _on_host(task, form._replace(levels=batch.levels), batch, padding)
+    light = form.light and (OPTIONS_SURVIVE_DERIVATIVES or not differentiated)
+    result = _as_given(task, Form(form.routes, light=light), leaves)
+    if form.routes is Routes.QUICK:
+        statuses = Batch.behind(without_derivatives([result.status]))
+        if statuses is None or NEEDS_CARE in np.asarray(statuses.values[0]):
+            return _as_given(task, Form(light=light), leaves)
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _chosen(
+    task: Task, shapes: tuple[Any, ...], n_members: int, small_batch: int
+) -> tuple[Form, Padding]:
+    plan, entries = task.plan, max([1, *map(math.prod, shapes)])
+    small = entries <= min(SMALL_ENTRIES, small_batch // n_members)
+    padding = Padding()
+    if small and plan.padded:
+        blank = [jax.ShapeDtypeStruct(shape, bool) for shape in shapes]
+        padding = Padding.of(
+            task.function, task.structure.unflatten(blank), plan.padded
+        )
+    routes = Routes.QUICK if entries <= plan.quick_entries else Routes.BOTH
+    light = plan.light and small and entries <= _LIGHT_ENTRIES
+    return Form(routes, tuple(padding.lengths), light=light), padding
+
+
+def _is_placed(values: Leaves) -> bool:
+    """Whether the user chose devices, which a detour through the host would lose."""
+    committed = any(isinstance(leaf, jax.Array) and leaf.committed for leaf in values)
+    return committed or not jax.sharding.get_abstract_mesh().empty
+
+
+def _as_given(task: Task, form: Form, leaves: Leaves) -> Any:
+    chosen = program_for(task, form, leaves)
+    return chosen.tree(chosen.jitted(leaves))
+
+
+def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> Any:
+    """NumPy pads and trims, since each eager JAX operation would compile for each shape."""
+    batch = batch._replace(values=padding.padded(batch.values))
+    if padding.lengths:
+        shared = (False,) * len(padding.lengths)
+        levels = tuple(Level(size, mapped + shared) for size, mapped in batch.levels)
+        batch, form = batch._replace(levels=levels), form._replace(levels=levels)
+    chosen = program_for(task, form, batch.values)
+    found = chosen.jitted(batch.values)
+    if form.routes is Routes.QUICK:
+        doubtful = np.asarray(chosen.tree(found).status) == NEEDS_CARE
+        if doubtful.any():
+            found = _with_care(
+                task, form._replace(routes=Routes.BOTH), batch, found, doubtful
+            )
+    found = padding.trimmed(found, chosen.outputs.get("axes"), np.asarray)
+    found = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in found]
+    return chosen.tree(batch.wrapped(found, chosen.outputs["levels"]))
+
+
+def _with_care(
+    task: Task, form: Form, batch: Batch, found: Leaves, doubtful: np.ndarray
+) -> Leaves:
+    """`found`, with the `doubtful` members fitted again by both routes."""
+
+    def refit(levels: tuple[Level, ...], values: Leaves) -> Leaves:
+        return program_for(task, form._replace(levels=levels), values).jitted(values)
+
+    if not batch.levels:
+        return refit((), batch.values)
+    places = np.argwhere(doubtful)
+    # The count is rounded up, so that another batch can reuse the program.
+    count = 1 << (len(places) - 1).bit_length()
+    if len(places) <= _FEW_MEMBERS:
+        groups, levels = list(places), ()
+    elif 2 * count <= batch.size:
+        mapped = tuple(
+            map(any, zip(*(level.mapped for level in batch.levels), strict=True))
+        )
+        groups = [np.resize(places, (count, places.shape[1])).T]
+        levels = (Level(count, mapped),)  # type: ignore[assignment]
+    else:
+        return refit(batch.levels, batch.values)
+    merged = [np.array(leaf) for leaf in found]
+    for index in map(tuple, groups):
+        for leaf, part in zip(merged, refit(levels, batch.members(index)), strict=True):
+            leaf[index] = part
+    return merged
+
+
+def _sketched(task: Task, leaves: Leaves) -> Any:
+    form, padding = _chosen(task, tuple(map(np.shape, leaves)), 1, SMALL_ENTRIES)
+    leaves = padding.padded(leaves, traced=True)
+    with _sketching(False):
+        member = member_for(task, form, leaves)
+        found = member.jitted(leaves)
+    return member.tree(padding.trimmed(found, member.outputs.get("axes"), jnp.asarray))

@@ -1,0 +1,197 @@
+"""Small data padded to a few sizes, so that nearby sizes share a compiled program.
+
+Which axes are padded is read from the shapes in the annotations: "n" is the training rows,
+"m" the query rows and "p" the columns. A padded row has no weight, and a padded column is
+zero. A class that needs other values lists its fields in `_padding`.
+"""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+# Each axis that is padded, and by how much.
+Change = tuple[tuple[int, int], ...]
+
+# Up to this many entries and rows, a copy costs little beside the call itself.
+SMALL_ENTRIES, _MOST_ROWS = 2**17, 2**13
+# Padding adds an eighth, or as many entries and rows as cost next to nothing.
+_FREE_ENTRIES, _FREE_ROWS = 2**12, 2**8
+_FEWEST_ROWS, _FEWEST_COLUMNS = 32, 16
+
+
+class Axes(NamedTuple):
+    """The names of a leaf's axes, counted from its end so that a batch moves none.
+
+    `mode` is "zero", "edge", or "index" for an ordering that must stay one.
+    """
+
+    names: tuple[tuple[int, str], ...] = ()
+    mode: str = "zero"
+
+
+def axes_of(
+    value: Any, annotation: Any, lead: int = 0, mode: str = "zero"
+) -> list[Axes]:
+    """The `Axes` of each leaf. `lead` counts axes before those that are annotated."""
+    children, structure = jax.tree.flatten_with_path(value, lambda x: x is not value)
+    if structure.num_nodes == 1 and children:
+        return [Axes(_placed(_dimensions(annotation), np.ndim(value) - lead), mode)]
+    fields, modes = _fields(type(value)), getattr(type(value), "_padding", {})
+    # A stack of results, such as the steps of a path, shows its axes in its status.
+    lead = np.ndim(value.status) if _is_result(value, fields) else lead
+    parts = (
+        typing.get_args(annotation) if typing.get_origin(annotation) is tuple else ()
+    )
+    found = []
+    for (key,), child in children:
+        name = getattr(key, "name", None)
+        own = fields.get(name) if _dimensions(fields.get(name)) else annotation
+        own = parts[key.idx] if parts and ... not in parts else own
+        found += axes_of(child, own, lead, modes.get(name, mode))
+    return found
+
+
+def _is_result(value: Any, fields: dict[str, Any]) -> bool:
+    return "status" in fields and hasattr(type(value), "ok")
+
+
+@functools.cache
+def _fields(cls: type) -> dict[Any, Any]:
+    """Only the library's own annotations follow its names for axes."""
+    own = (c for c in reversed(cls.__mro__) if c.__module__.startswith("esljax."))
+    return {
+        name: kind for c in own for name, kind in inspect.get_annotations(c).items()
+    }
+
+
+def _dimensions(annotation: Any) -> list[str]:
+    if hasattr(annotation, "dim_str"):
+        return annotation.dim_str.split()
+    if typing.get_origin(annotation) is tuple:
+        return []
+    return next(filter(None, map(_dimensions, typing.get_args(annotation))), [])
+
+
+def _placed(dimensions: list[str], ndim: int) -> tuple[tuple[int, str], ...]:
+    variable = [i for i, name in enumerate(dimensions) if name[0] in "*."]
+    if ndim < len(dimensions) - len(variable):
+        return ()
+    return tuple(
+        (i - (ndim if variable and i < variable[0] else len(dimensions)), name)
+        for i, name in enumerate(dimensions)
+        if i not in variable
+    )
+
+
+class Padding(NamedTuple):
+    """The true `lengths` of the axes that may be padded, the `extra` for each, and where they are."""
+
+    lengths: dict[str, int] = {}
+    extra: dict[str, int] = {}
+    changes: tuple[tuple[int, Change, str], ...] = ()
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], args: Any, names: str) -> "Padding":
+        parameters = inspect.signature(function).parameters.values()
+        pairs = zip(args, parameters, strict=False)
+        axes = [own for arg, p in pairs for own in axes_of(arg, p.annotation)]
+        known, width = {}, 1
+        for own, leaf in zip(axes, jax.tree.leaves(args), strict=True):
+            for axis, name in own.names:
+                known[name] = leaf.shape[axis]
+                if name in ("n", "m"):
+                    width = max(width, leaf.size // max(leaf.shape[axis], 1))
+        lengths = {name: known[name] for name in names.split() if known.get(name)}
+        padded = known | _padded_lengths(lengths, width)
+        if "n" in known and "p" in known:
+            # Wide data have solvers of their own, so they must stay wide, and tall data tall.
+            longer, shorter = ("p", "n") if known["p"] > known["n"] else ("n", "p")
+            if padded[shorter] + (longer == "p") > padded[longer]:
+                padded[shorter] = known[shorter]
+        extra = {name: padded[name] - length for name, length in lengths.items()}
+        changes = ((i, _change(own, extra), own.mode) for i, own in enumerate(axes))
+        return cls(lengths, extra, tuple(c for c in changes if c[1]))
+
+    def padded(self, leaves: list[Any], traced: bool = False) -> list[Any]:
+        """The leaves, followed by the true lengths. If `traced`, only their shapes count."""
+        leaves = [*leaves, *map(np.int32, self.lengths.values())]
+        for i, change, mode in self.changes:
+            leaves[i] = (_pad_traced if traced else _pad)(leaves[i], change, mode)
+        return leaves
+
+    def trimmed(self, leaves: list[Any], axes: Any, as_array: Any) -> list[Any]:
+        if not self.changes:
+            return leaves
+        changes = (_change(own, self.extra) for own in axes)
+        pairs = zip(leaves, changes, strict=True)
+        return [
+            _trim(as_array(leaf), change) if change else leaf for leaf, change in pairs
+        ]
+
+
+def _padded_lengths(lengths: dict[str, int], width: int) -> dict[str, int]:
+    """The lengths to compile for, given the entries in the widest row."""
+    padded = dict(lengths)
+    rows = max(lengths.get("n", 1), lengths.get("m", 1))
+    if rows > _MOST_ROWS:
+        return padded
+    if "p" in lengths:
+        free = min(_FEWEST_COLUMNS, 2 * _FREE_ENTRIES // _rounded_up(rows, _FREE_ROWS))
+        padded["p"] = _rounded_up(lengths["p"], free, _FEWEST_COLUMNS)
+    free = min(_FREE_ROWS, _FREE_ENTRIES // max(width, padded.get("p", 1)))
+    for name in lengths.keys() - {"p"}:
+        # One row is `model(x)`, whose shape never varies.
+        if lengths[name] > 1:
+            padded[name] = _rounded_up(lengths[name], free, _FEWEST_ROWS)
+    return padded
+
+
+def _rounded_up(length: int, free: int, least: int = 1) -> int:
+    """The next multiple of a power of two that is at most an eighth, or is `free`."""
+    slack = max(length // 8, min(free, max(2 * length - 1, least)), 1)
+    step = 1 << (slack.bit_length() - 1)
+    return -(-length // step) * step
+
+
+def _change(axes: Axes, extra: dict[str, int]) -> Change:
+    # A summary's "q" terms follow the columns.
+    amounts = ((axis, extra.get("p" if n == "q" else n, 0)) for axis, n in axes.names)
+    return tuple((axis, amount) for axis, amount in amounts if amount)
+
+
+def _grown(shape: tuple[int, ...], change: Change) -> list[int]:
+    grown = list(shape)
+    for axis, amount in change:
+        grown[axis] += amount
+    return grown
+
+
+def _pad(leaf: Any, change: Change, mode: str) -> np.ndarray:
+    given = np.asarray(leaf)
+    padded = np.zeros(_grown(given.shape, change), given.dtype)
+    if mode != "zero":
+        ((axis, _),) = change
+        last = given.take([-1], axis)
+        padded[...] = np.arange(padded.shape[-1]) if mode == "index" else last
+    padded[tuple(map(slice, given.shape))] = given
+    return padded
+
+
+def _pad_traced(leaf: Any, change: Change, _mode: str) -> jax.Array:
+    """It keeps the dependence on `leaf`, for a vmap to see."""
+    sizes = zip(_grown(leaf.shape, change), leaf.shape, strict=True)
+    zero = np.zeros((), jax.typeof(leaf).dtype)
+    return lax.pad(leaf, zero, [(0, new - old, 0) for new, old in sizes])
+
+
+def _trim(leaf: Any, change: Change) -> Any:
+    kept = [slice(None)] * leaf.ndim
+    for axis, amount in change:
+        kept[axis] = slice(-amount)
+    return leaf[tuple(kept)]

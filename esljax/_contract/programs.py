@@ -1,0 +1,157 @@
+"""The jitted forms of a function, kept in a bounded cache."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._numerics.chunks import ChunkSize, in_chunks
+from .._numerics.eager import Leaves, Level, over_levels
+from .._numerics.floats import standard_arithmetic
+from .._numerics.jax_versions import light_options
+from .._numerics.jaxprs import n_equations
+from .._numerics.program_cache import ProgramCache
+from .._numerics.sharding import partitioned
+from .padding import axes_of
+from .routes import Routes
+
+
+class Plan(NamedTuple):
+    """How a function may be compiled.
+
+    `padded` names the axes that may be padded. A `light` function does so little for each
+    entry that small input need not be optimised. Up to `quick_entries` in an array, the quick
+    route is tried alone. A batch is worked through in chunks of `chunk_size`. The result of
+    a `partitioned` function is replicated over any mesh.
+    """
+
+    padded: str = ""
+    light: bool = True
+    quick_entries: float = 0
+    chunk_size: ChunkSize | None = None
+    partitioned: bool = False
+
+
+class Task(NamedTuple):
+    """A call, less its arrays. `structure` is that of its positional arguments."""
+
+    function: Callable[..., Any]
+    plan: Plan
+    static: tuple[tuple[str, Hashable], ...]
+    structure: Any
+
+
+class Form(NamedTuple):
+    """One of the programs for a task.
+
+    `unpadded` names the true lengths that follow the leaves of the arguments. `levels` are
+    the vmaps that it holds, or None if it must be ready for any transform.
+    """
+
+    routes: Routes = Routes.BOTH
+    unpadded: tuple[str, ...] = ()
+    levels: tuple[Level, ...] | None = None
+    light: bool = False
+    staged: bool = False
+
+
+class Program:
+    """A jitted function of leaves, with what was learned of its outputs by tracing it."""
+
+    def __init__(self, name: str, body: Callable[..., Leaves], light: bool) -> None:
+        # `jitted` must not refer to `self`, or dropping a program would not free it.
+        self.outputs: dict[str, Any] = {}
+        function: Any = functools.partial(body, self.outputs)
+        function.__name__ = name
+        self.jitted = jax.jit(
+            function, compiler_options=light_options() if light else None
+        )
+
+    @property
+    def n_equations(self) -> int:
+        """Those that are compiled."""
+        return self.outputs.get("n_equations", 0)
+
+    def tree(self, found: Leaves) -> Any:
+        return self.outputs["structure"].unflatten(found)
+
+
+_cache: ProgramCache[Program] = ProgramCache()
+
+
+def program_for(task: Task, form: Form, leaves: Leaves) -> Program:
+    def make() -> Program:
+        return Program(_name(task), functools.partial(_whole, task, form), form.light)
+
+    return _cache.get((task, form), _types(leaves), make)
+
+
+def member_for(task: Task, form: Form, leaves: Leaves) -> Program:
+    """The program for one member. Every form is built around it, so it is traced once."""
+    key = task, form.routes, form.unpadded
+
+    def make() -> Program:
+        return Program(_name(task), functools.partial(_member, *key), light=False)
+
+    return _cache.get(key, _types(leaves), make)
+
+
+def _types(leaves: Leaves) -> Hashable:
+    return tuple([np.shape(leaf) for leaf in leaves])
+
+
+def _name(task: Task) -> str:
+    return getattr(dict(task.static).get("body", task.function), "__name__", "fit")
+
+
+def _member(
+    task: Task,
+    routes: Routes,
+    unpadded: tuple[str, ...],
+    outputs: dict[str, Any],
+    leaves: Leaves,
+) -> Leaves:
+    count, signature = task.structure.num_leaves, inspect.signature(task.function)
+    known = {
+        "routes": routes,
+        "unpadded": dict(zip(unpadded, leaves[count:], strict=True)),
+    }
+    wanted = {name: known[name] for name in known if name in signature.parameters}
+    args = task.structure.unflatten(leaves[:count])
+    with standard_arithmetic():
+        result = task.function(*args, **dict(task.static), **wanted)
+    found, outputs["structure"] = jax.tree.flatten(result)
+    if unpadded:
+        outputs["axes"] = axes_of(result, signature.return_annotation)
+    return found
+
+
+def _whole(task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves) -> Leaves:
+    plan, count = task.plan, task.structure.num_leaves
+
+    def plain(*leaves: Any) -> Leaves:
+        member = member_for(task, form, list(leaves))
+        found = member.jitted(list(leaves))
+        outputs.update(member.outputs)
+        if not form.staged:
+            outputs["n_equations"] = n_equations(
+                member.jitted.trace(list(leaves)).jaxpr
+            )
+        return found
+
+    def chunk_size(size: int, *parts: Leaves) -> int:
+        assert plan.chunk_size is not None
+        return plan.chunk_size(
+            size, *(task.structure.unflatten(p[:count]) for p in parts)
+        )
+
+    each = (
+        in_chunks(plain, chunk_size) if plan.chunk_size and form.levels != () else plain
+    )
+    if form.levels is None:
+        return partitioned(each, *leaves) if plan.partitioned else each(*leaves)
+    found, outputs["levels"] = over_levels(lambda x: each(*x), leaves, form.levels)
+    return found
