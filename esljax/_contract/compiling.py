@@ -25,6 +25,7 @@ from .._numerics.eager import (
     is_staging,
     without_derivatives,
 )
+from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
 from .._numerics.sharding import spans_processes
 from .padding import SMALL_ENTRIES, Padding
@@ -78,6 +79,7 @@ def is_eager() -> bool:
     return _sketching.value or not is_staging()
 
 
+@standard_arithmetic()
 def call(
     function: Callable[..., Any], plan: Plan, args: tuple[Any, ...], static: Any
 ) -> Any:
@@ -100,10 +102,15 @@ def call(
         task, tuple(map(np.shape, leaves)), batch.size, _small_batch.get()
     )
     if not (differentiated or _is_placed(batch.values)):
+        if form.routes is Routes.SCREENED and not plan.screen(
+            *structure.unflatten(batch.values)
+        ):
+            form = form._replace(routes=Routes.BOTH)
         return _on_host(task, form._replace(levels=batch.levels), batch, padding)
     light = form.light and (OPTIONS_SURVIVE_DERIVATIVES or not differentiated)
-    result = _as_given(task, Form(form.routes, light=light), leaves)
-    if form.routes is Routes.QUICK:
+    routes = Routes.BOTH if form.routes is Routes.BOTH else Routes.QUICK
+    result = _as_given(task, Form(routes, light=light), leaves)
+    if routes is Routes.QUICK:
         statuses = Batch.behind(without_derivatives([result.status]))
         if statuses is None or NEEDS_CARE in np.asarray(statuses.values[0]):
             return _as_given(task, Form(light=light), leaves)
@@ -123,6 +130,7 @@ def _chosen(
             task.function, task.structure.unflatten(blank), plan.padded
         )
     routes = Routes.QUICK if entries <= plan.quick_entries else Routes.BOTH
+    routes = Routes.SCREENED if small and plan.screen else routes
     light = plan.light and small and entries <= _LIGHT_ENTRIES
     return Form(routes, tuple(padding.lengths), light=light), padding
 
@@ -147,7 +155,7 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> Any:
         batch, form = batch._replace(levels=levels), form._replace(levels=levels)
     chosen = program_for(task, form, batch.values)
     found = chosen.jitted(batch.values)
-    if form.routes is Routes.QUICK:
+    if form.routes is not Routes.BOTH:
         doubtful = np.asarray(chosen.tree(found).status) == NEEDS_CARE
         if doubtful.any():
             found = _with_care(

@@ -30,7 +30,7 @@ from .kinds import saved_as
 from .labels import NO_CLASS, Labels, as_labels, encode
 from .resolution import warn_if_collapsed
 from .routes import Routes
-from .status import Status, flag, is_traced, worst
+from .status import Status, flag, is_traced, ok_status, worst
 
 
 @saved_as("schema")
@@ -207,7 +207,8 @@ def require_rows(name: str, values: AnyArray, sample: Sample) -> None:
 
 
 def _live(weight: AnyArray | None) -> AnyArray | None:
-    return None if weight is None else weight != 0
+    """Traced weights are passed on as they are, since nothing can be read from them."""
+    return weight if weight is None or is_traced(weight) else np.asarray(weight) != 0
 
 
 def weight_beyond(total: Array, needed: Any) -> Array:
@@ -317,6 +318,7 @@ def clean(
     per_row: dict[str, Array],
     n_classes: int | None,
     unpadded: Mapping[str, Array],
+    screened: bool = False,
 ) -> tuple[Data, Int[Array, ""]]:
     """Hide bad values and padding, and give the status that the fit must report."""
     if weight is None and "n" in unpadded:
@@ -324,6 +326,12 @@ def clean(
     weight = jnp.ones(len(X), X.dtype) if weight is None else weight
     # XLA would fold sums of constant weights while compiling: 20 s for a million rows.
     weight = lax.optimization_barrier(weight)
+    columns = unpadded.get("p")
+    if screened:
+        per_row = jax.tree.map(functools.partial(mask_rows, weight > 0), per_row)
+        return Data(
+            X, y, weight, n_classes, per_row, unpadded_columns=columns
+        ), ok_status()
     usable = jnp.isfinite(weight) & (weight >= 0)
     live, known = usable & (weight > 0), finite_rows((X, per_row))
     bad = (~usable | (live & ~known)).any()
@@ -333,9 +341,7 @@ def clean(
     status = worst(flag(Status.BAD_INPUT, bad), flag(Status.TOO_FEW_ROWS, ~live.any()))
     per_row = jax.tree.map(functools.partial(mask_rows, live & known), per_row)
     weight = jnp.where(live & known, weight, 0)
-    return Data(
-        X, y, weight, n_classes, per_row, unpadded_columns=unpadded.get("p")
-    ), status
+    return Data(X, y, weight, n_classes, per_row, unpadded_columns=columns), status
 
 
 def with_stand_ins(

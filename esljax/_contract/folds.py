@@ -19,6 +19,8 @@ from .settings import random_key, size, switch
 from .status import Status, flag, is_traced, warn, worst
 
 NO_FOLD = -1
+# For this many, a pass over the rows for each compiles faster than a binary search.
+_FEW_FOLDS = 32
 
 
 class Layout(NamedTuple):
@@ -61,7 +63,8 @@ class Folds(eqx.Module):
     def lay_out(self, weight: Float[Array, "n"]) -> Layout:
         ids, status = self._assign(weight != 0)
         order = jnp.lexsort((weight != 0, ids))
-        edges = jnp.searchsorted(ids[order], jnp.arange(self.count + 1))
+        search = "compare_all" if self.count <= _FEW_FOLDS else "scan"
+        edges = jnp.searchsorted(ids[order], jnp.arange(self.count + 1), method=search)
         share = math.ceil(len(ids) / self.count) if self.ids is None else 0
         places = edges[:-1, None] + jnp.arange(min(share + self.surplus, len(ids)))
         rows = order.at[places].get(mode="clip")

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._numerics.chunks import ChunkSize, in_chunks
+from .._numerics.chunks import ChunkSize, in_chunks, over_chunks
 from .._numerics.eager import Leaves, Level, over_levels
-from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import light_options
 from .._numerics.jaxprs import n_equations
 from .._numerics.program_cache import ProgramCache
@@ -24,7 +23,8 @@ class Plan(NamedTuple):
 
     `padded` names the axes that may be padded. A `light` function does so little for each
     entry that small input need not be optimised. Up to `quick_entries` in an array, the quick
-    route is tried alone. A batch is worked through in chunks of `chunk_size`. The result of
+    route is tried alone. If there is a `screen`, small arguments must pass it first, and the
+    quick route then checks nothing. A batch is worked through in chunks of `chunk_size`. The result of
     a `partitioned` function is replicated over any mesh.
     """
 
@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     quick_entries: float = 0
     chunk_size: ChunkSize | None = None
     partitioned: bool = False
+    screen: Callable[..., bool] | None = None
 
 
 class Task(NamedTuple):
@@ -121,8 +122,7 @@ def _member(
     }
     wanted = {name: known[name] for name in known if name in signature.parameters}
     args = task.structure.unflatten(leaves[:count])
-    with standard_arithmetic():
-        result = task.function(*args, **dict(task.static), **wanted)
+    result = task.function(*args, **dict(task.static), **wanted)
     found, outputs["structure"] = jax.tree.flatten(result)
     if unpadded:
         outputs["axes"] = axes_of(result, signature.return_annotation)
@@ -148,10 +148,16 @@ def _whole(task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves) -> L
             size, *(task.structure.unflatten(p[:count]) for p in parts)
         )
 
-    each = (
-        in_chunks(plain, chunk_size) if plan.chunk_size and form.levels != () else plain
-    )
     if form.levels is None:
+        each = in_chunks(plain, chunk_size) if plan.chunk_size else plain
         return partitioned(each, *leaves) if plan.partitioned else each(*leaves)
-    found, outputs["levels"] = over_levels(lambda x: each(*x), leaves, form.levels)
+    if not (plan.chunk_size and form.levels):
+        found, outputs["levels"] = over_levels(lambda x: plain(*x), leaves, form.levels)
+        return found
+    (size, mapped), *outer = form.levels
+    chunks: Any = functools.partial(over_chunks, plain, chunk_size, size, mapped)
+    for level in outer:
+        chunks = jax.vmap(chunks, (level.axes,))
+    found = chunks(leaves)
+    outputs["levels"] = [Level(n, (True,) * len(found)) for n, _ in form.levels]
     return found

@@ -22,6 +22,8 @@ NEEDS_CARE = Status.BAD_INPUT - 1
 class Routes(enum.Enum):
     """Which routes a program holds."""
 
+    # The quick routes, for input that the host has found to be good.
+    SCREENED = enum.auto()
     QUICK = enum.auto()
     BOTH = enum.auto()
 
@@ -29,8 +31,8 @@ class Routes(enum.Enum):
         self, quick: T, reliable: Bool[Array, ""], careful: Callable[[], T]
     ) -> tuple[T, Int[Array, ""]]:
         """The result to use, and a status that must reach that of the fit."""
-        found = quick if self is Routes.QUICK else only_if(~reliable, careful, quick)
+        found = only_if(~reliable, careful, quick) if self is Routes.BOTH else quick
         return found, self.status(reliable)
 
     def status(self, reliable: Bool[Array, ""]) -> Int[Array, ""]:
-        return flag(NEEDS_CARE, ~reliable) if self is Routes.QUICK else ok_status()
+        return ok_status() if self is Routes.BOTH else flag(NEEDS_CARE, ~reliable)

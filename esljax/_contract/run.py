@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from .._numerics.floats import all_finite, fill
@@ -20,7 +21,7 @@ from .data import Sample, clean
 from .model import trainable, with_schema
 from .padding import SMALL_ENTRIES
 from .programs import Plan
-from .routes import Routes
+from .routes import NEEDS_CARE, Routes
 from .settings import Setting
 from .status import Result, ResultT, Status, flag, is_traced, report, worst
 
@@ -51,7 +52,12 @@ class Runner(NamedTuple):
         *args: Any,
         **static: Hashable,
     ) -> ResultT:
-        plan = Plan(*self, chunk_size=_chunk_size, partitioned=True)
+        plan = Plan(
+            *self,
+            chunk_size=_chunk_size,
+            partitioned=True,
+            screen=_is_good if self.padded else None,
+        )
         options = {
             "body": body,
             "n_classes": sample.n_classes,
@@ -100,15 +106,49 @@ def _guarded(
     routes: Routes,
     unpadded: dict[str, Array],
 ) -> Result:
-    data, status = clean(X, y, weight, per_row, n_classes, unpadded)
-    data = dataclasses.replace(data, routes=routes)
-    args, valid = _clean_settings(args, X.dtype)
-    result = body(data, *args, **dict(static))
-    return _seal(result, worst(status, flag(Status.BAD_INPUT, ~valid)))
+    screened = routes is Routes.SCREENED
+    data, status = clean(X, y, weight, per_row, n_classes, unpadded, screened)
+    args, valid = _clean_settings(args, X.dtype, screened)
+    result = body(dataclasses.replace(data, routes=routes), *args, **dict(static))
+    finite = all_finite(eqx.filter(result, trainable(result)))
+    if screened:
+        # Writing NaN takes a kernel for each field, so a failure is left to the full program.
+        failed = ~finite | (result.status >= Status.TOO_FEW_ROWS)
+        return dataclasses.replace(
+            result, status=jnp.where(failed, NEEDS_CARE, result.status)
+        )
+    return _seal(
+        result,
+        worst(status, flag(Status.BAD_INPUT, ~valid), flag(Status.NOT_FINITE, ~finite)),
+    )
 
 
-def _clean_settings(args: Any, dtype: Any) -> tuple[Any, Array]:
-    leaves, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Setting))
+def _is_good(X: Any, y: Any, weight: Any, per_row: Any, args: Any) -> bool:
+    """Whether cleaning these concrete values would change nothing, even in rows of no weight."""
+    settings = jax.tree.leaves(args, is_leaf=_is_setting)
+    if not all(x.holds_in(X.dtype) for x in settings if _is_setting(x)):
+        return False
+    if not all(
+        np.isfinite(np.asarray(a)).all()
+        for a in jax.tree.leaves((X, y, weight, per_row))
+    ):
+        return False
+    if y is not None and y.dtype.kind == "i" and np.asarray(y).min() < 0:
+        return False
+    return weight is None or bool(
+        (weight := np.asarray(weight)).min() >= 0 and weight.any(axis=-1).all()
+    )
+
+
+def _is_setting(node: Any) -> bool:
+    return isinstance(node, Setting)
+
+
+def _clean_settings(args: Any, dtype: Any, screened: bool) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(args, is_leaf=_is_setting)
+    if screened:
+        values = [x.value.astype(dtype) if _is_setting(x) else x for x in leaves]
+        return jax.tree.unflatten(structure, values), True
     cleaned = [
         x.cleaned(dtype) if isinstance(x, Setting) else (x, True) for x in leaves
     ]
@@ -116,10 +156,8 @@ def _clean_settings(args: Any, dtype: Any) -> tuple[Any, Array]:
     return jax.tree.unflatten(structure, [value for value, _ in cleaned]), valid
 
 
-def _seal(result: ResultT, input_status: Array) -> ResultT:
-    """Add the input's status to every status in `result`, and write NaN last."""
-    finite = all_finite(eqx.filter(result, trainable(result)))
-    status = worst(input_status, flag(Status.NOT_FINITE, ~finite))
+def _seal(result: ResultT, status: Array) -> ResultT:
+    """Add `status` to every status in `result`, and write NaN last."""
 
     def add_status(path: Any, leaf: Array) -> Array:
         is_status = getattr(path[-1], "name", None) == "status"

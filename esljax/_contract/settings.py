@@ -36,6 +36,13 @@ class Setting:
         finite = self.allow_inf or abs(value) < math.inf
         return above & (value <= self.high) & finite
 
+    def holds_in(self, dtype: np.dtype) -> bool:
+        """Whether a concrete value is still in range when it is rounded to `dtype`."""
+        value = cast(np.asarray(self.value), dtype)
+        # XLA takes a subnormal number for zero.
+        value = value * (abs(value) >= np.finfo(dtype).tiny)
+        return bool(self.within_range(value).all())
+
     def cleaned(self, dtype: np.dtype) -> tuple[Array, Bool[Array, ""]]:
         """The value with something harmless in place of bad entries, and if none were."""
         value = jnp.asarray(self.value, dtype)

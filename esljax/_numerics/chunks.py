@@ -18,6 +18,23 @@ T = TypeVar("T")
 ChunkSize = Callable[[int, list[Any], list[Any]], int]
 
 
+@standard_arithmetic()
+def over_chunks(
+    function: Callable[..., T],
+    chunk_size: ChunkSize,
+    size: int,
+    batched: Any,
+    inputs: Any,
+) -> T:
+    """`function` of each of `size` members, whose inputs are those marked in `batched`."""
+    mapped, shared = eqx.partition(list(inputs), list(batched))
+    # A loop over a sharded batch would gather it onto one device.
+    chunk = size if jax.device_count() > 1 else chunk_size(size, mapped, shared)
+    return tiled_vmap(
+        lambda member: function(*eqx.combine(member, shared)), mapped, chunk
+    )
+
+
 def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[..., T]:
     """`function`, of which an enclosing vmap runs only some members at once.
 
@@ -29,13 +46,7 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
 
     @batchable.def_vmap
     def batch_rule(size: int, batched: Any, *inputs: Any) -> tuple[Any, Any]:
-        mapped, shared = eqx.partition(list(inputs), list(batched))
-        # A loop over a sharded batch would gather it onto one device.
-        chunk = size if jax.device_count() > 1 else chunk_size(size, mapped, shared)
-        with standard_arithmetic():
-            out = tiled_vmap(
-                lambda member: function(*eqx.combine(member, shared)), mapped, chunk
-            )
+        out = over_chunks(function, chunk_size, size, batched, inputs)
         return out, jax.tree.map(lambda _: True, out)
 
     chunked = jax.custom_jvp(lambda *inputs: batched_like(inputs, batchable(*inputs)))

@@ -22,6 +22,10 @@ class Level(NamedTuple):
     size: int
     mapped: tuple[bool, ...]
 
+    @property
+    def axes(self) -> list[int | None]:
+        return [0 if mapped else None for mapped in self.mapped]
+
 
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, `scan` and `shard_map`."""
@@ -141,5 +145,5 @@ def over_levels(
         level, values = unwrapped
         found.append((values[1:], (*inner, Level(size, level.mapped[1:]))))
 
-    jax.vmap(member, ([0 if m else None for m in mapped],))(leaves)
+    jax.vmap(member, (levels[-1].axes,))(leaves)
     return found[0]

@@ -30,27 +30,41 @@ def eps(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
+def _where(condition: Any, chosen: Any, otherwise: Any) -> Array:
+    """`jnp.where`, which is a jitted function, and so slow to trace, batch and lower."""
+    dtype = jnp.result_type(chosen, otherwise)
+    parts = [lax.convert_element_type(x, dtype) for x in (chosen, otherwise)]
+    parts = [lax.convert_element_type(condition, bool), *parts]
+    shape = lax.broadcast_shapes(*(part.shape for part in parts))
+    return lax.select(*(jnp.broadcast_to(part, shape) for part in parts))
+
+
 def divide(numerator: Any, denominator: Array) -> Array:
     """The quotient, or zero where the denominator is zero. Its gradient is finite."""
     nonzero = denominator != 0
-    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+    return _where(nonzero, numerator / _where(nonzero, denominator, 1), 0)
 
 
 def safe_sqrt(values: Array) -> Array:
     """The square root, with a zero gradient at zero."""
     zero = values <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, values)))
+    return _where(zero, 0, jnp.sqrt(_where(zero, 1, values)))
 
 
 def mask_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
     """`values` where `keep`, which has their leading axes."""
     keep = keep.reshape(keep.shape + (1,) * (values.ndim - keep.ndim))
-    return jnp.where(keep, values, jnp.asarray(otherwise, values.dtype))
+    return _where(keep, values, jnp.asarray(otherwise, values.dtype))
+
+
+def diagonal_of(matrix: Float[Array, "p p"]) -> Float[Array, "p"]:
+    """As a strided slice, which XLA fuses. `jnp.diagonal` is a gather, and costs two kernels."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def finite(values: Array) -> Array:
     """Zero in place of NaN and infinity."""
-    return jnp.where(jnp.isfinite(values), values, 0)
+    return _where(jnp.isfinite(values), values, 0)
 
 
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
@@ -83,6 +97,6 @@ def fill(tree: PyTree, where: Array, value: float) -> PyTree:
     """Put `value` in every floating leaf, where the condition holds."""
 
     def filled(leaf: Any) -> Any:
-        return jnp.where(where, value, leaf) if eqx.is_inexact_array(leaf) else leaf
+        return _where(where, value, leaf) if eqx.is_inexact_array(leaf) else leaf
 
     return jax.tree.map(filled, tree)

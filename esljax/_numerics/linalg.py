@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from .branches import only_if
-from .floats import divide, eps, safe_sqrt
+from .floats import diagonal_of, divide, eps, safe_sqrt
 from .tiling import on_cpu
 
 # A value this many times its rounding has one good digit.
@@ -27,7 +28,7 @@ def unit_diagonal(
 
     Also returns the factor applied to each row, which is zero for those.
     """
-    diagonal = jnp.diagonal(matrix)
+    diagonal = diagonal_of(matrix)
     factor = jnp.where(keep, divide(1, safe_sqrt(diagonal)), 0)
     scaled = matrix * factor[:, None] * factor
     return jnp.where(jnp.eye(len(matrix), dtype=bool), 1, scaled), factor
@@ -88,10 +89,9 @@ def damped_cholesky(unit: Float[Array, "p p"]) -> Float[Array, "p p"]:
 
 def smallest_eigenvalue(lower: Float[Array, "p p"]) -> Float[Array, ""]:
     """An estimate, from above, by inverse iteration on a Cholesky factor."""
-    vector = _arbitrary(lower)
-    for _ in range(2):
-        vector = cho_solve((lower, True), vector / jnp.linalg.norm(vector))
-    return 1 / jnp.linalg.norm(vector)
+    once = cho_solve((lower, True), _arbitrary(lower))
+    twice = cho_solve((lower, True), once)
+    return jnp.sqrt((once @ once) / (twice @ twice))
 
 
 def weakest_direction(
@@ -106,7 +106,7 @@ def weakest_direction(
 
 
 def _arbitrary(matrix: Float[Array, "p p"]) -> Float[Array, "p"]:
-    return jnp.cos(jnp.arange(len(matrix), dtype=matrix.dtype) ** 2)
+    return jnp.asarray(np.cos(np.arange(len(matrix), dtype=float) ** 2), matrix.dtype)
 
 
 def pseudo_solve(

@@ -76,8 +76,9 @@ def _bernoulli_cumulant(x: Array, y: Array, u: Array) -> Array:
 
 def _log_f_law(z: Array, a: Array, b: Array) -> tuple[Array, Array]:
     total = a + b
+    errors = stirling_error(jnp.stack(jnp.broadcast_arrays(total, a, b)))
     at_mode = jnp.log(a / total * b / math.tau) / 2 + (
-        stirling_error(total) - stirling_error(a) - stirling_error(b)
+        errors[0] - errors[1] - errors[2]
     )
     # The lower tail of F is the upper tail of 1/F.
     p, q = jnp.where(z < 0, b, a) / total, jnp.where(z < 0, a, b) / total

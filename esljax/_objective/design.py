@@ -9,13 +9,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._contract.data import Data
 from .._contract.linear import Coefficients
 from .._numerics.branches import only_if
 from .._numerics.centering import Centered, centered, mean_deviation
-from .._numerics.floats import divide, finite, mask_rows, safe_sqrt
+from .._numerics.floats import (
+    diagonal_of,
+    divide,
+    finite,
+    heaviest_row,
+    mask_rows,
+    safe_sqrt,
+)
 from .._numerics.sums import long_dot
 from .._numerics.tiling import tiled_vmap
 from .gram import Gram, with_ones
@@ -46,6 +53,19 @@ class Design(eqx.Module):
     ) -> "Design":
         columns = centered(data.given_X, data.share, fit_intercept)
         return cls(columns, columns.scale(), fit_intercept, standardize)
+
+    @classmethod
+    def about_mean(cls, data: Data, fit_intercept: bool, standardize: bool) -> "Design":
+        """In few operations, for a quick route. The solver must fit the intercept itself.
+
+        A column whose squares leave the dtype's range gets a scale of NaN.
+        """
+        X, share = lax.stop_gradient((data.given_X, data.share))
+        center = _rough_mean(X, share) if fit_intercept else jnp.zeros_like(X[0])
+        columns = Centered(data.given_X, data.share, center, jnp.zeros_like(center))
+        deviations = lax.stop_gradient(columns.values)
+        scale = _scale(long_dot(share, deviations**2), deviations.any(axis=0))
+        return cls(columns, scale, fit_intercept, standardize)
 
     @classmethod
     def about_bulk(cls, data: Data, fit_intercept: bool, standardize: bool) -> "Design":
@@ -115,7 +135,7 @@ class Design(eqx.Module):
         before = (1 + share.sum()) * whole.moments
         part = Gram.of(this.tile, held.given_X, share, intercept)
         left = Gram(before - part.moments, intercept)
-        spread = safe_sqrt(jnp.diagonal(left.matrix))
+        spread = safe_sqrt(diagonal_of(left.matrix))
         subtracted = (
             this.columns.center + (this.columns.remainder + this.scale * left.mean),
             this.scale * jnp.where(spread > 0, spread, 1),
@@ -126,7 +146,7 @@ class Design(eqx.Module):
             own = Design.of(frozen, intercept)
             return own.columns.center, own.scale, own.gram().matrix
 
-        reliable = (spread**2 >= _LEAST_VARIANCE_KEPT * jnp.diagonal(before)[:-1]).all()
+        reliable = (spread**2 >= _LEAST_VARIANCE_KEPT * diagonal_of(before)[:-1]).all()
         center, scale, matrix = only_if(~reliable, afresh, subtracted)
         X = train.given_X
         remainder = mean_deviation(X, train.share, center) if intercept else center
@@ -154,6 +174,18 @@ class Design(eqx.Module):
         theta = coef * self.scale[:, None]
         theta = jnp.vstack([theta, level]) if self.fit_intercept else theta
         return jnp.where(jnp.isfinite(theta).all(), theta, 0)
+
+
+def _rough_mean(X: Float[Array, "n p"], share: Float[Array, "n"]) -> Float[Array, "p"]:
+    """By one pass. That of a constant column is exact."""
+    shift = heaviest_row(X, share)
+    return shift + mean_deviation(X, share, shift)
+
+
+def _scale(squares: Float[Array, "p"], varies: Bool[Array, "p"]) -> Float[Array, "p"]:
+    limits = jnp.finfo(squares.dtype)
+    in_range = (squares > limits.tiny / limits.eps) & (squares < limits.max)
+    return jnp.where(varies, jnp.where(in_range, jnp.sqrt(squares), jnp.nan), 1)
 
 
 def _second_lowest(rows: Float[Array, "m p"]) -> Float[Array, "p"]:
@@ -196,3 +228,21 @@ class Response(NamedTuple):
     ) -> Float[Array, "p *t"]:
         """The inverse of `coefficients`, with zero for what is not finite."""
         return finite((coef.T * design.scale).T / self.scale)
+
+
+def by_one_gram(
+    data: Data, fit_intercept: bool, standardize: bool
+) -> tuple[Design, Response, Float[Array, "p+1 p+1"]]:
+    """For a quick route: the design, one response, and the Gram matrix of both.
+
+    Nothing here has a gradient. A column whose squares leave the dtype's range gets NaN.
+    """
+    both, share = jnp.column_stack([data.given_X, data.y]), data.share
+    center = _rough_mean(both, share) if fit_intercept else jnp.zeros_like(both[0])
+    deviations = mask_rows(share > 0, both - center)
+    gram = Gram.of(lambda rows, _: rows, deviations, share, fit_intercept)
+    scale = _scale(diagonal_of(gram.matrix), deviations.any(axis=0))
+    columns = Centered(data.given_X, share, center[:-1], gram.mean[:-1])
+    response = Response(Centered(data.y, share, center[-1], gram.mean[-1]), scale[-1])
+    design = Design(columns, scale[:-1], fit_intercept, standardize)
+    return design, response, gram.matrix / (scale * scale[:, None])

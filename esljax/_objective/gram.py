@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._contract.data import Data
-from .._numerics.floats import divide, finite
+from .._numerics.floats import diagonal_of, divide, finite
 from .._numerics.sums import GRAM_ROWS, LONGEST_SUM, gram
 from .._numerics.tiling import reduce_rows, sum_tiles, tile_size
 
@@ -62,7 +62,7 @@ class Gram(eqx.Module):
     @property
     def squares(self) -> Float[Array, "p"]:
         """About the origin. They set the size of the rounding in `matrix`."""
-        return jnp.diagonal(self.moments)[:-1]
+        return diagonal_of(self.moments)[:-1]
 
     @property
     def varies(self) -> Bool[Array, "p"]:

@@ -10,7 +10,13 @@ from jaxtyping import Array, Float
 from ..._contract.compiling import program
 from ..._contract.held_out import HeldOut
 from ..._contract.status import Status, flag, report, worst
-from ..._numerics.floats import divide, fill, mask_rows, standard_arithmetic
+from ..._numerics.floats import (
+    diagonal_of,
+    divide,
+    fill,
+    mask_rows,
+    standard_arithmetic,
+)
 from ..._numerics.sums import long_dot
 from ..._solvers.constrained.simplex import least_on_simplex
 from ..batching import Batching
@@ -140,6 +146,6 @@ def _weigh(
         unless_too_few(member_status, 1),
         flag(Status.NOT_CONVERGED, ~converged),
     )
-    losses = mask_rows(ok, jnp.diagonal(gram) * unit**2 / per_row, jnp.nan)
+    losses = mask_rows(ok, diagonal_of(gram) * unit**2 / per_row, jnp.nan)
     weights, losses = fill((weights, losses), status >= Status.TOO_FEW_ROWS, jnp.nan)
     return status, member_status, weights, losses

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._contract.compiling import program
 from ..._contract.folds import row_codes
@@ -139,21 +139,23 @@ def bootstrap(
     def weights(key: Array) -> Array:
         return draw_weights(key, refits, groups, method == "bayesian")
 
-    model, error, acceleration = refits.on_all_rows(), None, None
-    estimate, status = measured(model)
-    if by_weights:
-        warn_if_self_tuned(refits)
-    if out_of_bag:
-        (samples, statuses), error = with_out_of_bag(
-            refits, model, weights, measured, keys, loss, batching
+    error = acceleration = None
+    if by_weights and not out_of_bag:
+        (estimate, status), (samples, statuses) = _with_all_rows(
+            refits, weights, measured, keys, batching
         )
     else:
-        refit = (
-            (lambda key: refits(weights(key)))
-            if by_weights
-            else simulator(refits, model, method == "parametric")
-        )
-        samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
+        model = refits.on_all_rows()
+        estimate, status = measured(model)
+        if out_of_bag:
+            (samples, statuses), error = with_out_of_bag(
+                refits, model, weights, measured, keys, loss, batching
+            )
+        else:
+            refit = simulator(refits, model, method == "parametric")
+            samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
+    if by_weights:
+        warn_if_self_tuned(refits)
     if bca:
         acceleration = jackknife_acceleration(refits, measured, groups, batching)
     result = Bootstrap(status, estimate, samples, None, statuses, acceleration, error)
@@ -162,6 +164,39 @@ def bootstrap(
         return result  # The fit has warned already.
     warn_of_failures(result, statuses, "resamples")
     return report(result)
+
+
+def _with_all_rows(
+    refits: Refits, weights: Any, measured: Any, keys: Array, batching: Batching
+) -> tuple[Any, Any]:
+    """The fit on all rows is one more member of the batch, so that it compiles nothing."""
+    refits.sample.raise_if_bad()
+
+    def member(key: Array, whole: Array) -> Any:
+        return measured(refits(_unless(whole, weights(key), refits.weight)))
+
+    first, rest = _first_and_rest(batching.map(member, *_with_extra(keys)))
+    if is_traced(first[1]) or not int(first[1]):
+        return first, rest
+    # The fit itself says what went wrong.
+    return measured(refits.on_all_rows()), rest
+
+
+@program()
+def _with_extra(keys: Array) -> tuple[Array, Bool[Array, "B"]]:
+    return jnp.concatenate([keys[:1], keys]), jnp.arange(len(keys) + 1) == 0
+
+
+@program("n")
+def _unless(
+    whole: Bool[Array, ""], drawn: Float[Array, "n"], weight: Float[Array, "n"]
+) -> Float[Array, "n"]:
+    return jnp.where(whole, weight, drawn)
+
+
+@program()
+def _first_and_rest(members: PyTree) -> tuple[PyTree, PyTree]:
+    return jax.tree.map(lambda a: a[0], members), jax.tree.map(lambda a: a[1:], members)
 
 
 @program("n")

@@ -26,6 +26,7 @@ from ..._numerics.tiling import (
 # Each class pads its last block, so more blocks waste less.
 _BLOCKS_PER_CLASS = 8
 _SPLIT_COLUMNS = 32
+_FEW_PAIRS = 2**14
 
 
 class ClassMoments(NamedTuple):
@@ -43,12 +44,10 @@ class ClassMoments(NamedTuple):
 
     @classmethod
     def of(cls, data: Data) -> "ClassMoments":
-        X, K, (n,) = data.given_X, data.n_classes, data.weight.shape
+        X, K = data.given_X, data.n_classes
         assert K is not None
         counts = data.counts
-        most = jax.ops.segment_max(lax.stop_gradient(data.weight), data.y, K)
-        candidates = jnp.where(data.weight == most[data.y], jnp.arange(n), n - 1)
-        heaviest = jax.ops.segment_min(candidates, data.y, K)
+        heaviest = _heaviest_rows(data.y, lax.stop_gradient(data.weight), K)
         heaviest = jnp.where(counts > 0, heaviest, heaviest[counts.argmax()])
         anchors = finite(lax.stop_gradient(X[heaviest]))
         zero = jnp.zeros_like(anchors)
@@ -161,6 +160,15 @@ class ClassMoments(NamedTuple):
         largest = jnp.where(variances > 0, self.scale, 0).max()
         least = float(jnp.finfo(variances.dtype).tiny) ** 0.25
         return jnp.clip(divide(self.scale, largest), least, 1 / least)
+
+
+def _heaviest_rows(codes: Int[Array, "n"], weight: Array, K: int) -> Int[Array, "K"]:
+    """The first in each class. A search of all rows for each compiles faster than scatters."""
+    if K * len(codes) <= _FEW_PAIRS:
+        return jnp.where(codes == jnp.arange(K)[:, None], weight, 0).argmax(axis=1)
+    most, last = jax.ops.segment_max(weight, codes, K), len(codes) - 1
+    candidates = jnp.where(weight == most[codes], jnp.arange(len(codes)), last)
+    return jax.ops.segment_min(candidates, codes, K)
 
 
 def _class_sums(

@@ -13,7 +13,7 @@ from ..._contract.programs import Plan
 from ..._contract.run import run_light
 from ..._contract.settings import fraction, nonnegative, positive
 from ..._contract.status import RESCALE_WEIGHTS, Status, flag, worst
-from ..._numerics.floats import divide, eps
+from ..._numerics.floats import diagonal_of, divide, eps
 from ..._numerics.gaussians import diagonals, log_gaussians, rounded_sum, whitening_of
 from ..._numerics.linalg import (
     RESOLVED,
@@ -184,7 +184,7 @@ def _fit_quadratic(
     scatters, scale = moments.scatters(), moments.scale
     own = divide(scatters, moments.divisors(1)[:, None, None])
     pooled = divide(scatters.sum(axis=0), moments.degrees_of_freedom)
-    sphere = jnp.diag(moments.spherical(jnp.diagonal(pooled)))
+    sphere = jnp.diag(moments.spherical(diagonal_of(pooled)))
     shared = (1 - shrinkage) * pooled + shrinkage * sphere
     covariances = (1 - pooling) * own + pooling * shared
 

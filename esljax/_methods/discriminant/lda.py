@@ -15,7 +15,7 @@ from ..._contract.run import run_iterative
 from ..._contract.settings import Setting, choice, fraction, size
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import with_derivative_of
-from ..._numerics.floats import divide, safe_sqrt
+from ..._numerics.floats import diagonal_of, divide, safe_sqrt
 from ..._numerics.gaussians import log_weights, rounded_sum
 from ..._numerics.linalg import rounding_level
 from .bayes import BayesClassifier, class_priors, prior_setting
@@ -227,6 +227,6 @@ def _follow_eigenvectors(
     mixing = jnp.eye(len(values), dtype=values.dtype)
     for _ in range(_DERIVATIVE_ORDERS):
         image = rotated @ mixing
-        values = jnp.diagonal(image)
+        values = diagonal_of(image)
         mixing = mixing + divide(image - mixing * values, gaps)
     return values, vectors @ (mixing / jnp.linalg.norm(mixing, axis=0))

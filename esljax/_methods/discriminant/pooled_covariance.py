@@ -7,10 +7,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import linear_solve
-from ..._numerics.floats import divide, eps, safe_sqrt
-from ..._numerics.linalg import RESOLVED, rounding_level, svd
+from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
+from ..._numerics.linalg import (
+    RESOLVED,
+    inverse_root,
+    rounding_level,
+    svd,
+    unit_diagonal,
+)
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import reduce_rows
 from .class_moments import ClassMoments
@@ -41,7 +48,7 @@ class PooledCovariance(NamedTuple):
 
     @property
     def variances(self) -> Float[Array, "p"]:
-        return (self.matrix**2).sum(axis=0) if self.wide else jnp.diagonal(self.matrix)
+        return (self.matrix**2).sum(axis=0) if self.wide else diagonal_of(self.matrix)
 
     def ledoit_wolf(self) -> Float[Array, ""]:
         """The shrinkage of Ledoit and Wolf (2004), for the within-class residuals."""
@@ -68,6 +75,11 @@ class PooledCovariance(NamedTuple):
         along them. If the moments still have their rows, those refine the solution.
         """
         ridge = shrinkage * self.moments.spherical(self.variances)
+        routes = self.moments.data.routes
+        if routes is Routes.SCREENED and not self.wide:
+            shrunk = (1 - shrinkage) * self.matrix + jnp.diag(ridge)
+            solution, reliable = _by_cholesky(shrunk, rhs)
+            return solution, routes.status(reliable)
 
         def times(b: Array) -> Array:
             product = self.matrix @ b
@@ -79,7 +91,6 @@ class PooledCovariance(NamedTuple):
         if self.wide or not has_rows:
             doubtful |= rough & (not has_rows)
             return linear_solve(times, rhs, inverse), flag(Status.SINGULAR, doubtful)
-        routes = self.moments.data.routes
 
         def refined(b: Array) -> Array:
             def improved() -> Array:
@@ -147,3 +158,18 @@ class PooledCovariance(NamedTuple):
         )
         rough = ((values > 0) & (values < _THREE_DIGITS * level)).any()
         return inverse, doubtful, rough
+
+
+def _by_cholesky(
+    matrix: Float[Array, "p p"], rhs: Float[Array, "p K"]
+) -> tuple[Float[Array, "p K"], Bool[Array, ""]]:
+    """The quick route, which is reliable if every eigenvalue is well clear of rounding."""
+    unit, factor = unit_diagonal(matrix)
+    root = inverse_root(unit)
+    # No eigenvalue of the matrix is above p, and none of its inverse is above this.
+    inflation = (root**2).sum()
+    level = rounding_level(factor) + 2 * eps(factor) * len(factor)
+    left_out = (factor[:, None] == 0) & (rhs != 0)
+    reliable = (_THREE_DIGITS * level * inflation < 1) & ~left_out.any()
+    root = factor[:, None] * root
+    return root @ (root.T @ rhs), reliable

@@ -11,12 +11,14 @@ from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
+from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import only_if
 from ..._numerics.floats import finite, mask_rows, with_live_stand_in
 from ..._objective.design import Design
 from ..._objective.objective import Objective
 from ..._objective.penalty import ScaledPenalty
+from ..._solvers.penalized.full_newton import full_newton
 from ..._solvers.penalized.proximal_newton import proximal_newton
 from ..._solvers.penalized.row_loss import RowLoss, Theta
 from ..._solvers.penalized.warm_starts import along_path
@@ -28,6 +30,17 @@ from .problem import Fitted, Problem, from_largest
 _DIAGNOSTIC_STEPS = 100
 # Free columns are fitted to about this share of `tol`, which must not let the next one in.
 _FREE_ERROR = 0.1
+# With more parameters, a Hessian is worth keeping from one step to the next.
+_FEW_PARAMETERS = 100
+
+
+def _takes_full_steps(data: Data, objective: Objective) -> bool:
+    """Whether the quick route is taken."""
+    penalty, classes = objective.penalty, data.n_classes or 1
+    smooth = penalty.l1_ratio is None and objective.optimizer is None
+    n, p = data.given_X.shape
+    few = (p + 1) * (classes if classes > 2 else 1) <= min(n, _FEW_PARAMETERS)
+    return data.routes is Routes.SCREENED and smooth and few
 
 
 class Likelihood(Problem):
@@ -42,7 +55,9 @@ class Likelihood(Problem):
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "Likelihood":
         intercept, share = objective.fit_intercept, data.share
-        design = Design.about_bulk(data, intercept, objective.standardize)
+        plain = _takes_full_steps(data, objective)
+        design_of = Design.about_mean if plain else Design.about_bulk
+        design = design_of(data, intercept, objective.standardize)
         (family, status), A = objective.family.given(data), design.Z_and_ones
         y = with_live_stand_in(data.y, data.weight)
         offset = jnp.zeros_like(share) if data.offset is None else data.offset
@@ -93,6 +108,9 @@ class Likelihood(Problem):
         if guess is not None:
             guess = loss.admissible(guess)
             start = jnp.where(loss.value(guess) < loss.value(safe), guess, safe)
+        if _takes_full_steps(self.data, self.objective):
+            found, reliable = full_newton(loss, start, *self.objective.limits)
+            return found._replace(status=self.data.routes.status(reliable))
         if self.objective.optimizer is None:
             return self._newton(loss, start)
 

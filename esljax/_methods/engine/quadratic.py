@@ -10,8 +10,9 @@ from jaxtyping import Array, Float
 
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
+from ..._contract.routes import Routes
 from ..._numerics.tiling import tile_size
-from ..._objective.design import Design, Response
+from ..._objective.design import Design, Response, by_one_gram
 from ..._objective.gram import Gram
 from ..._objective.objective import Objective
 from ..._objective.penalty import ScaledPenalty
@@ -20,11 +21,9 @@ from ..._solvers.penalized.hessians import is_tall
 from ..._solvers.solution import Solution
 from .problem import Fitted, Problem, from_largest
 
-_FEW_ENTRIES = 2**14
-
 
 class SparseQuadratic(Problem):
-    """`gram` is None for a wide design."""
+    """Folds are subtracted from `gram`. It is None for a wide design, and for a small one."""
 
     response: Response
     loss: SquaredLoss
@@ -32,15 +31,25 @@ class SparseQuadratic(Problem):
 
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "SparseQuadratic":
-        design = Design.of(data, objective.fit_intercept, objective.standardize)
+        options = objective.fit_intercept, objective.standardize
+        if (
+            data.routes is Routes.SCREENED
+            and is_tall(data.given_X)
+            and data.y.ndim == 1
+        ):
+            design, response, matrix = by_one_gram(data.less_offset(), *options)
+            loss = SquaredLoss.of(design, matrix[:-1, :-1])
+            return cls(
+                data, objective, response, loss._replace(cross=matrix[-1, :-1]), None
+            )
+        design = Design.of(data, *options)
         gram = design.gram() if is_tall(data.given_X) else None
         loss = SquaredLoss.of(design, None if gram is None else gram.matrix)
         response = Response.of(data.less_offset(), objective.fit_intercept)
         return cls(data, objective, response, loss, gram)
 
     def without(self, held: Data, train: Data) -> "SparseQuadratic":
-        # On small data, taking rows out saves less than it costs to compile.
-        if self.gram is None or train.given_X.size <= _FEW_ENTRIES:
+        if self.gram is None:
             return self.of(train, self.objective)
         loss = SquaredLoss.of(*self.loss.design.without(self.gram, held, train))
         response = Response.of(train.less_offset(), self.objective.fit_intercept)
@@ -85,8 +94,8 @@ class SparseQuadratic(Problem):
         return self._fitted(found, alphas)
 
     def largest_alpha(self) -> Float[Array, ""]:
-        penalty, y = self.objective.penalty, self.response.columns.values
+        penalty, y = self.objective.penalty, self.response.values
         free = None if penalty.factor is None else penalty.factor == 0
         at_null = functools.partial(self.loss.null_gradient, free=free)
-        gradient = self._each_response(at_null, y)
+        gradient = self._each_response(at_null, y) * self.response.scale
         return penalty.largest_alpha(gradient, self.loss.design.penalty_unit)

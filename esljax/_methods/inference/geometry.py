@@ -15,6 +15,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
+from ..._contract.routes import Routes
 from ..._contract.status import ok_status
 from ..._numerics.branches import only_if
 from ..._numerics.derivatives import with_derivative_of
@@ -39,7 +40,8 @@ class Geometry(eqx.Module):
 
     The mean is `center + remainder`, or zero without an intercept, which otherwise comes
     first as one more coordinate. Columns of `root` past the rank are zero. `accuracy` is
-    the relative error of a variance. `quick` says that the Gram matrix was enough.
+    the relative error of a variance. `quick` says that the Gram matrix was enough, and
+    `by_gram_alone` that the program has no other route, so that no columns are dependent.
     """
 
     center: Float[Array, "p"]
@@ -50,6 +52,7 @@ class Geometry(eqx.Module):
     accuracy: Float[Array, ""]
     quick: Bool[Array, ""]
     fit_intercept: bool = eqx.field(static=True)
+    by_gram_alone: bool = eqx.field(static=True, default=False)
 
     @classmethod
     def of(cls, data: Data, fit_intercept: bool) -> tuple["Geometry", Int[Array, ""]]:
@@ -60,6 +63,9 @@ class Geometry(eqx.Module):
         else:
             found = _by_gram(frozen, fit_intercept)
             found, status = data.routes.join(found, found.quick, careful)
+            found = dataclasses.replace(
+                found, by_gram_alone=data.routes is not Routes.BOTH
+            )
         remainder, root = with_derivative_of(
             _following_data, (found.remainder, found.root), found, data
         )
@@ -130,6 +136,8 @@ class Geometry(eqx.Module):
             return outside(moving) <= tolerance * size
 
         fixed = (this.varies | (deviations == 0)).all(axis=1)
+        if self.by_gram_alone:
+            return fixed
         dependent = this.rank - this.fit_intercept < this.varies.sum()
         return fixed & only_if(dependent, in_row_space, jnp.ones_like(fixed))
 

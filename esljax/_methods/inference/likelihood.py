@@ -12,7 +12,15 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data
 from ..._contract.linear import Linear
 from ..._contract.status import Status, flag, worst
-from ..._numerics.floats import divide, eps, fill, finite, mask_rows, with_live_stand_in
+from ..._numerics.floats import (
+    diagonal_of,
+    divide,
+    eps,
+    fill,
+    finite,
+    mask_rows,
+    with_live_stand_in,
+)
 from ..._numerics.linalg import cholesky_inverse, unit_diagonal
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -104,7 +112,7 @@ class LikelihoodFit(NamedTuple):
         matrix = blocks.transpose(1, 0, 3, 2).reshape(len(kept), -1)
         unit, factor = unit_diagonal(matrix, kept)
         inverse = cholesky_inverse(unit)
-        singular = ~(jnp.diagonal(inverse).max() * eps(unit) < _MOST_ERROR)
+        singular = ~(diagonal_of(inverse).max() * eps(unit) < _MOST_ERROR)
         inverse = inverse * factor * factor[:, None]
 
         counts, information = Counts.of(data, precisions), of_row(0)[:, 0]

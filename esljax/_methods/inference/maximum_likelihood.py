@@ -26,7 +26,14 @@ from ..._contract.resolution import warn_if_collapsed
 from ..._contract.settings import Setting, checked_optimizer, choice, stopping
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
 from ..._numerics.derivatives import implicit
-from ..._numerics.floats import all_finite, divide, fill, safe_sqrt, standard_arithmetic
+from ..._numerics.floats import (
+    all_finite,
+    diagonal_of,
+    divide,
+    fill,
+    safe_sqrt,
+    standard_arithmetic,
+)
 from ..._numerics.linalg import (
     cholesky_inverse,
     pseudo_solve,
@@ -272,7 +279,7 @@ def _inference(
         meat = loss.score_products(theta) * factor * factor[:, None]
         scaled = scaled @ meat @ scaled
     factor = divide(factor, safe_sqrt(n))
-    errors = factor * safe_sqrt(jnp.diagonal(scaled)), scaled * factor * factor[:, None]
+    errors = factor * safe_sqrt(diagonal_of(scaled)), scaled * factor * factor[:, None]
     std_error, covariance = fill(errors, ~regular, jnp.nan)
     total = -n * loss.value(theta)
     result = MaximumLikelihood(

@@ -199,7 +199,7 @@ def _parts(summary: Summary) -> list[str | _Table]:
             caption = f"Log odds of {label!r} against {baseline!r}"
             parts += [_Table(caption, _coefficients(summary, k))]
         parts += ["", _measures(summary, 0)]
-    if summary.ok and np.isnan(summary.estimate).any():
+    if not int(summary.status) and np.isnan(summary.estimate).any():
         parts.append("NaN marks a coefficient that these data do not determine.")
     return [*parts, *advice_lines(summary)]
 

@@ -1,5 +1,6 @@
 """Best-subset, forward-stepwise and backward-stepwise selection (ESL 3.3)."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data, Sample, regression_sample, weight_beyond
 from ..._contract.linear import LinearRegressor
 from ..._contract.path import Path
+from ..._contract.routes import Routes
 from ..._contract.run import run_light, run_optimized
 from ..._contract.settings import size, step_limit, switch
 from ..._contract.status import Status, flag, worst
@@ -277,7 +279,9 @@ def _path_fields(
     if len(b) > _largest_rank(problem.A.shape, fit_intercept):
         full_rss, full_coefs = rss[-1], n_coefs[-1]
     else:
-        full = fit_ols(data, fit_intercept=fit_intercept)
+        full = fit_ols(
+            dataclasses.replace(data, routes=Routes.BOTH), fit_intercept=fit_intercept
+        )
         full_b = problem.response.scaled(problem.design, full.coef)
         full_rss = ((problem.y - problem.A @ full_b) ** 2).sum(axis=0)
         full_coefs = (full.rank + fit_intercept).astype(rss.dtype)

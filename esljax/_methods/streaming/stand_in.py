@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from ..._contract.compiling import program
 from ..._contract.linear import LinearRegressor
 from ..._contract.status import Status, flag
-from ..._numerics.floats import divide, eps, mask_rows, safe_sqrt
+from ..._numerics.floats import diagonal_of, divide, eps, mask_rows, safe_sqrt
 from ..._numerics.linalg import RESOLVED, cholesky, rounding_level, unit_diagonal
 from ..._solvers.penalized.elastic_net import cancels
 from .totals import Totals
@@ -49,7 +49,7 @@ def stand_in(
     p, (n,) = totals.n_features, totals.counts.value
     products, squares = totals.products.value, totals.squares.value
     unit, inverse_length = unit_diagonal(products[:, :p])
-    lengths = safe_sqrt(jnp.append(jnp.diagonal(products), squares))
+    lengths = safe_sqrt(jnp.append(diagonal_of(products), squares))
     cross = divide(inverse_length[:, None] * products[:, p:], lengths[p:])
     deviation = totals.scale * lengths * divide(1, safe_sqrt(n))
     penalty = divide(jnp.min(alpha) * factor, n).astype(unit.dtype)

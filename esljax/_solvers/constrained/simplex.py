@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.derivatives import implicit_on_support
-from ..._numerics.floats import divide, eps
+from ..._numerics.floats import diagonal_of, divide, eps
 from ..._numerics.linalg import pseudo_solve
 
 _STEPS_PER_WEIGHT = 10
@@ -32,7 +32,7 @@ def least_on_simplex(
     It is proportional to the v ≥ 0 that minimises vᵀGv + (Σv − 1)². The support is
     held fixed in derivatives.
     """
-    sizes = lax.stop_gradient(jnp.diagonal(gram))
+    sizes = lax.stop_gradient(diagonal_of(gram))
     unit = jnp.min(sizes, where=allowed & (sizes > 0), initial=jnp.inf)
     matrix = gram / jnp.where(jnp.isfinite(unit), unit, 1) + 1
     frozen = lax.stop_gradient(matrix)
@@ -57,7 +57,7 @@ def _active_set(matrix: Float[Array, "m m"], allowed: Bool[Array, "m"]) -> _Stat
         descent = 1 - matrix @ point
         rounding = 4 * eps(point) * (1 + jnp.abs(matrix) @ point)
         wanted = allowed & ~state.support & (descent > rounding) & ~blocked.any()
-        best = jnp.where(wanted, descent / jnp.sqrt(jnp.diagonal(matrix)), -1).argmax()
+        best = jnp.where(wanted, descent / jnp.sqrt(diagonal_of(matrix)), -1).argmax()
         # A weight that cannot leave zero came in by rounding alone.
         done = jnp.where(blocked.any(), room.min() == 0, ~wanted.any())
         return _State(

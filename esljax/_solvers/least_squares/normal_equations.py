@@ -13,7 +13,7 @@ from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._numerics.branches import only_if
 from ..._numerics.centering import centered
-from ..._numerics.floats import divide, eps, finite, safe_sqrt
+from ..._numerics.floats import diagonal_of, divide, eps, finite, safe_sqrt
 from ..._numerics.linalg import inverse_root
 from ..._numerics.sums import GRAM_ROWS, long_dot
 from ..._numerics.tiling import reduce_rows
@@ -126,7 +126,7 @@ def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
     kernel, identity = (A / problem.penalty) @ A.T, jnp.eye(len(A), dtype=A.dtype)
     held = problem.dual_scale * problem.unreachable(identity)
     matrix = kernel + lam * identity + held
-    solver, _ = _invert(matrix, jnp.diagonal(matrix))
+    solver, _ = _invert(matrix, diagonal_of(matrix))
     zeros = jnp.zeros((A.shape[1], problem.y.shape[1]), A.dtype)
     a, b = solver.inverse(problem, lam)((problem.y, zeros))
     estimate = problem.estimate(b, (solver.matrix * kernel).sum())

@@ -11,7 +11,7 @@ from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._numerics.centering import Centered, centered, root_mean_square
 from ..._numerics.derivatives import linear_solve
-from ..._numerics.floats import eps, safe_sqrt
+from ..._numerics.floats import diagonal_of, eps, safe_sqrt
 from ..._numerics.sums import long_dot
 from ..._objective.design import Design
 
@@ -141,7 +141,7 @@ class RidgeProblem(NamedTuple):
         identity = jnp.eye(len(self.A), dtype=self.A.dtype)
         rhs = identity - self.unreachable(identity), jnp.zeros_like(self.A.T)
         a, _ = linear_solve(lambda x: self.equations(lam, x, 0), rhs, inverse)
-        return lam * jnp.diagonal(a)
+        return lam * diagonal_of(a)
 
     def estimate(self, b: Float[Array, "p t"], df: Array) -> Estimate:
         _, _, center, remainder = self.response

@@ -11,7 +11,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._numerics.floats import divide
+from ..._numerics.floats import diagonal_of, divide
 from ..._numerics.linalg import inverse_root
 from ..._numerics.sums import long_dot
 
@@ -92,7 +92,7 @@ def orthonormal_basis(
     W leaves a Gram matrix near the identity, so no condition number is squared.
     """
     Q = columns @ W
-    unused = jnp.diag(jnp.diagonal(W) == 0)
+    unused = jnp.diag(diagonal_of(W) == 0)
     correction = inverse_root(long_dot(Q.T, Q) + unused)
     return Q @ correction, W @ correction
 

@@ -45,10 +45,14 @@ def cancels(b: Float[Array, "p *t"]) -> Bool[Array, "*t"]:
 
 
 class SquaredLoss(NamedTuple):
-    """½·Σ share·(y − Zb)², and its Hessian in the smaller of the two spaces."""
+    """½·Σ share·(y − Zb)², and its Hessian in the smaller of the two spaces.
+
+    `cross` is ZᵀWy, if there is one response and that came with the Hessian.
+    """
 
     design: Design
     hessian: Dense | Columns
+    cross: Float[Array, "p"] | None = None
 
     @classmethod
     def of(
@@ -67,6 +71,8 @@ class SquaredLoss(NamedTuple):
 
     def products(self, y: Float[Array, "n"]) -> Float[Array, "p"]:
         """ZᵀWy, without a gradient."""
+        if self.cross is not None:
+            return self.cross
         design, y = lax.stop_gradient((self.design, y))
         if isinstance(self.hessian, Columns):
             return self.hessian.columns @ (jnp.sqrt(design.share) * y)
@@ -98,6 +104,8 @@ class SquaredLoss(NamedTuple):
 
     def null_gradient(self, y: Float[Array, "n"], free: Any) -> Float[Array, "p"]:
         """The gradient after fitting only the `free` columns, if there are any."""
+        if free is None and self.cross is not None:
+            return -self.cross
         if free is None:
             return -long_dot(self.design.share * y, self.design.Z)
 

@@ -10,7 +10,7 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import batch_max
-from ..._numerics.floats import divide, eps
+from ..._numerics.floats import diagonal_of, divide, eps
 from ..._numerics.jax_versions import row_times
 from ..._numerics.linalg import (
     RESOLVED,
@@ -55,7 +55,7 @@ class Dense:
 
     @classmethod
     def of(cls, gram: Float[Array, "d d"]) -> "Dense":
-        squares = jnp.diagonal(gram)
+        squares = diagonal_of(gram)
         return cls(gram, squares, jnp.zeros_like(squares))
 
     @property

@@ -87,8 +87,7 @@ def proximal_newton(
         move = loss.A @ step
         decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
         residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
-        change = (jnp.abs(move) / (1 + jnp.abs(scores))).max()
-        moving = change > jnp.minimum(jnp.sqrt(tol), _MOVING)
+        moving = is_moving(relative_move(move, scores), tol)
         recedes = (decrement < _RECESSION_DECREMENT) & (largest > _RECESSION_MOVE)
 
         def after(length: Array) -> _State:
@@ -131,6 +130,14 @@ def proximal_newton(
         return found
     needed = (found.status == 0) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
     return only_if(needed, lambda: _settled(loss, found), found)
+
+
+def relative_move(move: Scores, scores: Scores) -> Float[Array, ""]:
+    return (jnp.abs(move) / (1 + jnp.abs(scores))).max()
+
+
+def is_moving(change: Float[Array, ""], tol: Array) -> Bool[Array, ""]:
+    return change > jnp.minimum(jnp.sqrt(tol), _MOVING)
 
 
 def _hessian(loss: RowLoss, state: _State, stale: Array) -> Hessian:

@@ -14,7 +14,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..._numerics.floats import divide, eps, safe_sqrt
+from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
 from ..._numerics.linalg import rounding_level
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
@@ -83,7 +83,7 @@ def newton_step(
 
     Parts of the step that θ is too coarse to take do not count in the decrement.
     """
-    scale = safe_sqrt(jnp.abs(jnp.diagonal(hessian)))
+    scale = safe_sqrt(jnp.abs(diagonal_of(hessian)))
     scale = jnp.where(scale > 0, scale, jnp.where(gradient != 0, jnp.abs(gradient), 1))
     values, vectors = jnp.linalg.eigh(hessian / scale / scale[:, None])
     size = jnp.maximum(jnp.abs(values).max(), 1)

@@ -1,0 +1,77 @@
+"""The quick route to the minimum of a smooth `RowLoss`: full Newton steps (ESL 4.26).
+
+Most fits need no line search, damping or test for separation, which are most of what
+`proximal_newton` has to compile. This takes the same steps, and stops by the same rule. The
+loss is convex, so a point at which it stops is the minimum, however it was reached.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._contract.status import ok_status
+from ..._numerics.linalg import inverse_root, rounding_level, unit_diagonal
+from ..solution import Solution
+from .hessians import Dense
+from .proximal_newton import is_moving, relative_move
+from .row_loss import RowLoss, Scores, Theta
+
+# An ordinary fit takes fewer steps. In this many, scores that grow for ever still show it.
+_MOST_STEPS = 12
+# The least eigenvalue of the Hessian must be this many times its rounding.
+_MARGIN = 100
+
+
+class _State(NamedTuple):
+    theta: Theta
+    scores: Scores
+    n_iter: Int[Array, ""]
+    # The gradient's, the decrement's and the scores' distance from rest, and the condition.
+    measures: Float[Array, "4"]
+
+
+def full_newton(
+    loss: RowLoss, start: Theta, tol: Array, max_iter: Array
+) -> tuple[Solution, Bool[Array, ""]]:
+    """Also says whether the solution can be relied on. The Hessian must be dense."""
+    movable = loss.movable.ravel()
+
+    def advance(state: _State) -> _State:
+        theta, scores, n_iter, _ = state
+        gradient, hessian = loss.gradient(theta, scores), loss.hessian(scores)
+        assert isinstance(hessian, Dense)
+        unit, factor = unit_diagonal(hessian.matrix, movable)
+        root = inverse_root(unit)
+        whitened = (factor * gradient.ravel()) @ root
+        step = -(factor * (root @ whitened)).reshape(theta.shape)
+        step -= loss.gauge(theta + step)
+        move = loss.A @ step
+        # A column without curvature is left out of the step, and must not pass for solved.
+        inflation = jnp.where(movable & (factor == 0), jnp.inf, root**2).sum()
+        steepest, decrement = jnp.abs(gradient).max(), jnp.linalg.norm(whitened)
+        measures = jnp.stack(
+            [steepest, decrement, relative_move(move, scores), inflation]
+        )
+        return _State(theta + step, scores + move, n_iter + 1, measures)
+
+    def converged(state: _State) -> Array:
+        steepest, decrement, change, _ = state.measures
+        return (jnp.maximum(steepest, decrement) <= tol) & ~is_moving(change, tol)
+
+    last = lax.while_loop(
+        lambda state: (
+            ~converged(state) & (state.n_iter < jnp.minimum(max_iter, _MOST_STEPS))
+        ),
+        advance,
+        _State(
+            start, loss.scores(start), jnp.int32(0), jnp.full(4, jnp.inf, start.dtype)
+        ),
+    )
+    steepest, decrement, _, inflation = last.measures
+    reliable = converged(last) & (
+        _MARGIN * rounding_level(movable * tol) * inflation < 1
+    )
+    residual = jnp.maximum(steepest, decrement)
+    return Solution(last.theta, last.n_iter, residual, ok_status()), reliable
