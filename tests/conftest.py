@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 # The tests' time goes on compiling, not running, so XLA is told not to optimise.
 QUICK_COMPILE = (
@@ -30,9 +31,11 @@ def x32():
 
 @pytest.fixture(autouse=True, scope="module")
 def release_programs():
-    """Each compiled program holds memory maps, of which a process may have only so many."""
+    """The tests' own programs hold memory maps too, and Linux allows only so many."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -35,8 +35,7 @@ import esljax as esl
 
 @pytest.fixture(scope="module", params=all_rows(), ids=lambda row: row.name)
 def row(request):
-    yield request.param
-    jax.clear_caches()
+    return request.param
 
 
 # 1. Pure and compiled.

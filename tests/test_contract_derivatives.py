@@ -17,7 +17,6 @@ STEP = 1e-5
 def row(request):
     yield request.param
     derivatives.cache_clear()
-    jax.clear_caches()
 
 
 @functools.cache

@@ -188,6 +188,8 @@ def _with_none(objects: np.ndarray, missing: Any) -> np.ndarray:
 
 def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
     """A real array. A frame gives the columns named in `select`, or all of them."""
+    if type(values) is np.ndarray and values.dtype in (np.float64, np.float32):
+        return values
     table = _tabular(name, values)
     if isinstance(table, nw.DataFrame):
         return _frame_numbers(name, table, select)

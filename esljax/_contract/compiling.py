@@ -32,8 +32,8 @@ from .padding import SMALL_ENTRIES, Padding
 from .programs import Form, Plan, Task, member_for, program_for
 from .routes import NEEDS_CARE, Routes
 
-# Up to this many entries, a fit that is hardly optimised still outruns scikit-learn's.
-_LIGHT_ENTRIES = 2**13
+# Up to this many entries, a fit that is not optimised still keeps up with scikit-learn's.
+_LIGHT_ENTRIES, _BRIEF_ENTRIES = 2**13, 2**8
 # A batch that is run once may have this many entries before optimising it would pay.
 _ONE_OFF_ENTRIES = 2**21
 # Up to this many members take the careful route in turn, by the program of a single fit.
@@ -107,13 +107,15 @@ def call(
         ):
             form = form._replace(routes=Routes.BOTH)
         return _on_host(task, form._replace(levels=batch.levels), batch, padding)
-    light = form.light and (OPTIONS_SURVIVE_DERIVATIVES or not differentiated)
+    effort = form.effort
+    if differentiated:
+        effort = 0 if effort is not None and OPTIONS_SURVIVE_DERIVATIVES else None
     routes = Routes.BOTH if form.routes is Routes.BOTH else Routes.QUICK
-    result = _as_given(task, Form(routes, light=light), leaves)
+    result = _as_given(task, Form(routes, effort=effort), leaves)
     if routes is Routes.QUICK:
         statuses = Batch.behind(without_derivatives([result.status]))
         if statuses is None or NEEDS_CARE in np.asarray(statuses.values[0]):
-            return _as_given(task, Form(light=light), leaves)
+            return _as_given(task, Form(effort=effort), leaves)
     return result
 
 
@@ -131,8 +133,10 @@ def _chosen(
         )
     routes = Routes.QUICK if entries <= plan.quick_entries else Routes.BOTH
     routes = Routes.SCREENED if small and plan.screen else routes
-    light = plan.light and small and entries <= _LIGHT_ENTRIES
-    return Form(routes, tuple(padding.lengths), light=light), padding
+    effort = None
+    if plan.light and small and entries <= _LIGHT_ENTRIES:
+        effort = int(plan.brief and n_members == 1 and entries > _BRIEF_ENTRIES)
+    return Form(routes, tuple(padding.lengths), effort=effort), padding
 
 
 def _is_placed(values: Leaves) -> bool:
@@ -162,8 +166,17 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> Any:
                 task, form._replace(routes=Routes.BOTH), batch, found, doubtful
             )
     found = padding.trimmed(found, chosen.outputs.get("axes"), np.asarray)
-    found = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in found]
+    if on_host := [leaf for leaf in found if isinstance(leaf, np.ndarray)]:
+        # A jit moves them in a fifth of the time, but there are too many row counts for it.
+        few_shapes = task.plan.brief and not batch.levels and "m" not in padding.lengths
+        moved = iter(_to_device(on_host) if few_shapes else jax.device_put(on_host))
+        found = [next(moved) if isinstance(x, np.ndarray) else x for x in found]
     return chosen.tree(batch.wrapped(found, chosen.outputs["levels"]))
+
+
+@jax.jit
+def _to_device(leaves: Leaves) -> Leaves:
+    return leaves
 
 
 def _with_care(

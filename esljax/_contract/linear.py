@@ -37,7 +37,7 @@ class Linear(Model):
     level: Float[Array, "*t"]
     fit_intercept: bool = eqx.field(static=True)
 
-    _plan = Plan("m n p")
+    _plan = Plan("m n p", brief=True)
 
     @property
     def intercept(self) -> Float[Array, "*t"]:

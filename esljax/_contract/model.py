@@ -66,7 +66,7 @@ class Model(Result):
                 f"{self.n_features}. (A 1-D X is one column; model(x) takes one row.)"
             )
         floats = (leaf for leaf in jax.tree.leaves(self) if eqx.is_inexact_array(leaf))
-        return cast(rows, jnp.result_type(next(floats)))
+        return cast(rows, jax.dtypes.canonicalize_dtype(next(floats).dtype))
 
     def _without_nan(self, failed: Array) -> Self:
         return fill(self, failed, 1)
@@ -194,15 +194,14 @@ def _probabilities(model: Classifier, X: Array) -> Array:
 
 def with_schema(result: T, schema: Schema) -> T:
     """Set the labels and column names of the models in `result`, keeping their arrays."""
-    if not isinstance(result, Result):
+    if Result not in type(result).__mro__:  # isinstance is slow for an abstract class.
         return result
     changes: dict[str, Any] = {}
-    for field in dataclasses.fields(result):
-        old = getattr(result, field.name)
-        if isinstance(old, Schema) and old != schema:
-            changes[field.name] = schema
+    for name, old in vars(result).items():
+        if type(old) is Schema and old != schema:
+            changes[name] = schema
         elif (new := with_schema(old, schema)) is not old:
-            changes[field.name] = new
+            changes[name] = new
     return dataclasses.replace(result, **changes) if changes else result
 
 

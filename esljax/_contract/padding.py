@@ -22,7 +22,7 @@ Change = tuple[tuple[int, int], ...]
 SMALL_ENTRIES, _MOST_ROWS = 2**17, 2**13
 # Padding adds an eighth, or as many entries and rows as cost next to nothing.
 _FREE_ENTRIES, _FREE_ROWS = 2**12, 2**8
-_FEWEST_ROWS, _FEWEST_COLUMNS = 32, 16
+_FREE_COLUMNS, _FEWEST_ROWS, _FEWEST_COLUMNS = 16, 32, 8
 
 
 class Axes(NamedTuple):
@@ -142,7 +142,7 @@ def _padded_lengths(lengths: dict[str, int], width: int) -> dict[str, int]:
     if rows > _MOST_ROWS:
         return padded
     if "p" in lengths:
-        free = min(_FEWEST_COLUMNS, 2 * _FREE_ENTRIES // _rounded_up(rows, _FREE_ROWS))
+        free = min(_FREE_COLUMNS, 2 * _FREE_ENTRIES // _rounded_up(rows, _FREE_ROWS))
         padded["p"] = _rounded_up(lengths["p"], free, _FEWEST_COLUMNS)
     free = min(_FREE_ROWS, _FREE_ENTRIES // max(width, padded.get("p", 1)))
     for name in lengths.keys() - {"p"}:

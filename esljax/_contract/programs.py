@@ -10,7 +10,7 @@ import numpy as np
 
 from .._numerics.chunks import ChunkSize, in_chunks, over_chunks
 from .._numerics.eager import Leaves, Level, over_levels
-from .._numerics.jax_versions import light_options
+from .._numerics.jax_versions import compiler_options
 from .._numerics.jaxprs import n_equations
 from .._numerics.program_cache import ProgramCache
 from .._numerics.sharding import partitioned
@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     """How a function may be compiled.
 
     `padded` names the axes that may be padded. A `light` function does so little for each
-    entry that small input need not be optimised. Up to `quick_entries` in an array, the quick
+    entry that small input need not be optimised, unless its peer is `brief` too. Up to `quick_entries` in an array, the quick
     route is tried alone. If there is a `screen`, small arguments must pass it first, and the
     quick route then checks nothing. A batch is worked through in chunks of `chunk_size`. The result of
     a `partitioned` function is replicated over any mesh.
@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     padded: str = ""
     light: bool = True
     quick_entries: float = 0
+    brief: bool = False
     chunk_size: ChunkSize | None = None
     partitioned: bool = False
     screen: Callable[..., bool] | None = None
@@ -55,21 +56,21 @@ class Form(NamedTuple):
     routes: Routes = Routes.BOTH
     unpadded: tuple[str, ...] = ()
     levels: tuple[Level, ...] | None = None
-    light: bool = False
+    effort: int | None = None
     staged: bool = False
 
 
 class Program:
     """A jitted function of leaves, with what was learned of its outputs by tracing it."""
 
-    def __init__(self, name: str, body: Callable[..., Leaves], light: bool) -> None:
+    def __init__(
+        self, name: str, body: Callable[..., Leaves], effort: int | None
+    ) -> None:
         # `jitted` must not refer to `self`, or dropping a program would not free it.
         self.outputs: dict[str, Any] = {}
         function: Any = functools.partial(body, self.outputs)
         function.__name__ = name
-        self.jitted = jax.jit(
-            function, compiler_options=light_options() if light else None
-        )
+        self.jitted = jax.jit(function, compiler_options=compiler_options(effort))
 
     @property
     def n_equations(self) -> int:
@@ -85,7 +86,7 @@ _cache: ProgramCache[Program] = ProgramCache()
 
 def program_for(task: Task, form: Form, leaves: Leaves) -> Program:
     def make() -> Program:
-        return Program(_name(task), functools.partial(_whole, task, form), form.light)
+        return Program(_name(task), functools.partial(_whole, task, form), form.effort)
 
     return _cache.get((task, form), _types(leaves), make)
 
@@ -95,7 +96,7 @@ def member_for(task: Task, form: Form, leaves: Leaves) -> Program:
     key = task, form.routes, form.unpadded
 
     def make() -> Program:
-        return Program(_name(task), functools.partial(_member, *key), light=False)
+        return Program(_name(task), functools.partial(_member, *key), None)
 
     return _cache.get(key, _types(leaves), make)
 

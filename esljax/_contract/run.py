@@ -23,7 +23,7 @@ from .padding import SMALL_ENTRIES
 from .programs import Plan
 from .routes import NEEDS_CARE, Routes
 from .settings import Setting
-from .status import Result, ResultT, Status, flag, is_traced, report, worst
+from .status import Result, ResultT, Status, flag, report, worst
 
 # Members that share X take larger chunks, since work on X alone is redone per chunk.
 _SHARED_DESIGN_FACTOR = 8
@@ -35,6 +35,7 @@ class Runner(NamedTuple):
     padded: str = ""
     light: bool = False
     quick_entries: float = 0
+    brief: bool = False
 
     def __call__(
         self,
@@ -88,9 +89,15 @@ def run(
 
 def reported(result: ResultT, sample: Sample) -> ResultT:
     # Good data pays for no check on the host: the status says when to look.
-    if is_traced(result.status) or int(result.status) >= Status.TOO_FEW_ROWS:
+    code = (
+        None
+        if isinstance(result.status, jax.core.Tracer)
+        else np.asarray(result.status)
+    )
+    if code is None or int(code) >= Status.TOO_FEW_ROWS:
         sample.raise_if_bad()
-    return report(with_schema(result, sample.schema))
+    result = with_schema(result, sample.schema)
+    return report(result) if code else result
 
 
 def _guarded(

@@ -38,6 +38,11 @@ class Setting:
 
     def holds_in(self, dtype: np.dtype) -> bool:
         """Whether a concrete value is still in range when it is rounded to `dtype`."""
+        if (
+            not self.value.ndim
+            and 1e-30 < (abs(plain := float(self.value)) or 1) < 1e30
+        ):
+            return self.within_range(plain)
         value = cast(np.asarray(self.value), dtype)
         # XLA takes a subnormal number for zero.
         value = value * (abs(value) >= np.finfo(dtype).tiny)

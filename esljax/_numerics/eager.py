@@ -12,6 +12,7 @@ import jax
 from jax import lax
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
+from jax.extend.core import take_current_trace
 
 Leaves = list[Any]
 
@@ -27,10 +28,20 @@ class Level(NamedTuple):
         return [0 if mapped else None for mapped in self.mapped]
 
 
+def _current_trace() -> Any:
+    with take_current_trace() as trace:
+        return trace
+
+
+with jax.core.eval_context():
+    _NO_TRANSFORM = _current_trace()
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, `scan` and `shard_map`."""
-    in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    return in_shard_map or isinstance(_nothing(), Tracer) or jax.config.jax_disable_jit
+    if jax.config.jax_disable_jit or jax.sharding.get_abstract_mesh().manual_axes:
+        return True
+    return _current_trace() is not _NO_TRANSFORM and isinstance(_nothing(), Tracer)
 
 
 @jax.jit

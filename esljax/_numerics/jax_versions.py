@@ -19,16 +19,26 @@ _SLOW_ENTRIES = 2**12
 
 # Seen on 0.9.2, and gone in 0.12.2. A jit that has compiler options cannot be differentiated.
 OPTIONS_SURVIVE_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)
-# 0.9.2 still has an older code generator, which compiles three times as fast.
+# 0.9.2 still has an older code generator, which compiles twice as fast.
 _OLDER_GENERATOR = jax.__version_info__ < (0, 10)
 
 
-def light_options() -> dict[str, Any] | None:
-    """Compiler options that give up some speed of running for speed of compiling."""
-    if jax.default_backend() != "cpu":
+def compiler_options(effort: int | None) -> dict[str, Any] | None:
+    """For LLVM's optimisation level 0 or 1, or with None for XLA's own choice.
+
+    Level 0 compiles in 60% of the time, and runs up to four times as long. Level 1 compiles
+    in 80%, and runs small arrays as fast.
+    """
+    if effort is None or jax.default_backend() != "cpu":
         return None
     older = {"xla_cpu_use_fusion_emitters": False} if _OLDER_GENERATOR else {}
-    return {"xla_backend_optimization_level": 0, **older}
+    return {
+        "xla_backend_optimization_level": effort,
+        "xla_llvm_disable_expensive_passes": True,
+        # Whatever it moves out of a loop becomes one more kernel to compile.
+        "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
+        **older,
+    }
 
 
 def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:

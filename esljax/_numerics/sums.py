@@ -18,6 +18,8 @@ _BLOCK_ROWS = 2**13
 _SHARED_GRAM_BATCH = 32
 # Fewer rows than this at a time leave a matmul short of its full speed.
 GRAM_ROWS = 512
+# For so few, writing out a transpose costs more than it saves.
+_FEW_ENTRIES = 2**14
 
 
 def long_dot(a: Array, b: Array) -> Array:
@@ -40,6 +42,8 @@ def _gram(rows: Array, weight: Array) -> Array:
 @custom_vmap
 def gram(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "p p"]:
     """XᵀWX for solvers; it has no reverse derivative. Many W for one X are one matmul."""
+    if rows.size <= _FEW_ENTRIES:
+        return (rows * weight[:, None]).T @ rows
     return _gram(rows, weight)
 
 

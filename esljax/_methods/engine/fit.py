@@ -36,7 +36,9 @@ def fit_at(
 ) -> Any:
     alpha = nonnegative("alpha", alpha, {(), sample.response_shape})
     start = warm_start(init, sample)
-    return runner(objective)(fit_model, sample, objective, alpha, start, model=model)
+    return runner(objective)._replace(brief=True)(
+        fit_model, sample, objective, alpha, start, model=model
+    )
 
 
 def fit_model(

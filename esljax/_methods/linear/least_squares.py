@@ -32,7 +32,7 @@ def ols(
     1.000 -3.000 3
     """
     sample = regression_sample(X, y, sample_weight)
-    return run_closed_form(
+    return run_closed_form._replace(brief=True)(
         fit_ols, sample, fit_intercept=switch("fit_intercept", fit_intercept)
     )
 

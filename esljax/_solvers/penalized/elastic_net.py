@@ -139,6 +139,9 @@ def solve_elastic_net(
         routes = Routes.BOTH if isinstance(loss.hessian, Columns) else routes
         found, status = routes.join(found, ~needed, settled)
         found = found._replace(status=jnp.maximum(found.status, status))
+    if loss.cross is not None:
+        in_range = routes.status(jnp.isfinite(loss.cross).all())
+        found = found._replace(status=jnp.maximum(found.status, in_range))
     point = with_derivative_of(_at_minimum, found.point, loss, y, penalty, found.point)
     return found._replace(point=point)
 
