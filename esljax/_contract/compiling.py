@@ -102,21 +102,23 @@ def call(
         task, tuple(map(np.shape, leaves)), batch.size, _small_batch.get()
     )
     if not (differentiated or _is_placed(batch.values)):
-        if form.routes is Routes.SCREENED and not plan.screen(
-            *structure.unflatten(batch.values)
-        ):
+        if form.routes is Routes.SCREENED and not _passes(task, batch):
             form = form._replace(routes=Routes.BOTH)
         return _on_host(task, form._replace(levels=batch.levels), batch, padding)
     effort = form.effort
     if differentiated:
         effort = 0 if effort is not None and OPTIONS_SURVIVE_DERIVATIVES else None
-    routes = Routes.BOTH if form.routes is Routes.BOTH else Routes.QUICK
-    result = _as_given(task, Form(routes, effort=effort), leaves)
-    if routes is Routes.QUICK:
+    if form.routes is not Routes.BOTH and plan.quick_entries:
+        result = _as_given(task, Form(Routes.QUICK, effort=effort), leaves)
         statuses = Batch.behind(without_derivatives([result.status]))
-        if statuses is None or NEEDS_CARE in np.asarray(statuses.values[0]):
-            return _as_given(task, Form(effort=effort), leaves)
-    return result
+        if statuses is not None and NEEDS_CARE not in np.asarray(statuses.values[0]):
+            return result
+    return _as_given(task, Form(effort=effort), leaves)
+
+
+def _passes(task: Task, batch: Batch) -> bool:
+    assert task.plan.screen is not None
+    return task.plan.screen(*task.structure.unflatten(batch.values))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -159,8 +161,8 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> Any:
         batch, form = batch._replace(levels=levels), form._replace(levels=levels)
     chosen = program_for(task, form, batch.values)
     found = chosen.jitted(batch.values)
-    if form.routes is not Routes.BOTH:
-        doubtful = np.asarray(chosen.tree(found).status) == NEEDS_CARE
+    if form.routes is not Routes.BOTH and "status" in chosen.outputs:
+        doubtful = np.asarray(found[chosen.outputs["status"]]) == NEEDS_CARE
         if doubtful.any():
             found = _with_care(
                 task, form._replace(routes=Routes.BOTH), batch, found, doubtful

@@ -19,6 +19,7 @@ from .compiling import call
 from .data import Schema, row_arrays
 from .labels import NO_CLASS, Labels
 from .programs import Plan
+from .routes import Routes
 from .status import Result, Status
 
 T = TypeVar("T")
@@ -73,14 +74,17 @@ class Model(Result):
 
     def _evaluate(self, method: Callable[..., T], X: Any, **per_row: Any) -> T:
         """Run `method(model, rows, **per_row)` compiled. Rows that are not finite give NaN."""
-        return call(
-            _evaluate, self._plan, self._query_arguments(X, per_row), {"method": method}
-        )
+        return self._call(_evaluate, method, X, per_row)
 
     def _best(self, scores: Callable[..., Array], X: Any) -> Int[Array, "m"]:
         """The index of each row's highest score, or `NO_CLASS` where they are NaN."""
+        return self._call(_best_index, scores, X, {})
+
+    def _call(self, function: Any, method: Any, X: Any, per_row: dict[str, Any]) -> Any:
+        # The checks are most of a light query's program, and little of any other's.
+        plan = self._plan._replace(screen=_is_usable if self._plan.light else None)
         return call(
-            _best_index, self._plan, self._query_arguments(X, {}), {"method": scores}
+            function, plan, self._query_arguments(X, per_row), {"method": method}
         )
 
     def _query_arguments(self, X: Any, per_row: dict[str, Any]) -> tuple[Any, ...]:
@@ -102,7 +106,10 @@ def _evaluate(
     per_row: dict[str, Shaped[Array, "m ..."]],
     *,
     method: Callable[..., Any],
+    routes: Routes,
 ) -> Shaped[Array, "m ..."]:
+    if routes is Routes.SCREENED:
+        return method(model, X, **per_row)
     guarded = functools.partial(_guarded, method)
     return partitioned(guarded, model, (X, per_row), like_rows_of=X)
 
@@ -121,8 +128,16 @@ def _best_index(
     per_row: dict[str, Shaped[Array, "m ..."]],
     *,
     method: Callable[..., Any],
+    routes: Routes,
 ) -> Int[Array, "m"]:
-    return best_index(_evaluate(model, X, per_row, method=method))
+    return best_index(_evaluate(model, X, per_row, method=method, routes=routes))
+
+
+def _is_usable(model: Model, X: Any, per_row: Any) -> bool:
+    usable = np.asarray(model.status).max() < Status.TOO_FEW_ROWS
+    return bool(
+        usable and all(np.isfinite(np.asarray(a)).all() for a in (X, *per_row.values()))
+    )
 
 
 def best_index(scores: Float[Array, "m K"]) -> Int[Array, "m"]:

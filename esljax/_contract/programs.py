@@ -16,6 +16,7 @@ from .._numerics.program_cache import ProgramCache
 from .._numerics.sharding import partitioned
 from .padding import axes_of
 from .routes import Routes
+from .status import Result
 
 
 class Plan(NamedTuple):
@@ -125,6 +126,8 @@ def _member(
     args = task.structure.unflatten(leaves[:count])
     result = task.function(*args, **dict(task.static), **wanted)
     found, outputs["structure"] = jax.tree.flatten(result)
+    if isinstance(result, Result):
+        outputs["status"] = [leaf is result.status for leaf in found].index(True)
     if unpadded:
         outputs["axes"] = axes_of(result, signature.return_annotation)
     return found

@@ -6,11 +6,12 @@ careful one, such as a QR, is right at any conditioning, but costs more to compi
 
 import enum
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxtyping import Array, Bool, Int
 
 from .._numerics.branches import only_if
+from .._numerics.derivatives import with_derivative_of
 from .status import Status, flag, ok_status
 
 T = TypeVar("T")
@@ -33,6 +34,12 @@ class Routes(enum.Enum):
         """The result to use, and a status that must reach that of the fit."""
         found = only_if(~reliable, careful, quick) if self is Routes.BOTH else quick
         return found, self.status(reliable)
+
+    def with_derivative_of(self, formula: Callable[..., T], value: T, *args: Any) -> T:
+        """A screened program is never differentiated, so no rule is traced into it."""
+        if self is Routes.SCREENED:
+            return value
+        return with_derivative_of(formula, value, *args)
 
     def status(self, reliable: Bool[Array, ""]) -> Int[Array, ""]:
         return ok_status() if self is Routes.BOTH else flag(NEEDS_CARE, ~reliable)

@@ -34,8 +34,12 @@ def select(condition: Bool[Array, ""], chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+def only_if(
+    needed: Bool[Array, ""] | bool, compute: Callable[[], T], otherwise: T
+) -> T:
     """`compute()` if needed. Under vmap it runs only when some member needs it."""
+    if isinstance(needed, bool):
+        return compute() if needed else otherwise
     needed, otherwise = varying_alike((needed, otherwise))
     return lax.cond(
         batch_max(needed),

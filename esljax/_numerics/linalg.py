@@ -19,6 +19,7 @@ RESOLVED = 10
 _DAMPING_GROWTH = 30
 # Up to this size, LAPACK's SVD uses QR iteration anyway.
 _LARGEST_UNDIVIDED = 25
+_LARGEST_CONSTANT = 64
 
 
 def unit_diagonal(
@@ -41,7 +42,9 @@ def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
 
 def inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     """The upper triangular W for which Wᵀ·matrix·W is the identity."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    # A small constant needs no kernel to make it.
+    eye = np.eye if len(matrix) <= _LARGEST_CONSTANT else jnp.eye
+    identity = eye(len(matrix), dtype=matrix.dtype)
     return solve_triangular(cholesky(matrix), identity, lower=True).T
 
 

@@ -140,7 +140,8 @@ def bootstrap(
         return draw_weights(key, refits, groups, method == "bayesian")
 
     error = acceleration = None
-    if by_weights and not out_of_bag:
+    # A bar, a mesh and a batch size all count the resamples alone.
+    if by_weights and not out_of_bag and batching == Batching():
         (estimate, status), (samples, statuses) = _with_all_rows(
             refits, weights, measured, keys, batching
         )
@@ -152,7 +153,11 @@ def bootstrap(
                 refits, model, weights, measured, keys, loss, batching
             )
         else:
-            refit = simulator(refits, model, method == "parametric")
+            refit = (
+                (lambda key: refits(weights(key)))
+                if by_weights
+                else simulator(refits, model, method == "parametric")
+            )
             samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
     if by_weights:
         warn_if_self_tuned(refits)

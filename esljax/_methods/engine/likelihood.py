@@ -131,8 +131,13 @@ class Likelihood(Problem):
         status = only_if(free, diagnosis, found.status)
         return found._replace(point=loss.admissible(found.point), status=status)
 
+    def _at_minimum(self, loss: RowLoss, theta: Theta) -> Theta:
+        return self.data.routes.with_derivative_of(
+            RowLoss.at_minimum, theta, loss, theta
+        )
+
     def _fitted(self, alpha: Array, found: Solution) -> Fitted:
-        theta = self._penalized(alpha).at_minimum(found.point)
+        theta = self._at_minimum(self._penalized(alpha), found.point)
         coefficients = self.design.unpack(theta)
         status = jnp.maximum(found.status, self.status)
         return Fitted(status, coefficients, alpha, found.n_iter, found.residual)
@@ -169,7 +174,7 @@ class Likelihood(Problem):
             theta = only_if(
                 free.any(), lambda: frozen._newton(fixed, frozen.null).point, theta
             )
-        theta = loss.at_minimum(theta)
+        theta = self._at_minimum(loss, theta)
         gradient = self.loss.gradient(theta, loss.scores(theta))[: len(free)]
         gradient *= self.unit * (1 + free.any() * tol * _FREE_ERROR)
         return penalty.largest_alpha(gradient, self.design.penalty_unit)

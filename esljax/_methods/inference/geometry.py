@@ -18,7 +18,6 @@ from ..._contract.data import Data
 from ..._contract.routes import Routes
 from ..._contract.status import ok_status
 from ..._numerics.branches import only_if
-from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import divide, eps, mask_rows, safe_sqrt
 from ..._numerics.linalg import RESOLVED, cholesky, inverse_root
 from ..._numerics.sums import long_dot
@@ -66,7 +65,7 @@ class Geometry(eqx.Module):
             found = dataclasses.replace(
                 found, by_gram_alone=data.routes is not Routes.BOTH
             )
-        remainder, root = with_derivative_of(
+        remainder, root = data.routes.with_derivative_of(
             _following_data, (found.remainder, found.root), found, data
         )
         return dataclasses.replace(found, remainder=remainder, root=root), status

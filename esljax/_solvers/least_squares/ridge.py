@@ -58,7 +58,7 @@ def solve_ridge(
         quick, solver = primal(frozen, at, frozen_factor, fit_intercept, scaled)
     found, status = data.routes.join(quick, solver.reliable, careful)
     formula = functools.partial(_differentiable_fit, options)
-    estimate = with_derivative_of(
+    estimate = data.routes.with_derivative_of(
         formula, found.estimate, data, lam, factor, found, solver
     )
     return estimate, found.rank, status

@@ -15,9 +15,10 @@ from jaxtyping import Array, Bool, Float
 from ..._contract.routes import Routes
 from ..._contract.status import Status
 from ..._numerics.branches import only_if, select
-from ..._numerics.derivatives import implicit_on_support, with_derivative_of
+from ..._numerics.derivatives import implicit_on_support
 from ..._numerics.floats import eps
 from ..._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
+from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import reduce_rows
 from ..._objective.design import Design
@@ -142,7 +143,9 @@ def solve_elastic_net(
     if loss.cross is not None:
         in_range = routes.status(jnp.isfinite(loss.cross).all())
         found = found._replace(status=jnp.maximum(found.status, in_range))
-    point = with_derivative_of(_at_minimum, found.point, loss, y, penalty, found.point)
+    point = routes.with_derivative_of(
+        _at_minimum, found.point, loss, y, penalty, found.point
+    )
     return found._replace(point=point)
 
 
@@ -187,6 +190,10 @@ def _descend(
         return (point.b, point.gradient), found
 
     start = jnp.where(hessian.diagonal > 0, start, jnp.zeros_like(linear))
+    if single:
+        lone = jax.tree.map(lambda leaf: leaf[0], penalties)
+        found = solve(lone, varying_alike((start, linear)), None)[1]
+        return jax.tree.map(lambda leaf: leaf[None], found)
     return along_path(solve, (start, -linear), penalties.l1.sum(axis=1), penalties)
 
 

@@ -93,13 +93,16 @@ def _alternate(
     def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         point = _accelerate(problem, state[0], budget)
         slow = point.n_iter >= state[0].n_iter + budget
-        needed = (slow & problem.unfinished(point)) | exact
+        needed = exact is True or (slow & problem.unfinished(point)) | exact
         point = only_if(needed, lambda: _newton_on_support(problem, point), point)
         return point, problem.unfinished(point)
 
-    return lax.while_loop(
-        lambda state: state[1], round_, (start, problem.unfinished(start) | exact)
-    )[0]
+    unfinished = (
+        jnp.ones_like(start.n_iter, bool)
+        if exact is True
+        else problem.unfinished(start) | exact
+    )
+    return lax.while_loop(lambda state: state[1], round_, (start, unfinished))[0]
 
 
 class _Momentum(NamedTuple):

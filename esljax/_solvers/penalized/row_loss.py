@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import only_if
-from ..._numerics.derivatives import implicit_on_support, with_derivative_of
+from ..._numerics.derivatives import implicit_on_support
 from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.sums import gram, long_dot
 from ..._objective.family import Family
@@ -143,9 +143,6 @@ class RowLoss(eqx.Module):
 
     def at_minimum(self, theta: Theta) -> Theta:
         """θ, with the derivatives of the minimum that it is."""
-        return with_derivative_of(RowLoss._as_minimum, theta, self, theta)
-
-    def _as_minimum(self, theta: Theta) -> Theta:
         frozen, l1 = lax.stop_gradient(self), self.penalty.l1
         support = self.movable & self.penalty.support(theta)
         scores = frozen.scores(theta)
