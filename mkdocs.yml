@@ -18,6 +18,7 @@ nav:
   - Every fit:
       - fits.md
       - frames.md
+      - compiling.md
       - derivatives.md
       - precision.md
       - failures.md

@@ -54,6 +54,19 @@ def test_new_values_compile_nothing(row):
     assert eqx.tree_equal(first, again)
 
 
+def test_fewer_rows_compile_nothing_and_show_no_padding(row):
+    fit(row, arguments(row))
+    args = by_row(arguments(row), lambda values: values[:-3])
+    with compilations() as compiled:
+        model = fit(row, args)
+    assert compiled == []
+    # Under a transform, nothing is padded.
+    expected = jax.eval_shape(functools.partial(fit, row), arguments(row))
+    for leaf, whole in zip(*map(jax.tree.leaves, (model, expected)), strict=True):
+        assert leaf.shape == tuple(size - 3 * (size == N) for size in whole.shape)
+        assert leaf.dtype == whole.dtype
+
+
 # 2. A model is a frozen module of arrays.
 
 

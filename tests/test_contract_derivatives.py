@@ -87,6 +87,14 @@ def difference(found, name, quantity):
     return jax.tree.map(lambda a, b: (a - b) / (2 * STEP), ahead, behind)
 
 
+def test_a_concrete_call_gives_the_same_value(row):
+    """It has a program of its own, with padding and quick routes."""
+    point, fixed = inputs(row)
+    shift = sum(point[name].sum() for name in row.hyper) / 1000
+    values = row.output(fit(row, point | fixed), queries(row) + shift)
+    assert_allclose(np.sin(values).sum(), derivatives(row)["point"]["value"], rtol=1e-7)
+
+
 def test_first_derivatives_match_finite_differences(row):
     found = derivatives(row)
     assert found["point"]["value"] != 0

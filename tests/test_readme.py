@@ -4,9 +4,11 @@ import re
 import textwrap
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 pytestmark = pytest.mark.usefixtures("x32")
 
@@ -33,8 +35,14 @@ def run(page, names):
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
-    """A block may write files."""
+    """A block may write files, and turn on the persistent cache."""
     monkeypatch.chdir(tmp_path)
+    settings = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    before = {name: getattr(jax.config, name) for name in settings}
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
 
 
 @pytest.mark.quick

@@ -167,7 +167,7 @@ def test_estimator_checks(name):
     else:
         assert not failures, "\n".join(failures)
 
-    # The rows of no weight that pad the data must change nothing.
+    # The estimator must give what its function gives.
     if name.endswith(("CV", "Stepwise", "Subset", "Discriminant")):
         return
     rows = X[:, :1] if name == "SmoothingSpline" else X

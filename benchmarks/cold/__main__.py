@@ -85,7 +85,8 @@ def main(words):
     with tempfile.TemporaryDirectory() as folder:
         release = Path(folder).resolve()
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(release, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(release, filter="data")
         ratios = [compare(name, release) for name in chosen if name in work.FIRST_CALLS]
         if len(ratios) == len(work.FIRST_CALLS):
             mean = judged(statistics.geometric_mean(ratios), FIRST_CALL_TARGET)

@@ -44,8 +44,9 @@ class Layout(NamedTuple):
 class Folds(eqx.Module):
     """`count` folds: the user's `ids`, or a split made here, in a random `order` if any.
 
-    A fold holds at most `surplus` rows, plus an equal share if it is made here. Folds that run `forward` follow a first period, which is never held out, and train on
-    all but the last `gap` rows before them.
+    A fold holds at most `surplus` rows, plus an equal share if it is made here. Folds that
+    run `forward` follow a first period, which is never held out, and train on all but the
+    last `gap` rows before them.
     """
 
     ids: Int[Array, "n"] | None

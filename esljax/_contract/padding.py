@@ -90,7 +90,7 @@ def _placed(dimensions: list[str], ndim: int) -> tuple[tuple[int, str], ...]:
 
 
 class Padding(NamedTuple):
-    """The true `lengths` of the axes that may be padded, the `extra` for each, and where they are."""
+    """The true `lengths` of the axes, the `extra` for each, and the leaves that change."""
 
     lengths: dict[str, int] = {}
     extra: dict[str, int] = {}

@@ -18,15 +18,18 @@ from .padding import axes_of
 from .routes import Routes
 from .status import Result
 
+# A program that may be differentiated is taken to grow this many times.
+_WITH_DERIVATIVES = 3
+
 
 class Plan(NamedTuple):
     """How a function may be compiled.
 
     `padded` names the axes that may be padded. A `light` function does so little for each
-    entry that small input need not be optimised, unless its peer is `brief` too. Up to `quick_entries` in an array, the quick
-    route is tried alone. If there is a `screen`, small arguments must pass it first, and the
-    quick route then checks nothing. A batch is worked through in chunks of `chunk_size`. The result of
-    a `partitioned` function is replicated over any mesh.
+    entry that small input need not be optimised, unless it is so `brief` that this would
+    show. Up to `quick_entries` in an array, the quick route is tried alone. Small arguments
+    that pass a `screen` get a program that checks nothing. A batch is worked through in
+    chunks of `chunk_size`. The result of a `partitioned` function is replicated over any mesh.
     """
 
     padded: str = ""
@@ -141,8 +144,9 @@ def _whole(task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves) -> L
         found = member.jitted(list(leaves))
         outputs.update(member.outputs)
         if not form.staged:
-            outputs["n_equations"] = n_equations(
-                member.jitted.trace(list(leaves)).jaxpr
+            own = n_equations(member.jitted.trace(list(leaves)).jaxpr)
+            outputs["n_equations"] = own * (
+                _WITH_DERIVATIVES if form.levels is None else 1
             )
         return found
 

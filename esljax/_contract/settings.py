@@ -116,6 +116,11 @@ def _describe(setting: Setting) -> str:
     return " and ".join(rules)
 
 
+def is_plain_zero(value: Any) -> bool:
+    """A Python zero switches a feature off, so that none of it is compiled."""
+    return isinstance(value, int | float) and value == 0
+
+
 def nonnegative(name: str, value: Any, shapes: Shapes = SCALAR) -> Setting:
     return bounded(name, value, shapes, low=0)
 

@@ -57,9 +57,10 @@ def mask_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
     return _where(keep, values, jnp.asarray(otherwise, values.dtype))
 
 
-def diagonal_of(matrix: Float[Array, "p p"]) -> Float[Array, "p"]:
+def diagonal_of(matrix: Float[Array, "p q"]) -> Float[Array, "k"]:
     """As a strided slice, which XLA fuses. `jnp.diagonal` is a gather, and costs two kernels."""
-    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+    _, width = matrix.shape
+    return lax.slice(matrix.ravel(), (0,), (min(matrix.shape) * width,), (width + 1,))
 
 
 def finite(values: Array) -> Array:

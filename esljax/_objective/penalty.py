@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._contract.data import Sample
-from .._contract.settings import Setting, fraction, penalty_factors
+from .._contract.settings import Setting, fraction, is_plain_zero, penalty_factors
 from .._numerics.floats import divide, eps
 
 # Pure ridge zeroes nothing, so its grid starts where this much L1 would (as in glmnet).
@@ -47,7 +47,7 @@ class Penalty:
     @classmethod
     def either(cls, sample: Sample, penalty_factor: Any, l1_ratio: Any) -> "Penalty":
         """A plain zero compiles no L1 solver. Any other value does, and never recompiles."""
-        if isinstance(l1_ratio, int | float) and l1_ratio == 0:
+        if is_plain_zero(l1_ratio):
             return cls.ridge(sample, penalty_factor)
         return cls.elastic_net(sample, penalty_factor, l1_ratio)
 

@@ -1,4 +1,4 @@
-"""What every estimator shares: scikit-learn's checks, padding, and NumPy at both ends."""
+"""What every estimator shares: scikit-learn's checks, and NumPy at both ends."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -23,23 +23,6 @@ LINEAR = ("coef", "intercept")
 ITERATIVE = (*LINEAR, "n_iter")
 
 _DTYPES = (np.float64, np.float32)
-# Padding adds an eighth of the rows, or as many as stay within both of these limits.
-_FREE_ROWS, _FREE_ENTRIES = 256, 8192
-# Queries get fewer, since a local method does a whole fit for each.
-_FREE_QUERIES = 32
-
-
-def padded_length(n: int, p: int, free_rows: int = _FREE_ROWS) -> int:
-    """One of a few lengths, so that folds of nearly equal size share a compiled program."""
-    slack = max(n // 8, min(free_rows, _FREE_ENTRIES // p), 1)
-    step = 1 << (slack.bit_length() - 1)
-    return -(-n // step) * step
-
-
-def pad(rows: np.ndarray, length: int, value: float | None = None) -> np.ndarray:
-    """`rows` followed by `value`, or by repeats of the last row."""
-    last = rows[-1:] if value is None else np.full_like(rows[-1:], value)
-    return np.concatenate([rows, last.repeat(length - len(rows), axis=0)])
 
 
 class Estimator(BaseEstimator):
@@ -66,12 +49,9 @@ class Estimator(BaseEstimator):
         )
         # Nothing here is traced, so float64 can be on for just this thread and call.
         with jax.enable_x64(True):
-            labels, length = self._labels(y), padded_length(*X.shape)
+            labels = self._labels(y)
             weight = self._repeats(_weights(X, sample_weight), y)
-            options = self._options(X, y, length, **extra)
-            model = self._solve(
-                pad(X, length), pad(y, length), pad(weight, length, 0), options
-            )
+            model = self._solve(X, y, weight, self._options(X, y, **extra))
             if int(model.status) >= Status.ONE_CLASS:
                 check(model)
             names = tuple(getattr(self, "feature_names_in_", ())) or None
@@ -90,8 +70,8 @@ class Estimator(BaseEstimator):
     def _repeats(self, weight: np.ndarray, y: np.ndarray) -> np.ndarray:
         return weight
 
-    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
-        """The keywords of the fit, for these rows padded to `length`."""
+    def _options(self, X: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+        """The keywords of the fit, for these rows."""
         return self.get_params(deep=False)
 
     def _solve(
@@ -110,10 +90,9 @@ class Estimator(BaseEstimator):
     def _query(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, _complete("X", X), dtype=_DTYPES, reset=False)
-        rows = pad(X, padded_length(len(X), X.shape[1], _FREE_QUERIES))
         with jax.enable_x64(True):
-            output = getattr(self.model_, method)(rows)
-        return np.asarray(output)[: len(X)].copy()
+            output = getattr(self.model_, method)(X)
+        return np.array(output)
 
     def predict(self, X: Any) -> Shaped[np.ndarray, "m *t"]:
         """The fitted value, or the label of the best class, at each row."""
@@ -181,8 +160,8 @@ class Classifier(ClassifierMixin, Estimator):
         refuse_response(self.classes_, len(y))
         return Labels.of(self.classes_)
 
-    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
-        return super()._options(X, y, length) | {"classes": self.classes_}
+    def _options(self, X: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+        return super()._options(X, y) | {"classes": self.classes_}
 
     def _laid_out(self, name: str, value: Any) -> Any:
         """Two classes keep a class axis, of length one."""

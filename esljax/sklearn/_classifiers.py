@@ -136,8 +136,8 @@ class MixtureDiscriminant(ProbabilisticClassifier):
     _function = mixture_discriminant
     _reported = ("n_iter",)
 
-    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
-        options = super()._options(X, y, length)
+    def _options(self, X: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+        options = super()._options(X, y)
         seed = check_random_state(options.pop("random_state")).randint(2**31 - 1)
         return options | {"key": jax.random.key(seed)}
 

@@ -33,18 +33,14 @@ class CrossValidated(Penalized):
         return self._fit(X, y, sample_weight, groups=groups)
 
     def _options(
-        self, X: np.ndarray, y: np.ndarray, length: int, groups: Any = None
+        self, X: np.ndarray, y: np.ndarray, groups: Any = None
     ) -> dict[str, Any]:
-        options = super()._options(X, y, length)
+        options = super()._options(X, y)
         if groups is not None and not hasattr(options["cv"], "split"):
             raise ValueError("groups needs cv to be a splitter, such as GroupKFold().")
         if (cv := options.pop("cv")) is not None:
             splits = check_cv(cv, y, classifier=is_classifier(self)).split(X, y, groups)
-            ids = _fold_ids(splits, len(X))
-            # The padding is dealt evenly, since the fullest fold sets the work of each.
-            options["folds"] = np.append(
-                ids, np.arange(length - len(X)) % (ids.max() + 1)
-            )
+            options["folds"] = _fold_ids(splits, len(X))
         return options
 
     def _report(self, model: Any) -> None:
@@ -83,8 +79,8 @@ class Windowed(Estimator):
     span: float | None = None
     kernel: Any = "tricube"
 
-    def _options(self, X: np.ndarray, y: np.ndarray, length: int) -> dict[str, Any]:
-        options = super()._options(X, y, length)
+    def _options(self, X: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+        options = super()._options(X, y)
         if options["bandwidth"] is None and options["span"] is None:
             options["span"] = _LOESS_SPAN
         return options

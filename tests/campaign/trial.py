@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -71,6 +72,14 @@ def _fitted(entry, problem, sizes):
     return jax.device_get(_program(entry)(fields, fixed, 1 / np.float32(sizes)))
 
 
+def _concrete(entry, problem):
+    """Outside jit, a fit has padding and quick routes of its own."""
+    fields = {k: v for k, v in vars(problem).items() if not isinstance(v, str)}
+    with warnings.catch_warnings(action="ignore", category=esl.FitWarning):
+        status, values = entry.fit(problems.Problem("", "", **jax.device_put(fields)))
+    return int(status), jax.device_get(values)
+
+
 def _gradient_error(entry, problem, direction, gradient, sizes):
     ours = sum(np.vdot(gradient[name], change) for name, change in direction.items())
 
@@ -113,20 +122,30 @@ def judge(entry, seed):
     if expected is not None:
         sizes = np.array([np.abs(values).max() or 1 for values in expected])
     status, values, gradient = _fitted(entry, problem, sizes)
+    runs = (int(status), values), _concrete(entry, problem)
     ordinary = expected is not None and problem.design != "correlated 0.999"
     description = (
         f"seed {seed}, {problem.X.shape}, {problem.design}, {problem.weighting} "
-        f"weights, {esl.Status(int(status)).name}"
+        f"weights, {' and '.join(esl.Status(code).name for code, _ in runs)}"
     )
-    if status or expected is None:
-        verdict = "flagged" if status else "wrong"
+    trusted = [values for code, values in runs if not code]
+    if not trusted or expected is None:
+        verdict = "wrong" if trusted else "flagged"
         return Trial(verdict, ordinary, np.nan, np.nan, description)
-    parts = zip(values, expected, sizes, strict=True)
-    value_error = np.max([np.abs(a - b).max() / size for a, b, size in parts])
+    value_error = np.max(
+        [
+            np.abs(a - b).max() / size
+            for values in trusted
+            for a, b, size in zip(values, expected, sizes, strict=True)
+        ]
+    )
     directions = problems.directions(problem, rng)[: 1 + (entry.setting is not None)]
     gradient_error = np.max(
-        [_gradient_error(entry, problem, d, gradient, sizes) for d in directions]
+        [
+            0 if status else _gradient_error(entry, problem, d, gradient, sizes)
+            for d in directions
+        ]
     )
     right = value_error <= VALUE_TOLERANCE and gradient_error <= GRADIENT_TOLERANCE
-    verdict = "right" if right else "wrong"
+    verdict = "wrong" if not right else "right" if len(trusted) == 2 else "flagged"
     return Trial(verdict, ordinary, value_error, gradient_error, description)

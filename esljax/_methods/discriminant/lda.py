@@ -12,7 +12,7 @@ from ..._contract.linear import class_scores
 from ..._contract.prefixes import Prefix
 from ..._contract.programs import Plan
 from ..._contract.run import run_iterative
-from ..._contract.settings import Setting, choice, fraction, size
+from ..._contract.settings import Setting, choice, fraction, is_plain_zero, size
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import diagonal_of, divide, safe_sqrt
@@ -125,8 +125,8 @@ def with_components(model: LDAModel, count: int | None) -> LDAModel:
 
 def lda_settings(
     sample: Sample, shrinkage: Any, priors: Any, n_components: int | None
-) -> tuple[Setting | None, Setting | None, Prefix | None]:
-    """The arguments, checked. A shrinkage of None is to be estimated."""
+) -> tuple[Any, Setting | None, Prefix | None]:
+    """The arguments, checked. A shrinkage of None is to be estimated, and `()` is off."""
     if (sample.n_classes or 0) > _MOST_CLASSES:
         raise ValueError(
             f"y has {sample.n_classes:,} classes, and lda takes at most {_MOST_CLASSES:,}. "
@@ -135,9 +135,11 @@ def lda_settings(
     most = min((sample.n_classes or 0) - 1, sample.n_columns)
     if isinstance(shrinkage, str):
         choice("shrinkage", shrinkage, ("ledoit_wolf", "auto"))
-        amount = None
+        amount: Any = None
+    elif shrinkage is None or is_plain_zero(shrinkage):
+        amount = ()
     else:
-        amount = fraction("shrinkage", 0.0 if shrinkage is None else shrinkage)
+        amount = fraction("shrinkage", shrinkage)
     first = None
     if n_components is not None:
         first = Prefix.of(size("n_components", n_components, most=most), sample.X.size)
@@ -154,17 +156,18 @@ def _fit(
 
 def discriminant(
     covariance: PooledCovariance,
-    shrinkage: Array,
+    shrinkage: Any,
     given: Array | None,
     first: Prefix | None,
     has_rows: bool = True,
 ) -> LDAModel:
     """The model for this covariance and its class means, with any `given` priors."""
-    moments = covariance.moments
+    moments, shrinks = covariance.moments, not isinstance(shrinkage, tuple)
+    shrinkage = shrinkage if shrinks else jnp.zeros((), moments.scale.dtype)
     priors, status = class_priors(moments.counts, given)
     origin, middle, spread = moments.spread_of_means(priors)
     M = (spread / moments.scale).T
-    B, solved = covariance.solve(shrinkage, M, has_rows)
+    B, solved = covariance.solve(shrinkage, M, has_rows, shrinks)
 
     # Fisher's problem, Bv = λWv, has the eigenvalues of this K×K matrix.
     root = safe_sqrt(priors)

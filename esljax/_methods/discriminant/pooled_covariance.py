@@ -67,14 +67,19 @@ class PooledCovariance(NamedTuple):
         return jnp.clip(divide(noise, distance), 0, 1)
 
     def solve(
-        self, shrinkage: Float[Array, ""], rhs: Float[Array, "p K"], has_rows: bool
+        self,
+        shrinkage: Float[Array, ""],
+        rhs: Float[Array, "p K"],
+        has_rows: bool,
+        shrinks: bool,
     ) -> tuple[Float[Array, "p K"], Int[Array, ""]]:
         """Σ⁺·rhs for Σ = (1 − shrinkage)·S + shrinkage·σ̂²I, and a status.
 
         Directions with no variance are left out. That is harmless unless `rhs` has a part
         along them. If the moments still have their rows, those refine the solution.
         """
-        ridge = shrinkage * self.moments.spherical(self.variances)
+        target = self.moments.spherical if shrinks else jnp.zeros_like
+        ridge = shrinkage * target(self.variances)
         routes = self.moments.data.routes
         if routes is Routes.SCREENED and not self.wide:
             shrunk = (1 - shrinkage) * self.matrix + jnp.diag(ridge)

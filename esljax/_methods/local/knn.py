@@ -76,7 +76,7 @@ class NeighborModel(Model):
         return super()._advice(status)
 
     def _query_arguments(self, X: Any, per_row: dict[str, Any]) -> tuple[Any, ...]:
-        """The search is for as many rows as any nearby `k` needs, and each query carries its own."""
+        """The search is long enough for any nearby `k`, and each query carries its own."""
         k = Prefix.of(self.k, self.X.size)
         if k.capacity == self.k and not is_eager():
             return super()._query_arguments(X, per_row)
