@@ -151,6 +151,17 @@ def test_each_member_of_a_batch_takes_the_route_that_it_needs(n_hard):
     assert_allclose(models.coef, np.linalg.pinv(centered) @ y, atol=1e-10)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_what_float32_cannot_hold_is_still_found(x32):
+    X, y, weight = linear_data(20, 3)
+    Xs = np.stack([np.where(X[0, 0] == X, 1e300, X), X])
+    models = jax.vmap(lambda X: esl.knn_regression(X, y))(Xs)
+    assert_array_equal(models.status, [esl.Status.BAD_INPUT, 0])
+    weights = np.stack([1e-42 * weight, weight])
+    models = jax.vmap(lambda w: esl.ridge(X, y, sample_weight=w))(weights)
+    assert_array_equal(models.status, [esl.Status.TOO_FEW_ROWS, 0])
+
+
 def test_a_gradient_takes_the_careful_route_when_it_must():
     X, y, _ = linear_data(30, 3)
     X[:, 2] = X[:, 0]

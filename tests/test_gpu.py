@@ -15,12 +15,15 @@ BATCHED_UP_TO = {"svd": 32, "qr": 128}
 LOOPING = {"pcr", "svm"}
 
 
+ON_GPU = jax.make_user_context(False)
+
+
 @pytest.fixture(autouse=True)
 def gpu_tiles(monkeypatch):
+    """JAX keys its traces on the context, so those for a CPU are not mixed with these."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+    with ON_GPU(True):
+        yield
 
 
 def loops(jaxpr):

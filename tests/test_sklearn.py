@@ -127,15 +127,7 @@ def test_tuned_lasso_agrees_with_scikit_learn():
     assert_allclose(ours.coef_, theirs.coef_, atol=1e-7)
 
 
-@pytest.fixture
-def release():
-    """One estimator compiles dozens of programs, and a process can hold only so many."""
-    yield
-    jax.clear_caches()
-
-
 @pytest.mark.timeout(900)
-@pytest.mark.usefixtures("release")
 @pytest.mark.filterwarnings("ignore::esljax.FitWarning")
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize(

@@ -223,9 +223,13 @@ def grid_search(
             for values in tqdm(combinations, disable=not (progress and table.static))
         ]
     computed = [table.names.index(name) for name in (*names, *sorted(table.continuous))]
-    arrays = _assemble(parts, shape=table.shape, computed=tuple(computed))
-    status, best, chosen = _choose(arrays[0], arrays[1], arrays[3], ranks)
-    search = GridSearch(status, None, table, *arrays, best, chosen)
+    mean, error, by_fold, statuses = _assemble(
+        parts, shape=table.shape, computed=tuple(computed)
+    )
+    status, best, chosen = _choose(mean, error, statuses, ranks)
+    search = GridSearch(
+        status, None, table, mean, error, by_fold, statuses, best, chosen
+    )
     _raise_if_bad(search, refits)
     warn_of_failures(search, search.candidate_status, "candidates")
     if not refit:

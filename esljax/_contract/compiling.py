@@ -28,6 +28,7 @@ from .._numerics.eager import (
 from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
 from .._numerics.sharding import spans_processes
+from .arrays import cast
 from .padding import SMALL_ENTRIES, Padding
 from .programs import Form, Plan, Task, member_for, program_for
 from .routes import NEEDS_CARE, Routes
@@ -118,7 +119,15 @@ def call(
 
 def _passes(task: Task, batch: Batch) -> bool:
     assert task.plan.screen is not None
-    return task.plan.screen(*task.structure.unflatten(batch.values))
+    # A vmap leaves NumPy's float64 as it is, and the program would see it rounded.
+    values = (
+        [_as_compiled(leaf) for leaf in batch.values] if batch.levels else batch.values
+    )
+    return task.plan.screen(*task.structure.unflatten(values))
+
+
+def _as_compiled(leaf: Any) -> Any:
+    return cast(leaf, jax.typeof(leaf).dtype) if isinstance(leaf, np.ndarray) else leaf
 
 
 @functools.lru_cache(maxsize=1024)

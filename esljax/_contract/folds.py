@@ -183,7 +183,7 @@ def _counted_or_given(
             raise ValueError(
                 "Traced folds must be integers 0..K-1, with n_folds=K given."
             )
-        return Folds(ids, None, size("n_folds", n_folds, least=2), n)
+        return Folds(jnp.asarray(ids), None, size("n_folds", n_folds, least=2), n)
     codes = row_codes("folds", folds, sample)
     if (count := int(codes.max()) + 1) < 2:
         raise ValueError("folds must hold at least two different ids.")

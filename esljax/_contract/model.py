@@ -217,7 +217,9 @@ def with_schema(result: T, schema: Schema) -> T:
             changes[name] = schema
         elif (new := with_schema(old, schema)) is not old:
             changes[name] = new
-    return dataclasses.replace(result, **changes) if changes else result
+    if not changes:
+        return result
+    return dataclasses.replace(result, **changes)  # type: ignore[type-var]
 
 
 def trainable(model: PyTree) -> PyTree[bool]:

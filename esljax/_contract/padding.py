@@ -15,6 +15,8 @@ import jax
 import numpy as np
 from jax import lax
 
+from .status import Result
+
 # Each axis that is padded, and by how much.
 Change = tuple[tuple[int, int], ...]
 
@@ -39,12 +41,13 @@ def axes_of(
     value: Any, annotation: Any, lead: int = 0, mode: str = "zero"
 ) -> list[Axes]:
     """The `Axes` of each leaf. `lead` counts axes before those that are annotated."""
-    children, structure = jax.tree.flatten_with_path(value, lambda x: x is not value)
-    if structure.num_nodes == 1 and children:
+    children, _ = jax.tree.flatten_with_path(value, lambda x: x is not value)
+    if children and children[0][1] is value:
         return [Axes(_placed(_dimensions(annotation), np.ndim(value) - lead), mode)]
-    fields, modes = _fields(type(value)), getattr(type(value), "_padding", {})
+    kind: Any = type(value)
+    fields, modes = _fields(kind), getattr(kind, "_padding", {})
     # A stack of results, such as the steps of a path, shows its axes in its status.
-    lead = np.ndim(value.status) if _is_result(value, fields) else lead
+    lead = np.ndim(value.status) if isinstance(value, Result) else lead
     parts = (
         typing.get_args(annotation) if typing.get_origin(annotation) is tuple else ()
     )
@@ -55,10 +58,6 @@ def axes_of(
         own = parts[key.idx] if parts and ... not in parts else own
         found += axes_of(child, own, lead, modes.get(name, mode))
     return found
-
-
-def _is_result(value: Any, fields: dict[str, Any]) -> bool:
-    return "status" in fields and hasattr(type(value), "ok")
 
 
 @functools.cache

@@ -142,8 +142,12 @@ def _is_good(X: Any, y: Any, weight: Any, per_row: Any, args: Any) -> bool:
         return False
     if y is not None and y.dtype.kind == "i" and np.asarray(y).min() < 0:
         return False
-    return weight is None or bool(
-        (weight := np.asarray(weight)).min() >= 0 and weight.any(axis=-1).all()
+    if weight is None:
+        return True
+    # XLA takes a subnormal weight for zero.
+    weight = np.asarray(weight)
+    return bool(
+        weight.min() >= 0 and weight.max(axis=-1).min() >= np.finfo(X.dtype).tiny
     )
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import enum
+import functools
 import inspect
 import warnings
 from pathlib import Path
@@ -156,7 +157,8 @@ def ok_status() -> Int[Array, ""]:
 def worst(*statuses: ArrayLike) -> Int[Array, ""]:
     """The most severe of any number of status arrays."""
     ok = np.int32(Status.OK)
-    return jnp.stack([jnp.max(s, initial=ok) for s in (ok, *statuses)]).max()
+    each = (jnp.max(s, initial=ok) if jnp.ndim(s) else s for s in statuses)
+    return functools.reduce(jnp.maximum, each, ok_status())
 
 
 def or_not_finite(status: Array, finite: ArrayLike) -> Int[Array, "..."]:

@@ -39,7 +39,8 @@ with jax.core.eval_context():
 
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, `scan` and `shard_map`."""
-    if jax.config.jax_disable_jit or jax.sharding.get_abstract_mesh().manual_axes:
+    config: Any = jax.config
+    if config.jax_disable_jit or jax.sharding.get_abstract_mesh().manual_axes:
         return True
     return _current_trace() is not _NO_TRANSFORM and isinstance(_nothing(), Tracer)
 
@@ -102,7 +103,12 @@ def is_differentiated(leaves: Leaves) -> bool:
         return False
     seen = []
     watch = jax.custom_jvp(lambda _: ())
-    watch.defjvp(lambda *_: (seen.append(True), ((), ()))[1])
+
+    @watch.defjvp
+    def rule(*_: Any) -> tuple[Any, Any]:
+        seen.append(True)
+        return (), ()
+
     watch(tracers)
     return bool(seen)
 

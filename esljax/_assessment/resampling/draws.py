@@ -1,5 +1,7 @@
 """Random rows and counts that stay even at any size, in 32 bits."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -37,8 +39,10 @@ def below(key: Array, count: int, limit: Array | int) -> Int[Array, "count"]:
 
 def draws_are_prefixes(key: Array) -> bool:
     """Whether a longer draw from this key begins with a shorter one, so that it can be padded."""
-    partitionable = jax.config.jax_threefry_partitionable
-    return partitionable and jax.random.key_impl(key) == "threefry2x32"
+    config: Any = jax.config
+    return (
+        config.jax_threefry_partitionable and jax.random.key_impl(key) == "threefry2x32"
+    )
 
 
 def weighted_rows(key: Array, share: Float[Array, "n"]) -> Int[Array, "n"]:

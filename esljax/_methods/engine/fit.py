@@ -3,14 +3,13 @@
 `model` is a class whose `_of(fitted, problem)` builds one model, or a stack of them.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from jaxtyping import Array
 
 from ..._contract.data import Data, Sample
 from ..._contract.linear import warm_start
-from ..._contract.run import run_closed_form, run_iterative
+from ..._contract.run import Runner, run_closed_form, run_iterative
 from ..._contract.settings import nonnegative
 from ..._contract.status import worst
 from ..._objective.objective import Objective
@@ -27,7 +26,7 @@ def problem_of(data: Data, objective: Objective) -> Problem:
     return solver.of(data, objective)
 
 
-def runner(objective: Objective) -> Callable[..., Any]:
+def runner(objective: Objective) -> Runner:
     return run_closed_form if objective.has_closed_form else run_iterative
 
 

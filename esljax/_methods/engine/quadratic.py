@@ -69,8 +69,9 @@ class SparseQuadratic(Problem):
         def solve(y: Array, y_scale: Array, alphas: Array, start: Array) -> Solution:
             l1, l2 = objective.penalty.at(alphas[:, None], unit)
             penalty = ScaledPenalty(l1 / y_scale, l2)
+            (tol, max_iter), routes = objective.limits, self.data.routes
             return solve_elastic_net(
-                self.loss, y, penalty, start, *objective.limits, self.data.routes
+                self.loss, y, penalty, start, tol, max_iter, routes
             )
 
         start = jnp.zeros((len(unit), *shape), unit.dtype)
