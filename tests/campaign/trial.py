@@ -80,12 +80,13 @@ def _concrete(entry, problem):
     return int(status), jax.device_get(values)
 
 
-def _gradient_error(entry, problem, direction, gradient, sizes):
+def _gradient_error(entry, problem, direction, gradient, sizes, nearby):
+    """A kink may lie in any of the `nearby` directions, and not only in the derivative's."""
     ours = sum(np.vdot(gradient[name], change) for name, change in direction.items())
 
     def error(middle):
         ahead, behind = (
-            entry.answer(problems.moved(problem, direction, middle + step))
+            entry.answer(problems.moved(middle, direction, step))
             for step in (_STEP, -_STEP)
         )
         slopes = np.concatenate(
@@ -97,9 +98,12 @@ def _gradient_error(entry, problem, direction, gradient, sizes):
         usual = max(np.linalg.norm(slopes), abs(slopes.sum()))
         return abs(ours - slopes.sum()) / (usual + _FLAT * len(slopes) ** 0.5)
 
-    if (here := error(0)) <= GRADIENT_TOLERANCE:
+    if (here := error(problem)) <= GRADIENT_TOLERANCE:
         return here
-    return min(here, error(_NEAR_KINK), error(-_NEAR_KINK))
+    sides = (
+        problems.moved(problem, d, s * _NEAR_KINK) for d in nearby for s in (1, -1)
+    )
+    return min(here, *map(error, sides))
 
 
 def draw(entry, seed):
@@ -142,7 +146,9 @@ def judge(entry, seed):
     directions = problems.directions(problem, rng)[: 1 + (entry.setting is not None)]
     gradient_error = np.max(
         [
-            0 if status else _gradient_error(entry, problem, d, gradient, sizes)
+            0
+            if status
+            else _gradient_error(entry, problem, d, gradient, sizes, directions)
             for d in directions
         ]
     )
