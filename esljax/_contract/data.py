@@ -333,7 +333,9 @@ def clean(
             X, y, weight, n_classes, per_row, unpadded_columns=columns
         ), ok_status()
     usable = jnp.isfinite(weight) & (weight >= 0)
-    live, known = usable & (weight > 0), finite_rows((X, per_row))
+    # XLA's arithmetic takes a subnormal weight for zero, though a comparison may not.
+    live = usable & (weight >= jnp.finfo(weight.dtype).tiny)
+    known = finite_rows((X, per_row))
     bad = (~usable | (live & ~known)).any()
     if y is not None:
         valid = jnp.isfinite(y) if n_classes is None else y >= 0

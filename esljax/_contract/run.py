@@ -144,11 +144,9 @@ def _is_good(X: Any, y: Any, weight: Any, per_row: Any, args: Any) -> bool:
         return False
     if weight is None:
         return True
-    # XLA takes a subnormal weight for zero.
     weight = np.asarray(weight)
-    return bool(
-        weight.min() >= 0 and weight.max(axis=-1).min() >= np.finfo(X.dtype).tiny
-    )
+    live = weight >= np.finfo(X.dtype).tiny
+    return bool((live | (weight == 0)).all() and live.any(axis=-1).all())
 
 
 def _is_setting(node: Any) -> bool:
