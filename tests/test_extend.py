@@ -181,6 +181,8 @@ def test_ridge_cv_without_folds_refuses_what_describes_them():
 @pytest.mark.quick
 def test_the_careful_route_is_compiled_only_for_data_that_need_it():
     plain, collinear = X[:37], np.column_stack([X[:37, :2], X[:37, :2].sum(axis=1)])
+    # Any earlier test on data of about this size has compiled the same programs.
+    jax.clear_caches()
     counts = []
     for rows in (plain, 2 * plain, collinear, 2 * collinear):
         with compilations() as compiled:
