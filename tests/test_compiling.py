@@ -135,6 +135,17 @@ def test_wide_and_square_data(shape):
     assert_allclose(esl.ridge(X, y).coef, linear_model.Ridge().fit(X, y).coef_)
 
 
+def test_padding_hides_no_singular_design():
+    rng = np.random.default_rng(0)
+    many_classes, nearly_square = rng.normal(size=(900, 9)), rng.normal(size=(64, 60))
+    for X in (many_classes, nearly_square):
+        X[:, 1] = X[:, 0]
+    with pytest.warns(esl.FitWarning, match="SINGULAR"):
+        esl.logistic(many_classes, np.arange(900) % 30)
+    with pytest.warns(esl.FitWarning, match="SINGULAR"):
+        esl.glm(nearly_square, 1 + rng.poisson(50, 64), family="poisson")
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("n_hard", [0, 3, 70, 290])
 def test_each_member_of_a_batch_takes_the_route_that_it_needs(n_hard):

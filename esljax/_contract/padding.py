@@ -24,7 +24,7 @@ Change = tuple[tuple[int, int], ...]
 SMALL_ENTRIES, _MOST_ROWS = 2**17, 2**13
 # Padding adds an eighth, or as many entries and rows as cost next to nothing.
 _FREE_ENTRIES, _FREE_ROWS = 2**12, 2**8
-_FREE_COLUMNS, _FEWEST_ROWS, _FEWEST_COLUMNS = 16, 32, 8
+FREE_COLUMNS, _FEWEST_ROWS, _FEWEST_COLUMNS = 16, 32, 8
 
 
 class Axes(NamedTuple):
@@ -111,7 +111,7 @@ class Padding(NamedTuple):
         if "n" in known and "p" in known:
             # Wide data have solvers of their own, so they must stay wide, and tall data tall.
             longer, shorter = ("p", "n") if known["p"] > known["n"] else ("n", "p")
-            if padded[shorter] + (longer == "p") > padded[longer]:
+            if padded[shorter] >= padded[longer]:
                 padded[shorter] = known[shorter]
         extra = {name: padded[name] - length for name, length in lengths.items()}
         changes = ((i, _change(own, extra), own.mode) for i, own in enumerate(axes))
@@ -141,7 +141,7 @@ def _padded_lengths(lengths: dict[str, int], width: int) -> dict[str, int]:
     if rows > _MOST_ROWS:
         return padded
     if "p" in lengths:
-        free = min(_FREE_COLUMNS, 2 * _FREE_ENTRIES // _rounded_up(rows, _FREE_ROWS))
+        free = min(FREE_COLUMNS, 2 * _FREE_ENTRIES // _rounded_up(rows, _FREE_ROWS))
         padded["p"] = _rounded_up(lengths["p"], free, _FEWEST_COLUMNS)
     free = min(_FREE_ROWS, _FREE_ENTRIES // max(width, padded.get("p", 1)))
     for name in lengths.keys() - {"p"}:

@@ -47,7 +47,9 @@ def fit_tuned(
 ) -> Tuned:
     """Without `folds`, a closed form gives its leave-one-out error, or GCV."""
     options = {"model": model, "gcv": gcv, "per_target": per_target}
-    return runner(objective)(_fit_tuned, sample, objective, grid, folds, **options)
+    return runner(objective, sample)(
+        _fit_tuned, sample, objective, grid, folds, **options
+    )
 
 
 def _fit_tuned(

@@ -9,10 +9,12 @@ from jaxtyping import Array
 
 from ..._contract.data import Data, Sample
 from ..._contract.linear import warm_start
+from ..._contract.padding import FREE_COLUMNS
 from ..._contract.run import Runner, run_closed_form, run_iterative
 from ..._contract.settings import nonnegative
 from ..._contract.status import worst
 from ..._objective.objective import Objective
+from ..._solvers.penalized.row_loss import DENSE_PARAMETERS
 from .closed_form import ClosedForm
 from .likelihood import Likelihood
 from .problem import PenaltyGrid, Problem
@@ -26,8 +28,12 @@ def problem_of(data: Data, objective: Objective) -> Problem:
     return solver.of(data, objective)
 
 
-def runner(objective: Objective) -> Runner:
-    return run_closed_form if objective.has_closed_form else run_iterative
+def runner(objective: Objective, sample: Sample) -> Runner:
+    run = run_closed_form if objective.has_closed_form else run_iterative
+    # Padded columns must not make the Hessian too large to form, and so to check.
+    K = sample.n_classes or 1
+    crowded = K > 2 and K * (sample.n_columns + FREE_COLUMNS + 1) > DENSE_PARAMETERS
+    return run._replace(padded="n") if crowded else run
 
 
 def fit_at(
@@ -35,7 +41,7 @@ def fit_at(
 ) -> Any:
     alpha = nonnegative("alpha", alpha, {(), sample.response_shape})
     start = warm_start(init, sample)
-    return runner(objective)._replace(brief=True)(
+    return runner(objective, sample)._replace(brief=True)(
         fit_model, sample, objective, alpha, start, model=model
     )
 
@@ -50,7 +56,9 @@ def fit_model(
 def fit_path(
     path: type, model: type, sample: Sample, objective: Objective, grid: PenaltyGrid
 ) -> Any:
-    return runner(objective)(_fit_path, sample, objective, grid, path=path, model=model)
+    return runner(objective, sample)(
+        _fit_path, sample, objective, grid, path=path, model=model
+    )
 
 
 def _fit_path(

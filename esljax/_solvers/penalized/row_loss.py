@@ -24,7 +24,7 @@ from .hessians import Columns, Dense, Hessian, Operator, is_tall
 
 # Above these sizes, products with the Hessian are cheaper than forming it.
 _DENSE_COLUMNS = 2048
-_DENSE_PARAMETERS = 400
+DENSE_PARAMETERS = 400
 
 Theta = Float[Array, "q K"]
 Scores = Float[Array, "n K"]
@@ -90,7 +90,7 @@ class RowLoss(eqx.Module):
     def dense(self) -> bool:
         """Whether the Hessian is formed."""
         q, K = self.movable.shape
-        most = _DENSE_COLUMNS if K == 1 else _DENSE_PARAMETERS
+        most = _DENSE_COLUMNS if K == 1 else DENSE_PARAMETERS
         return is_tall(self.A) and q * K <= most
 
     def row_hessians(self, scores: Scores) -> Callable[[Scores], Scores]:
