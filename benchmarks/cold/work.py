@@ -131,7 +131,7 @@ def figures(function):
     return {
         "seconds": seconds,
         "maps": len(maps.read_bytes().splitlines()) if maps.exists() else None,
-        "answer": np.ravel(answer).tolist(),
+        "answer": np.hstack([*map(np.ravel, jax.tree.leaves(answer))]).tolist(),
         "package": str(Path(esl.__file__).parent.parent),
     }
 

@@ -62,11 +62,14 @@ def axes_of(
 
 @functools.cache
 def _fields(cls: type) -> dict[Any, Any]:
-    """Only the library's own annotations follow its names for axes."""
+    """Only the library's own annotations follow its names for axes.
+
+    `_shapes` states those that a saved format, which fixes the annotations, left out.
+    """
     own = (c for c in reversed(cls.__mro__) if c.__module__.startswith("esljax."))
     return {
         name: kind for c in own for name, kind in inspect.get_annotations(c).items()
-    }
+    } | getattr(cls, "_shapes", {})
 
 
 def _dimensions(annotation: Any) -> list[str]:

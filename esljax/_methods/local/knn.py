@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from ..._contract.compiling import is_eager, program
 from ..._contract.data import (
@@ -48,6 +48,7 @@ class NeighborModel(Model):
     weighted: bool = eqx.field(static=True)
 
     _plan = Plan("m n", light=False)
+    _shapes = {"y": Shaped[Array, "n ..."]}
 
     @property
     def n_features(self) -> int:
