@@ -173,6 +173,23 @@ def test_what_float32_cannot_hold_is_still_found(x32):
     assert_array_equal(models.status, [esl.Status.TOO_FEW_ROWS, 0])
 
 
+@pytest.mark.parametrize("correlation", [0, 0.9, 0.999])
+def test_pivoting_solves_a_lasso_path_in_any_order(correlation):
+    rng = np.random.default_rng(0)
+    alphas = rng.permutation(np.geomspace(1e-3, 2, 12))
+    for _ in range(10):
+        own, common = rng.normal(size=(60, 14)), rng.normal(size=(60, 1))
+        X = (1 - correlation) ** 0.5 * own + correlation**0.5 * common
+        y = X @ rng.normal(size=14) + rng.normal(size=60)
+        path = esl.lasso_path(X, y, alphas=alphas)
+        knots, _, coefs = linear_model.lars_path(
+            X - X.mean(axis=0), y - y.mean(), method="lasso"
+        )
+        exact = np.array([np.interp(alphas, knots[::-1], c[::-1]) for c in coefs]).T
+        assert_allclose(path.coef, exact, atol=1e-8)
+        assert_array_equal(path.coef == 0, np.abs(exact) < 1e-14)
+
+
 def test_a_gradient_takes_the_careful_route_when_it_must():
     X, y, _ = linear_data(30, 3)
     X[:, 2] = X[:, 0]
@@ -286,14 +303,14 @@ MODEL = functools.cache(lambda: esl.ols(X, Y))
 BUDGETS = {
     "ols": (lambda: esl.ols(X, Y), 390, 950),
     "ridge": (lambda: esl.ridge(X, Y), 400, 1150),
-    "lasso": (lambda: esl.lasso(X, Y), 730, 1460),
+    "lasso": (lambda: esl.lasso(X, Y), 470, 1460),
     "logistic": (lambda: esl.logistic(X, Y > 0), 590, 1300),
     "logistic, l1_ratio=0.0": (lambda: esl.logistic(X, Y > 0, l1_ratio=0.0), 590, 1300),
     "logistic_path": (lambda: esl.logistic_path(X, Y > 0), 2310, 2570),
     "lda": (lambda: esl.lda(X, Y > 0), 580, 980),
     "pcr": (lambda: esl.pcr(X, Y, n_components=2), 520, 600),
-    "lasso_cv": (lambda: esl.lasso_cv(X, Y), 1480, 2450),
-    "summary": (lambda: esl.summary(MODEL(), X, Y), 1610, 2250),
+    "lasso_cv": (lambda: esl.lasso_cv(X, Y), 1100, 2400),
+    "summary": (lambda: esl.summary(MODEL(), X, Y), 1240, 2250),
     "predict": (lambda: MODEL().predict(X), 20, 40),
     "ridge's gradient": (
         lambda: jax.grad(lambda a: esl.ridge(X, Y, alpha=a).coef[0])(1.0),

@@ -133,8 +133,13 @@ class Folds(eqx.Module):
         else:
             order = self.order
             rank = jnp.zeros_like(order).at[order].set(jnp.cumsum(live[order]) - 1)
-        rows, extra = jnp.divmod(live.sum(), self.count)
-        return jnp.maximum(rank // (rows + 1), (rank - extra) // jnp.maximum(rows, 1))
+        # `lax.div` truncates, and so has no signs to mend. A negative quotient never wins.
+        total = live.sum(dtype=rank.dtype)
+        rows = lax.div(total, jnp.asarray(self.count, total.dtype))
+        extra = total - rows * self.count
+        return jnp.maximum(
+            lax.div(rank, rows + 1), lax.div(rank - extra, jnp.maximum(rows, 1))
+        )
 
 
 def checked_folds(

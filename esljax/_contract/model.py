@@ -74,26 +74,28 @@ class Model(Result):
 
     def _evaluate(self, method: Callable[..., T], X: Any, **per_row: Any) -> T:
         """Run `method(model, rows, **per_row)` compiled. Rows that are not finite give NaN."""
-        return self._call(_evaluate, method, X, per_row)
+        return _query(self, _evaluate, method, X, per_row)
 
     def _best(self, scores: Callable[..., Array], X: Any) -> Int[Array, "m"]:
         """The index of each row's highest score, or `NO_CLASS` where they are NaN."""
-        return self._call(_best_index, scores, X, {})
-
-    def _call(self, function: Any, method: Any, X: Any, per_row: dict[str, Any]) -> Any:
-        # The checks are most of a light query's program, and little of any other's.
-        plan = self._plan._replace(screen=_is_usable if self._plan.light else None)
-        return call(
-            function, plan, self._query_arguments(X, per_row), {"method": method}
-        )
+        return _query(self, _best_index, scores, X, {})
 
     def _query_arguments(self, X: Any, per_row: dict[str, Any]) -> tuple[Any, ...]:
-        self._require_single()
-        rows = self._rows(X)
+        type(self)._require_single(self)
+        rows = type(self)._rows(self, X)
         if per_row:
             warn_if_misaligned(X=X, **per_row)
             per_row = row_arrays(per_row, len(rows), rows.dtype)
         return with_schema(self, Schema()), rows, per_row
+
+
+def _query(model: Model, function: Any, method: Any, X: Any, per_row: Any) -> Any:
+    # Methods are taken from the class, since Equinox binds one as slowly as a query runs.
+    cls = type(model)
+    # The checks are most of a light query's program, and little of any other's.
+    plan = cls._plan._replace(screen=_is_usable if cls._plan.light else None)
+    arguments = cls._query_arguments(model, X, per_row)
+    return call(function, plan, arguments, {"method": method})
 
 
 def _one_row(value: Any) -> Array:
@@ -149,7 +151,7 @@ class Regressor(Model):
 
     def predict(self, X: Any, **per_row: Any) -> Float[Array, "m *t"]:
         """The fitted value at each row of `X`. A model with an offset also takes `offset=`."""
-        return self._evaluate(type(self).output, X, **per_row)
+        return _query(self, _evaluate, type(self).output, X, per_row)
 
 
 class Classifier(Model):

@@ -130,7 +130,7 @@ class Padding(NamedTuple):
     def trimmed(self, leaves: list[Any], axes: Any, as_array: Any) -> list[Any]:
         if not self.changes:
             return leaves
-        changes = (_change(own, self.extra) for own in axes)
+        changes = _changes(tuple(axes), tuple(self.extra.items()))
         pairs = zip(leaves, changes, strict=True)
         return [
             _trim(as_array(leaf), change) if change else leaf for leaf, change in pairs
@@ -165,6 +165,11 @@ def _change(axes: Axes, extra: dict[str, int]) -> Change:
     # A summary's "q" terms follow the columns.
     amounts = ((axis, extra.get("p" if n == "q" else n, 0)) for axis, n in axes.names)
     return tuple((axis, amount) for axis, amount in amounts if amount)
+
+
+@functools.lru_cache(maxsize=1024)
+def _changes(axes: tuple[Axes, ...], extra: tuple[Any, ...]) -> list[Change]:
+    return [_change(own, dict(extra)) for own in axes]
 
 
 def _grown(shape: tuple[int, ...], change: Change) -> list[int]:

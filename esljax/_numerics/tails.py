@@ -119,43 +119,67 @@ def _floats(*values: Any) -> list[Array]:
 
 
 def _log_upper(law: Law, x: Array, log: Callable[[Array], Array], *dfs: Array) -> Array:
-    inside = (x > 0) & (x < jnp.inf)
-    z = log(jnp.where(inside, x, 1))
-    tail, _ = _log_tail(law, z, True, *(df / 2 for df in dfs))
+    tail, _ = _log_tail(law, log(_off_edges(x)), True, *(df / 2 for df in dfs))
+    return _with_edges(x, tail)
+
+
+def _off_edges(x: Array) -> Array:
+    return jnp.where((x > 0) & (x < jnp.inf), x, 1)
+
+
+def _with_edges(x: Array, tail: Array) -> Array:
     edge = jnp.where(x > 0, -jnp.inf, jnp.where(x <= 0, 0, jnp.nan))
-    return jnp.where(inside, tail, edge)
+    return jnp.where((x > 0) & (x < jnp.inf), tail, edge)
+
+
+def _smaller_tail(p: Array) -> tuple[Array, Array]:
+    """Whether it is the upper one, and its log."""
+    safe = jnp.where((p > 0) & (p < 1), p, 0.5)
+    return safe < 0.5, jnp.log(jnp.where(safe < 0.5, safe, 1 - safe))
+
+
+def _with_extremes(p: Array, z: Array) -> Array:
+    edge = jnp.where(p == 0, jnp.inf, jnp.where(p == 1, -jnp.inf, jnp.nan))
+    return jnp.where((p > 0) & (p < 1), z, edge)
 
 
 def _log_quantile(law: Law, p: Array, *dfs: Array) -> Array:
     """The z that leaves probability p above it."""
-    inside = (p > 0) & (p < 1)
-    safe, *halves = jnp.broadcast_arrays(
-        jnp.where(inside, p, 0.5), *(d / 2 for d in dfs)
-    )
-    upper = safe < 0.5
-    target = jnp.log(jnp.where(upper, safe, 1 - safe))
-    z = _newton(law, *lax.stop_gradient((upper, target, halves)))
+    p, *halves = jnp.broadcast_arrays(p, *(df / 2 for df in dfs))
+    upper, target = _smaller_tail(p)
+    start = jnp.zeros_like(target * halves[-1])
+    z, _ = _newton(law, *lax.stop_gradient((start, upper, target, halves)))
     z = with_derivative_of(functools.partial(_root, law), z, z, upper, target, halves)
-    edge = jnp.where(p == 0, jnp.inf, jnp.where(p == 1, -jnp.inf, jnp.nan))
-    return jnp.where(inside, z, edge)
+    return _with_extremes(p, z)
 
 
-def _newton(law: Law, upper: Array, target: Array, halves: list[Array]) -> Array:
-    """Solve in log(−log tail), which is nearly linear for light tails and heavy ones."""
+def _newton(
+    law: Law,
+    start: Array,
+    upper: Array,
+    target: Array,
+    halves: list[Array],
+    moves: Any = True,
+) -> tuple[Array, Array]:
+    """Solve in log(−log tail), which is nearly linear for light tails and heavy ones.
 
-    def unfinished(state: tuple[Array, Array, Array]) -> Array:
-        _, miss, steps = state
+    Also gives the log tail before the last step.
+    """
+    State = tuple[Array, Array, Array, Array]
+
+    def unfinished(state: State) -> Array:
+        *_, miss, steps = state
         return (jnp.abs(miss) > eps(miss) ** 0.6).any() & (steps < _MAX_NEWTON_STEPS)
 
-    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        z, _, steps = state
+    def advance(state: State) -> State:
+        z, *_, steps = state
         tail, hazard = _log_tail(law, z, upper, *halves)
-        miss = jnp.log(tail / target)
+        miss = jnp.where(moves, jnp.log(tail / target), 0)
         step = jnp.where(upper, miss, -miss) * tail / jnp.exp(hazard)
-        return z + step, miss, steps + 1
+        return jnp.where(moves, z + step, z), tail, miss, steps + 1
 
-    zero = jnp.zeros_like(target * halves[-1])
-    return lax.while_loop(unfinished, advance, (zero, zero + 1, jnp.int32(0)))[0]
+    first = start, start, jnp.ones_like(start), jnp.int32(0)
+    return lax.while_loop(unfinished, advance, first)[:2]
 
 
 def _root(law: Law, z: Array, upper: Array, target: Array, halves: Any) -> Array:
@@ -185,6 +209,17 @@ def t_log_tails(x: Any, df: Any) -> Array:
 def t_quantile(p: Any, df: Any) -> Array:
     """The x at which P(|T| > x) = p."""
     return jnp.exp(_log_quantile(_log_f_law, *_floats(p, 1, df)) / 2)
+
+
+def t_log_tails_and_quantile(x: Array, p: Array, df: Array) -> tuple[Array, Array]:
+    """For a quick route: one loop repeats work, but compiles the law once. No derivatives."""
+    x, p, *dfs = _floats(jnp.abs(x), p, 1, df)
+    start = jnp.append(2 * jnp.log(_off_edges(x)), jnp.zeros_like(p))
+    moves, (upper, target) = jnp.arange(len(start)) == x.size, _smaller_tail(p)
+    halves = [df / 2 for df in dfs]
+    z, tail = _newton(_log_f_law, start, upper | ~moves, target, halves, moves)
+    quantile = jnp.exp(_with_extremes(p, z[-1]) / 2)
+    return _with_edges(x, tail[:-1].reshape(x.shape)), quantile
 
 
 @jax.jit

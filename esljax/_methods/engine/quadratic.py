@@ -91,7 +91,8 @@ class SparseQuadratic(Problem):
         return self._fitted(jax.tree.map(lambda leaf: leaf[0], found), alpha)
 
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:
-        found = from_largest(lambda a: self._solve(a, None), alphas)
+        solve = functools.partial(self._solve, init=None)
+        found = solve(alphas) if self.loss.takes_pivots else from_largest(solve, alphas)
         return self._fitted(found, alphas)
 
     def largest_alpha(self) -> Float[Array, ""]:

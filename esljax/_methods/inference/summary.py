@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..._contract.data import Data
 from ..._contract.linear import Linear
+from ..._contract.routes import Routes
 from ..._contract.run import run_closed_form
 from ..._contract.settings import choice
 from ..._contract.status import Status, flag, worst
@@ -26,6 +27,8 @@ from .table import GLMSummary, Summary
 
 # The power of one minus its leverage that divides each residual.
 _LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}
+# So few tails cost little to work out again at each step towards a quantile.
+_FEW_TESTS = 128
 
 
 def summary(
@@ -89,7 +92,7 @@ def _least_squares(
     units = fit.coordinate_error[:, None] * geometry.units
     known = geometry.estimable_coefficients()
     std_error, covariance = _errors(TS, T, units, known)
-    columns = _wald(estimate, std_error.T, known[:, None], level, df)
+    columns = _wald(estimate, std_error.T, known[:, None], level, df, data.routes)
     unit_error = jnp.linalg.norm(lax.stop_gradient(T), axis=1) * geometry.units
     noise = known[:, None] & fit.noise.hides(jnp.abs(estimate) / unit_error[:, None])
     for name in ("statistic", "p_value", "log_p_value"):
@@ -139,7 +142,9 @@ def _likelihood(
     known = fit.compared[:, None] & geometry.estimable_coefficients()
     errors, covariance = _errors(T @ S, T, jnp.tile(geometry.units, J), known.ravel())
     df = fit.df if family.free_dispersion else None
-    columns = _wald(fit.estimate, errors.reshape(J, -1).T, known.T, level, df)
+    columns = _wald(
+        fit.estimate, errors.reshape(J, -1).T, known.T, level, df, data.routes
+    )
 
     deviance, null = 2 * fit.total(family.loss, fit.eta), fit.null_deviance()
     count = fit.n_coefficients
@@ -189,7 +194,12 @@ def _errors(
 
 
 def _wald(
-    estimate: Array, std_error: Array, known: Array, level: Array, df: Array | None
+    estimate: Array,
+    std_error: Array,
+    known: Array,
+    level: Array,
+    df: Array | None,
+    routes: Routes,
 ) -> dict[str, Array]:
     """Two-sided tests and intervals, by Student's t, or by the normal law without `df`."""
     exact = lax.stop_gradient(estimate) * jnp.inf
@@ -197,6 +207,8 @@ def _wald(
     if df is None:
         log_p = tails.normal_log_tails(statistic)
         width = tails.normal_quantile(1 - level)
+    elif routes is Routes.SCREENED and statistic.size <= _FEW_TESTS:
+        log_p, width = tails.t_log_tails_and_quantile(statistic, 1 - level, df)
     else:
         log_p, width = tails.t_log_tails(statistic, df), tails.t_quantile(1 - level, df)
     columns = {

@@ -25,14 +25,15 @@ from ..._objective.design import Design
 from ..._objective.penalty import ScaledPenalty
 from ..solution import Solution
 from .hessians import Columns, Dense, is_tall
+from .pivoting import MOST_PIVOTS, by_pivoting
 from .proximal import EXACT_COLUMNS, Quadratic, minimize, relative_violation
 from .support import Settled, settle
 from .warm_starts import along_path
 
 # A tolerance below this asks for all that float32 can give.
 _WORKING_PRECISION = 1e-5
-# With no smaller eigenvalue, coefficients are within 100 times the tolerance.
-_WELL_CONDITIONED = 0.01
+# With no smaller eigenvalue, coefficients are good to 1e-4 in float32 and 1e-9 in float64.
+_WELL_CONDITIONED = {"float32": 0.01, "float64": 1e-6}
 # A lone fit aims this many times past `tol`, but no nearer to rounding than that, so that
 # a column on the point of entering is not missed.
 _OVERSHOOT = 1000
@@ -69,6 +70,11 @@ class SquaredLoss(NamedTuple):
         Z = lax.optimization_barrier(X.T) - center[:, None] - remainder[:, None]
         Z = jnp.where(share > 0, Z / scale[:, None], 0)
         return cls(design, Columns.of(Z * jnp.sqrt(share)))
+
+    @property
+    def takes_pivots(self) -> bool:
+        """Whether the quick route is taken, which needs no order among the penalties."""
+        return self.cross is not None and len(self.cross) <= EXACT_COLUMNS
 
     def products(self, y: Float[Array, "n"]) -> Float[Array, "p"]:
         """ZᵀWy, without a gradient."""
@@ -130,6 +136,9 @@ def solve_elastic_net(
 ) -> Solution:
     """The stacked solutions, for a `penalty` whose weights are (steps, p)."""
     frozen, start, tol, max_iter = lax.stop_gradient((penalty, start, tol, max_iter))
+    if loss.takes_pivots:
+        found, reliable = _pivoted(loss, frozen, start, tol, max_iter)
+        return found._replace(status=jax.vmap(routes.status)(reliable))
     found = _descend(loss.hessian, loss.products(y), frozen, start, tol, max_iter)
     if y.dtype == jnp.float32:
         needed = (tol < _WORKING_PRECISION) & _is_correlated(loss.hessian)
@@ -167,6 +176,27 @@ def _at_minimum(
     return implicit_on_support(point, support, gradient, inverse)
 
 
+def _pivoted(
+    loss: SquaredLoss,
+    penalties: ScaledPenalty,
+    start: Array,
+    tol: Array,
+    max_iter: Array,
+) -> tuple[Solution, Bool[Array, "steps"]]:
+    """Also says which steps can be relied on."""
+    hessian, linear = loss.hessian, loss.cross
+    assert isinstance(hessian, Dense)
+    assert linear is not None
+    b, gradient, n_iter = by_pivoting(hessian, linear, penalties, start)
+    residual = jax.vmap(relative_violation)(
+        b, gradient, penalties.l1, hessian.diagonal + penalties.l2
+    )
+    # A low `max_iter` asks for the steps of the iterative solver.
+    reliable = (residual <= tol) & (n_iter < MOST_PIVOTS) & (max_iter >= MOST_PIVOTS)
+    reliable &= ~_is_correlated(hessian) & jnp.isfinite(linear).all()
+    return Solution(b, n_iter, residual, jnp.zeros_like(n_iter)), reliable
+
+
 def _descend(
     hessian: Dense | Columns,
     linear: Array,
@@ -202,7 +232,8 @@ def _is_correlated(hessian: Dense | Columns) -> Array | bool:
     if isinstance(hessian, Columns):
         return True
     unit, _ = unit_diagonal(hessian.gram)
-    return ~(smallest_eigenvalue(cholesky(unit)) > _WELL_CONDITIONED)
+    least = _WELL_CONDITIONED[unit.dtype.name]
+    return ~(smallest_eigenvalue(cholesky(unit)) > least)
 
 
 def _settled(
