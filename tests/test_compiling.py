@@ -1,5 +1,6 @@
 """What a concrete call compiles, and that none of it shows in the answer."""
 
+import dataclasses
 import functools
 import gc
 import os
@@ -40,7 +41,8 @@ def analysis(X, y):
         esl.diagnostics(model, X, y),
         esl.predict_interval(model, X, y, X[:-3]),
         esl.ridge(X, y, penalty_factor=np.arange(X.shape[1])),
-        esl.lasso(X, y, alpha=0.1),
+        # Its two routes count different kinds of step.
+        dataclasses.replace(esl.lasso(X, y, alpha=0.1), n_iter=None),
         esl.logistic(X, labels).predict_proba(X),
         esl.summary(esl.logistic(X, labels), X, labels),
         esl.pcr(X, y, n_components=2),
@@ -111,6 +113,17 @@ def test_assessments_share_programs_between_nearby_sizes():
     with compilations() as compiled:
         assess(113)
     assert names(compiled) == []
+
+
+def test_folds_and_weights_share_the_program_of_a_single_fit():
+    X, y, weight = linear_data(70, 3)
+    esl.ridge(X, y)
+    with compilations() as compiled:
+        esl.ridge(X, y, sample_weight=weight)
+        cv = esl.cross_validate(esl.ridge, X, y, 7)
+    assert "fit_model" not in names(compiled)
+    predicted = model_selection.cross_val_predict(linear_model.Ridge(), X, y, cv=7)
+    assert_allclose(cv.predictions, predicted)
 
 
 def test_a_users_fit_and_a_message_see_the_true_size():

@@ -73,6 +73,7 @@ class Grid(eqx.Module):
                 "under jit, vmap and grad. Pass refit=False and read index, or give "
                 "the values as floats if they are continuous."
             )
+        index = index if is_traced(index) else np.asarray(index)
         return {
             name: values[i] if name in self.continuous else values[int(i)]
             for (name, values), i in zip(self.axes.items(), index, strict=True)
@@ -235,7 +236,9 @@ def grid_search(
     if not refit:
         return report(search)
     model = refits.at(report(search).params).on_all_rows()
-    return dataclasses.replace(search, model=model, status=worst(status, model.status))
+    if is_traced(status, model.status) or np.asarray(model.status).any():
+        status = worst(status, model.status)
+    return dataclasses.replace(search, model=model, status=status)
 
 
 @program()

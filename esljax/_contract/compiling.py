@@ -28,6 +28,7 @@ from .._numerics.eager import (
 from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
 from .._numerics.sharding import spans_processes
+from .._numerics.tiling import on_cpu
 from .arrays import cast
 from .padding import SMALL_ENTRIES, Padding
 from .programs import Form, Plan, Task, member_for, program_for
@@ -39,6 +40,11 @@ _LIGHT_ENTRIES, _BRIEF_ENTRIES = 2**13, 2**8
 _ONE_OFF_ENTRIES = 2**21
 # Up to this many members take the careful route in turn, by the program of a single fit.
 _FEW_MEMBERS = 64
+# So few folds or resamples are not worth a program of their own.
+_FEW_REFITS = 20
+
+# A result's leaves, how the enclosing vmaps map them, and its structure.
+_Outputs = tuple[Leaves, tuple[Level, ...], Any]
 
 _small_batch = contextvars.ContextVar("small_batch", default=SMALL_ENTRIES)
 # JAX keys its caches on this, so a user's own jit never keeps a sketch.
@@ -99,13 +105,17 @@ def call(
     batch = Batch.behind(without_derivatives(leaves) if differentiated else leaves)
     if batch is None or not batch.size or spans_processes(batch.values):
         return _as_given(task, Form(), leaves)
-    form, padding = _chosen(
-        task, tuple(map(np.shape, leaves)), batch.size, _small_batch.get()
-    )
+    shapes = tuple(map(np.shape, leaves))
+    form, padding = _chosen(task, shapes, batch.size, _small_batch.get())
     if not (differentiated or _is_placed(batch.values)):
-        if form.routes is Routes.SCREENED and not _passes(task, batch):
-            form = form._replace(routes=Routes.BOTH)
-        return _on_host(task, form._replace(levels=batch.levels), batch, padding)
+        # Inside a vmap, JAX would compile even a call on plain arrays anew, and dispatch slowly.
+        with jax.core.eval_context():
+            found, levels, structure = (
+                _in_turn(task, batch)
+                if _is_few_refits(plan, batch, shapes)
+                else _on_host(task, form, batch, padding)
+            )
+        return jax.tree.unflatten(structure, batch.wrapped(found, levels))
     effort = form.effort
     if differentiated:
         effort = 0 if effort is not None and OPTIONS_SURVIVE_DERIVATIVES else None
@@ -115,6 +125,40 @@ def call(
         if statuses is not None and NEEDS_CARE not in np.asarray(statuses.values[0]):
             return result
     return _as_given(task, Form(effort=effort), leaves)
+
+
+def _is_few_refits(plan: Plan, batch: Batch, shapes: tuple[Any, ...]) -> bool:
+    if not (batch.levels and plan.chunk_size and on_cpu()):
+        return False
+    few = _small_batch.get() == _ONE_OFF_ENTRIES and batch.size <= _FEW_REFITS
+    return few and max(map(math.prod, shapes)) <= SMALL_ENTRIES
+
+
+def _in_turn(task: Task, batch: Batch) -> _Outputs:
+    """By the program of a single fit, which the fit on all rows needs anyway."""
+    on_host = batch._replace(values=[*map(_on_numpy, batch.values)])
+    each = [
+        call(
+            task.function,
+            task.plan,
+            task.structure.unflatten(member),
+            dict(task.static),
+        )
+        for member in map(on_host.members, np.ndindex(batch.shape))
+    ]
+    found, structure = jax.tree.flatten(
+        jax.tree.map(lambda *x: np.reshape(x, batch.shape + x[0].shape), *each)
+    )
+    levels = tuple(Level(n, (True,) * len(found)) for n, _ in batch.levels)
+    return jax.device_put(found), levels, structure
+
+
+def _on_numpy(leaf: Any) -> Any:
+    """Slicing a JAX array would compile. A random key has no other form."""
+    if not isinstance(leaf, jax.Array):
+        return _as_compiled(leaf)
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return leaf if is_key else np.asarray(leaf)
 
 
 def _passes(task: Task, batch: Batch) -> bool:
@@ -161,8 +205,11 @@ def _as_given(task: Task, form: Form, leaves: Leaves) -> Any:
     return chosen.tree(chosen.jitted(leaves))
 
 
-def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> Any:
+def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs:
     """NumPy pads and trims, since each eager JAX operation would compile for each shape."""
+    unscreened = form.routes is Routes.SCREENED and not _passes(task, batch)
+    routes = Routes.BOTH if unscreened else form.routes
+    form = form._replace(routes=routes, levels=batch.levels)
     batch = batch._replace(values=padding.padded(batch.values))
     if padding.lengths:
         shared = (False,) * len(padding.lengths)
@@ -182,7 +229,7 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> Any:
         few_shapes = task.plan.brief and not batch.levels and "m" not in padding.lengths
         moved = iter(_to_device(on_host) if few_shapes else jax.device_put(on_host))
         found = [next(moved) if isinstance(x, np.ndarray) else x for x in found]
-    return chosen.tree(batch.wrapped(found, chosen.outputs["levels"]))
+    return found, chosen.outputs["levels"], chosen.outputs["structure"]
 
 
 @jax.jit

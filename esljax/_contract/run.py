@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Shaped
 
 from .._numerics.floats import all_finite, fill
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
-from .compiling import call
+from .compiling import call, is_eager
 from .data import Sample, clean
 from .model import trainable, with_schema
 from .padding import SMALL_ENTRIES
@@ -64,7 +64,11 @@ class Runner(NamedTuple):
             "n_classes": sample.n_classes,
             "static": tuple(static.items()),
         }
-        return call(_guarded, plan, (*sample.arrays, args), options)
+        X, y, weight, per_row = sample.arrays
+        if self.padded and X.size <= SMALL_ENTRIES and is_eager():
+            # Padded rows need weights, and so a weighted fit shares the program.
+            weight = sample.weight_or_ones
+        return call(_guarded, plan, (X, y, weight, per_row, args), options)
 
 
 # For a fit that may work long on few rows.

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._contract.data import Data
 from .._contract.linear import class_scores
 from .._contract.status import Status, flag
+from .._numerics.sums import long_dot
 from .family import Family
 
 # A lead in the scores that rows tied at a boundary cannot reach by rounding.
@@ -61,8 +62,9 @@ class Multinomial(Family):
         return jax.nn.softmax(class_scores(eta, self.present))
 
     def null_fit(self, y: Array, share: Array, offset: Array) -> Float[Array, "*K"]:
-        members = y == jnp.arange(len(self.present))[:, None]
-        shares = jnp.where(members, share, 0).sum(axis=1)
+        shares = long_dot(
+            share, jax.nn.one_hot(y, len(self.present), dtype=share.dtype)
+        )
         logs = jnp.log(jnp.where(shares > 0, shares, 1))
         return logs[1] - logs[0] if len(logs) == 2 else logs
 
@@ -72,7 +74,7 @@ class Multinomial(Family):
         return -self.held_out_loss(eta, y)
 
     def given(self, data: Data) -> tuple["Multinomial", Int[Array, ""]]:
-        present = data.counts > 0
+        present = long_dot(data.weight, data.indicators) > 0
         return Multinomial(present), flag(Status.ONE_CLASS, present.sum() < 2)
 
     @property
