@@ -53,7 +53,9 @@ def beside_scikit_learn(rng):
     return search_race(X, queries, lambda: index.kneighbors(queries))
 
 
-@benchmark("10 neighbours of 4,000 among 100,000×3", "`KDTree`, built and searched")
+@benchmark(
+    "10 neighbours of 4,000 among 100,000×3", "`KDTree`, built and searched", 0.4
+)
 def beside_a_tree(rng):
     X, queries = points(rng, 3, np.float64)
     return search_race(X, queries, lambda: KDTree(X).query(queries, K, workers=-1))

@@ -33,10 +33,14 @@ def loop_race(ours, fit_member, count, atol):
 def ridge_batch(rng):
     X = correlated(rng, 10_000, 200, 10)
     y = X @ rng.normal(size=10) + rng.normal(size=X.shape[:2])
-    return X, y, functools.partial(jax.vmap(esl.ridge), jnp.asarray(X), jnp.asarray(y))
+    return (
+        X,
+        y,
+        functools.partial(esl.batched(esl.ridge), jnp.asarray(X), jnp.asarray(y)),
+    )
 
 
-@benchmark("10,000 ridge fits, 200×10", "`Ridge` loop", 100)
+@benchmark("10,000 ridge fits, 200×10", "`Ridge` loop", 120)
 def ridge_loop(rng):
     X, y, ours = ridge_batch(rng)
     return loop_race(
@@ -58,7 +62,7 @@ def ridge_numpy(rng):
     return Race(ours, normal_equations, agree)
 
 
-@benchmark("2,000 logistic fits, 500×10", "`newton-cholesky` loop", 25)
+@benchmark("2,000 logistic fits, 500×10", "`newton-cholesky` loop", 30)
 def logistic_batch(rng):
     X = correlated(rng, 2000, 500, 10)
     y = X @ rng.normal(size=10) / 2 + rng.logistic(size=X.shape[:2]) > 0
@@ -71,7 +75,7 @@ def logistic_batch(rng):
     return loop_race(ours, lambda i: peer().fit(X[i], y[i]), len(X), 5e-3)
 
 
-@benchmark("5,000 reweighted OLS fits, 1,000×20", "`LinearRegression` loop", 50)
+@benchmark("5,000 reweighted OLS fits, 1,000×20", "`LinearRegression` loop", 80)
 def reweighted_ols(rng):
     X = correlated(rng, 1000, 20)
     y = X @ rng.normal(size=20) + rng.normal(size=1000)
@@ -83,3 +87,21 @@ def reweighted_ols(rng):
         return linear_model.LinearRegression().fit(X, y, sample_weight=weights[i])
 
     return loop_race(ours, fit_member, len(weights), 1e-10)
+
+
+@benchmark("`vmap` of 256 lassos, 40×300, one of them hard", "Our own Python loop", 1)
+def uneven_lassos(rng):
+    X = correlated(rng, 256, 40, 300)
+    y = X[..., :5].sum(axis=-1) + rng.normal(size=X.shape[:2])
+    # The hard one nearly interpolates.
+    alphas = np.where(np.arange(len(X)) == 100, 1e-4, 0.5)
+
+    def fit(X, y, alpha):
+        return esl.lasso(X, y, alpha=alpha)
+
+    def agree(models, each):
+        coefs = [model.coef for model in each]
+        assert_allclose(esl.check(models).coef, coefs, rtol=0, atol=1e-7)
+
+    ours = functools.partial(jax.vmap(fit), *map(jnp.asarray, (X, y, alphas)))
+    return Race(ours, lambda: [*map(fit, X, y, alphas)], agree)

@@ -111,8 +111,8 @@ def lasso_race(script, n, p, rng):
 
 
 for n, p, at_fixed_tol, beside_scikit_learn, beside_others in [
-    (5000, 500, 0.5, 1, 3),
-    (200, 10_000, 4, 8, 2),
+    (5000, 500, 1, 1, 3),
+    (200, 10_000, 6, 8, 2),
 ]:
     work = f"Lasso path, {n:,}×{p:,}"
     benchmark(work, "`lasso_path`, `tol=1e-6`", at_fixed_tol)(
@@ -127,7 +127,7 @@ for n, p, at_fixed_tol, beside_scikit_learn, beside_others in [
         )
 
 
-@benchmark("`lasso_cv`, 10 folds, 5,000×500", "`LassoCV`", 2)
+@benchmark("`lasso_cv`, 10 folds, 5,000×500", "`LassoCV`", 1.5)
 def lasso_cv(rng):
     X, y, alphas = lasso_problem(rng, 5000, 500)
     peer = linear_model.LassoCV(alphas=alphas, cv=10, tol=3e-8, max_iter=100_000)
@@ -139,6 +139,23 @@ def lasso_cv(rng):
         esl.lasso_cv, jnp.asarray(X), jnp.asarray(y), alphas=alphas
     )
     return Race(ours, lambda: peer.fit(X, y), agree)
+
+
+@benchmark(
+    "`lasso_cv`, `l1_ratio=0.5`, 10 folds, 200×4,000, float32", "R's `cv.glmnet`", 1
+)
+def wide_elastic_net_cv(rng):
+    X, y, alphas = lasso_problem(rng, 200, 4000)
+    # glmnet's ridge term is in units of the response's standard deviation.
+    y, alphas = y / y.std(), 2 * alphas / y.std()
+    data = (jnp.asarray(a, jnp.float32) for a in (X, y))
+    ours = functools.partial(esl.lasso_cv, *data, alphas=alphas, l1_ratio=0.5)
+
+    def agree(tuned, answer):
+        assert_allclose(esl.check(tuned).mean_loss, answer.values, rtol=1e-2)
+
+    # At this threshold glmnet's coefficients are as accurate as float32's.
+    return Race(ours, lambda: outside("cv_glmnet.R", X, y, alphas, [1e-12]), agree)
 
 
 @benchmark("L1 logistic path, 2,000×500", "R's glmnet", 1)

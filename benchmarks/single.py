@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
@@ -71,6 +72,51 @@ def ridge_cv(rng):
         esl.ridge_cv, jnp.asarray(X), jnp.asarray(y), alphas=alphas
     )
     return Race(ours, lambda: linear_model.RidgeCV(alphas).fit(X, y), agree)
+
+
+@benchmark(
+    "`ridge_cv` per target, 12 folds, 600×1,700, 2,000 targets, float32",
+    "himalaya's `KernelRidgeCV`",
+    1.5,
+)
+def ridge_cv_per_target(rng):
+    from himalaya.kernel_ridge import KernelRidgeCV
+
+    X, alphas = correlated(rng, 600, 1700), np.geomspace(1, 1e6, 20)
+    signal = X @ rng.normal(size=(1700, 2000)) * rng.uniform(0, 0.1, 2000)
+    X, y = np.float32(X), np.float32(signal + rng.normal(size=signal.shape))
+    peer = KernelRidgeCV(alphas, cv=12, fit_intercept=True, warn=False)
+
+    def agree(tuned, fitted):
+        # Rounding can turn a near tie between two penalties.
+        same = np.isclose(esl.check(tuned).alpha, fitted.best_alphas_, rtol=1e-3)
+        assert same.mean() > 0.98, same.mean()
+        theirs = fitted.predict(X)[:, same]
+        assert_allclose(tuned.predict(X)[:, same], theirs, rtol=0, atol=2e-2)
+
+    ours = functools.partial(
+        esl.ridge_cv, *jax.device_put((X, y)), alphas=alphas, folds=12, per_target=True
+    )
+    return Race(ours, lambda: peer.fit(X, y), agree)
+
+
+def many_classes_race(n_classes, rng):
+    X = correlated(rng, 10_000, 10)
+    scores = X @ rng.normal(size=(10, n_classes)) / 2
+    y = (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+    peer = linear_model.LogisticRegression(tol=1e-8, max_iter=10_000)
+
+    def agree(model, fitted):
+        assert_allclose(esl.check(model).coef.T, fitted.coef_, rtol=0, atol=1e-3)
+
+    ours = functools.partial(esl.logistic, jnp.asarray(X), y, alpha=1 / len(X))
+    return Race(ours, lambda: peer.fit(X, y), agree)
+
+
+for n_classes, target in [(200, 1), (1000, None)]:
+    benchmark(f"Logistic, 10,000×10, {n_classes:,} classes", "`lbfgs`", target)(
+        functools.partial(many_classes_race, n_classes)
+    )
 
 
 def tiny_race(fit, peer, data, atol, rng):

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
+from .._numerics.chunks import affordable, member_bytes
 from .._numerics.eager import is_staging
 from .._numerics.jaxprs import largest_array
 from .._numerics.sharding import over_devices
@@ -23,8 +24,8 @@ from .resolution import warn_if_members_collapsed
 from .settings import size, switch
 from .status import is_traced
 
-# A member is taken to hold this many arrays the size of its largest at once.
-_LIVE_ARRAYS = 4
+# A chunk on the host is a multiple of this, so that a fit can cut it into equal parts.
+_ROUND_CHUNK = 240
 
 
 def batched(
@@ -63,8 +64,9 @@ def batched(
             return fn(*args, **kwargs)
 
         count = len(jax.tree.leaves(members)[0])
-        chunk = min(batch_size or _affordable(one, members), max(count, 1))
-        if mesh is None and not (is_traced(members) or is_staging()):
+        on_host = mesh is None and not (is_traced(members) or is_staging())
+        chunk = min(batch_size or _affordable(one, members, on_host), max(count, 1))
+        if on_host:
             # A loop on the host leaves `fn` untraced, so a new lambda compiles nothing.
             outputs = _host_loop(jax.vmap(one), members, chunk, progress)
             if outputs is not None:
@@ -148,8 +150,9 @@ def _host_loop(
     count = len(jax.tree.leaves(members)[0])
     if count <= chunk and not progress:
         return many(members)
-    chunk = math.ceil(count / math.ceil(count / chunk))
-    parts = []
+    even = math.ceil(count / math.ceil(count / chunk))
+    chunk = min(math.ceil(even / _ROUND_CHUNK) * _ROUND_CHUNK, chunk)
+    members, parts = jax.tree.map(_viewed, members), []
     with tqdm(total=count, disable=not progress) as bar:
         for done in range(0, count, chunk):
             # The last chunk overlaps the one before, so that all have one shape.
@@ -165,17 +168,31 @@ def _host_loop(
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
 
 
+def _viewed(leaf: Any) -> Any:
+    """On a CPU, NumPy's view of an array, whose slices copy nothing."""
+    plain = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return np.asarray(leaf) if plain and on_cpu() and not leaf.committed else leaf
+
+
 def _rows(start: int, count: int, leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf[start : start + count]
     return jax.lax.dynamic_slice_in_dim(leaf, start, count)
 
 
-def _affordable(one: Callable[[PyTree], Any], members: PyTree) -> int:
-    """How many members fit the budget, judged by the largest array that one makes."""
-    shapes = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype),
-        members,
-    )
-    largest = largest_array(sketch(one, shapes))
-    return max((2**29 if on_cpu() else 2**32) // (_LIVE_ARRAYS * max(largest, 1)), 1)
+def _affordable(one: Callable[[PyTree], Any], members: PyTree, on_host: bool) -> int:
+    """How many members fit the budget, judged by the largest array that they make."""
+
+    def shapes(*batch: int) -> PyTree:
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(batch + a.shape[1:], jax.typeof(a).dtype),
+            members,
+        )
+
+    count, program = len(jax.tree.leaves(members)[0]), sketch(one, shapes())
+    own = largest_array(program.jaxpr)
+    if count <= affordable(own) or not on_host or is_traced(program.consts):
+        return affordable(own)
+    # With no derivative to keep room for, what the members share need not be counted.
+    together = largest_array(sketch(jax.vmap(one), shapes(count)).jaxpr)
+    return max(affordable(own), affordable(member_bytes(count, together, own)))

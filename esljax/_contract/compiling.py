@@ -15,19 +15,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
+from jax.extend.core import ClosedJaxpr
 
 from .._numerics.eager import (
     Batch,
     Leaves,
     Level,
+    innermost_vmap,
     is_differentiated,
     is_staging,
     without_derivatives,
 )
 from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
-from .._numerics.sharding import spans_processes
+from .._numerics.sharding import is_spread, spans_processes
 from .._numerics.tiling import on_cpu
 from .arrays import cast
 from .padding import SMALL_ENTRIES, Padding
@@ -75,10 +76,10 @@ def one_off_batches() -> Iterator[None]:
         _small_batch.reset(token)
 
 
-def sketch(function: Callable[..., Any], *args: Any) -> Jaxpr:
+def sketch(function: Callable[..., Any], *args: Any) -> ClosedJaxpr:
     """A program to be read and never run. It reuses what concrete calls trace anyway."""
     with _sketching(_sketching.value or not is_staging()):
-        return jax.make_jaxpr(function)(*args).jaxpr
+        return jax.make_jaxpr(function)(*args)
 
 
 def is_eager() -> bool:
@@ -128,7 +129,7 @@ def call(
 
 
 def _is_few_refits(plan: Plan, batch: Batch, shapes: tuple[Any, ...]) -> bool:
-    if not (batch.levels and plan.chunk_size and on_cpu()):
+    if not (batch.levels and plan.partitioned and plan.chunk_size and on_cpu()):
         return False
     few = _small_batch.get() == _ONE_OFF_ENTRIES and batch.size <= _FEW_REFITS
     return few and max(map(math.prod, shapes)) <= SMALL_ENTRIES
@@ -201,8 +202,20 @@ def _is_placed(values: Leaves) -> bool:
 
 
 def _as_given(task: Task, form: Form, leaves: Leaves) -> Any:
-    chosen = program_for(task, form, leaves)
-    return chosen.tree(chosen.jitted(leaves))
+    batch = innermost_vmap(leaves) if task.plan.chunk_size else None
+    if batch is None or not _is_large(batch, leaves):
+        chosen = program_for(task, form, leaves)
+        return chosen.tree(chosen.jitted(leaves))
+    # Left to JAX, the derivative of this vmap would take all its members at once.
+    chosen = program_for(task, form._replace(innermost=batch.levels[0]), batch.values)
+    found = chosen.jitted(batch.values)
+    return chosen.tree(batch.wrapped(found, (Level(batch.size, (True,) * len(found)),)))
+
+
+def _is_large(batch: Batch, member: Leaves) -> bool:
+    if is_spread(batch.values) or jax.sharding.get_abstract_mesh().manual_axes:
+        return False
+    return batch.size * sum(map(np.size, member)) > _ONE_OFF_ENTRIES
 
 
 def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._numerics.chunks import ChunkSize, in_chunks, over_chunks
+from .._numerics.chunks import Members, in_chunks, over_chunks, vmap_in_chunks
 from .._numerics.eager import Leaves, Level, over_levels
 from .._numerics.jax_versions import compiler_options
 from .._numerics.jaxprs import n_equations
@@ -29,14 +29,15 @@ class Plan(NamedTuple):
     entry that small input need not be optimised, unless it is so `brief` that this would
     show. Up to `quick_entries` in an array, the quick route is tried alone. Small arguments
     that pass a `screen` get a program that checks nothing. A batch is worked through in
-    chunks of `chunk_size`. The result of a `partitioned` function is replicated over any mesh.
+    chunks, whose `chunk_size` may depend on which arguments are mapped. The result of a
+    `partitioned` function is replicated over any mesh.
     """
 
     padded: str = ""
     light: bool = True
     quick_entries: float = 0
     brief: bool = False
-    chunk_size: ChunkSize | None = None
+    chunk_size: Callable[[Members, Any], int] | None = None
     partitioned: bool = False
     screen: Callable[..., bool] | None = None
 
@@ -54,7 +55,8 @@ class Form(NamedTuple):
     """One of the programs for a task.
 
     `unpadded` names the true lengths that follow the leaves of the arguments. `levels` are
-    the vmaps that it holds, or None if it must be ready for any transform.
+    the vmaps that it holds, or None if it must be ready for any transform. It may then
+    still hold the `innermost` vmap.
     """
 
     routes: Routes = Routes.BOTH
@@ -62,6 +64,7 @@ class Form(NamedTuple):
     levels: tuple[Level, ...] | None = None
     effort: int | None = None
     staged: bool = False
+    innermost: Level | None = None
 
 
 class Program:
@@ -150,12 +153,13 @@ def _whole(task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves) -> L
             )
         return found
 
-    def chunk_size(size: int, *parts: Leaves) -> int:
+    def chunk_size(members: Members) -> int:
         assert plan.chunk_size is not None
-        return plan.chunk_size(
-            size, *(task.structure.unflatten(p[:count]) for p in parts)
-        )
+        mapped = task.structure.unflatten(members.mapped[:count])
+        return plan.chunk_size(members, mapped)
 
+    if form.innermost is not None:
+        return vmap_in_chunks(plain, chunk_size, *form.innermost)(*leaves)
     if form.levels is None:
         each = in_chunks(plain, chunk_size) if plan.chunk_size else plain
         return partitioned(each, *leaves) if plan.partitioned else each(*leaves)

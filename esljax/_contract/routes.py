@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from jaxtyping import Array, Bool, Int
 
-from .._numerics.branches import only_if
+from .._numerics.branches import only_if, only_where
 from .._numerics.derivatives import with_derivative_of
 from .status import Status, flag, ok_status
 
@@ -33,6 +33,13 @@ class Routes(enum.Enum):
     ) -> tuple[T, Int[Array, ""]]:
         """The result to use, and a status that must reach that of the fit."""
         found = only_if(~reliable, careful, quick) if self is Routes.BOTH else quick
+        return found, self.status(reliable)
+
+    def join_frozen(
+        self, quick: T, reliable: Bool[Array, ""], careful: Callable[[], T]
+    ) -> tuple[T, Int[Array, ""]]:
+        """`join`, for results with no derivatives. Only members in need are recomputed."""
+        found = only_where(~reliable, careful, quick) if self is Routes.BOTH else quick
         return found, self.status(reliable)
 
     def with_derivative_of(self, formula: Callable[..., T], value: T, *args: Any) -> T:

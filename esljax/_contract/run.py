@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from .._numerics.chunks import Members, within_memory
 from .._numerics.floats import all_finite, fill
+from .._numerics.sums import shared_gram_batch
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
 from .compiling import call, is_eager
 from .data import Sample, clean
@@ -180,17 +182,18 @@ def _seal(result: ResultT, status: Array) -> ResultT:
     return fill(result, result.status >= Status.TOO_FEW_ROWS, jnp.nan)
 
 
-def _chunk_size(size: int, mapped: Any, shared: Any) -> int:
-    """A cacheful of members on a CPU.
+def _chunk_size(members: Members, mapped: Any) -> int:
+    """A cacheful of members on a CPU, and on a GPU as many as memory allows.
 
-    That is about twice as fast as one flat batch, and a slow member holds up only its
+    A cacheful is about twice as fast as one flat batch, and a slow member holds up only its
     own chunk.
     """
     if not on_cpu():
-        return size
-    member_bytes, (X, _, weight, *_) = n_bytes(mapped) // max(size, 1), mapped
+        return within_memory(members)
+    member_bytes, (X, _, weight, *_) = n_bytes(mapped) // members.size, mapped
     if X is not None:
         return tile_size(member_bytes)
-    if weight is not None:
-        return tile_size((member_bytes + n_bytes(shared[0])) // _SHARED_DESIGN_FACTOR)
-    return max(tile_size(member_bytes // _SHARED_DESIGN_FACTOR), shared[0].shape[1])
+    X = members.shared[0]
+    member_bytes += 0 if weight is None else n_bytes(X)
+    cacheful = tile_size(member_bytes // _SHARED_DESIGN_FACTOR)
+    return members.affordable(max(cacheful, shared_gram_batch(X.shape[1] + 1)))

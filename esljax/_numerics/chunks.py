@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,12 +10,66 @@ from jax.custom_batching import custom_vmap
 
 from .derivatives import batched_like, jvp_of_moving
 from .floats import standard_arithmetic
-from .tiling import tiled_vmap
+from .jaxprs import largest_array
+from .sharding import is_spread
+from .tiling import on_cpu, tiled_vmap
 
 T = TypeVar("T")
 
-# From the size of a batch, its mapped inputs and its shared ones; the rest are None.
-ChunkSize = Callable[[int, list[Any], list[Any]], int]
+# A member is taken to hold this many arrays the size of its largest at once.
+_LIVE_ARRAYS = 4
+# A backward pass keeps this many times as much.
+_BACKWARD = 4
+
+
+def affordable(member_bytes: int) -> int:
+    """How many members fit the memory budget, given the largest array that each makes."""
+    budget = 2**29 if on_cpu() else 2**32
+    return max(budget // (_LIVE_ARRAYS * max(member_bytes, 1)), 1)
+
+
+def member_bytes(size: int, largest: int, largest_of_one: int) -> int:
+    """From the largest arrays of `size` members and of one. A shared array counts for none."""
+    return largest // size if largest > largest_of_one else 0
+
+
+class Members(NamedTuple):
+    """`size` calls of `function`. Each input is in `mapped` or `shared`, and None in the other."""
+
+    function: Callable[..., Any]
+    size: int
+    mapped: list[Any]
+    shared: list[Any]
+    differentiated: bool
+
+    def one(self, member: list[Any]) -> Any:
+        return self.function(*eqx.combine(member, self.shared))
+
+    def _largest_array(self, *batch: int) -> int:
+        shapes = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(batch + a.shape[1:], jax.typeof(a).dtype),
+            self.mapped,
+        )
+        function = jax.vmap(self.one) if batch else self.one
+        return largest_array(jax.make_jaxpr(function)(shapes).jaxpr)
+
+    def affordable(self, wanted: int) -> int:
+        """As many of those `wanted` as fit the memory budget at once."""
+        wanted, own = min(wanted, self.size), self._largest_array()
+        if self.differentiated:
+            # A derivative may need a copy for each member of what the fits share.
+            return min(wanted, affordable(_BACKWARD * own))
+        if wanted <= affordable(own):
+            return wanted
+        each = member_bytes(wanted, self._largest_array(wanted), own)
+        return min(wanted, affordable(each))
+
+
+ChunkSize = Callable[[Members], int]
+
+
+def within_memory(members: Members, _mapped: Any = None) -> int:
+    return members.affordable(members.size)
 
 
 @standard_arithmetic()
@@ -25,14 +79,14 @@ def over_chunks(
     size: int,
     batched: Any,
     inputs: Any,
+    differentiated: bool = False,
 ) -> T:
     """`function` of each of `size` members, whose inputs are those marked in `batched`."""
     mapped, shared = eqx.partition(list(inputs), list(batched))
+    members = Members(function, size, mapped, shared, differentiated)
     # A loop over a sharded batch would gather it onto one device.
-    chunk = size if jax.device_count() > 1 else chunk_size(size, mapped, shared)
-    return tiled_vmap(
-        lambda member: function(*eqx.combine(member, shared)), mapped, chunk
-    )
+    chunk = size if size < 2 or is_spread(mapped) else chunk_size(members)
+    return tiled_vmap(members.one, mapped, chunk)
 
 
 def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[..., T]:
@@ -49,12 +103,29 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
         out = over_chunks(function, chunk_size, size, batched, inputs)
         return out, jax.tree.map(lambda _: True, out)
 
-    chunked = jax.custom_jvp(lambda *inputs: batched_like(inputs, batchable(*inputs)))
-
     # A batching rule has no reverse mode, so derivatives go around it.
-    @functools.partial(chunked.defjvp, symbolic_zeros=True)
+    return _differentiated_as(batchable, function)
+
+
+def vmap_in_chunks(
+    function: Callable[..., T], chunk_size: ChunkSize, size: int, batched: Any
+) -> Callable[..., T]:
+    """The vmap of `function`, in chunks in the backward pass too."""
+
+    def chunks(differentiated: bool, *inputs: Any) -> T:
+        return over_chunks(function, chunk_size, size, batched, inputs, differentiated)
+
+    return _differentiated_as(*(functools.partial(chunks, d) for d in (False, True)))
+
+
+def _differentiated_as(
+    function: Callable[..., T], twin: Callable[..., T]
+) -> Callable[..., T]:
+    joined = jax.custom_jvp(lambda *inputs: batched_like(inputs, function(*inputs)))
+
+    @functools.partial(joined.defjvp, symbolic_zeros=True)
     def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        out, tangent = jvp_of_moving(function, primals, tangents)
+        out, tangent = jvp_of_moving(twin, primals, tangents)
         return batched_like(primals, out), tangent
 
-    return chunked
+    return joined

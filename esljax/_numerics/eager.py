@@ -4,6 +4,7 @@ Outside `jit`, a `vmap` only wraps concrete arrays. A batching rule is handed th
 so through one they can be taken out, worked on by the host, and put back.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -111,6 +112,38 @@ def is_differentiated(leaves: Leaves) -> bool:
 
     watch(tracers)
     return bool(seen)
+
+
+class _Reached(Exception):
+    """Ends a probe at its first rule, before anything can be recorded."""
+
+
+def innermost_vmap(leaves: Leaves) -> Batch | None:
+    """What a vmap holds, if it is the first transform to reach these leaves."""
+    if not isinstance(_current_trace(), _vmap_trace()):
+        return None
+
+    def reached(by_vmap: bool, *_: Any) -> Any:
+        raise _Reached(by_vmap)
+
+    watch = jax.custom_jvp(lambda _: ())
+    watch.defjvp(functools.partial(reached, False))
+    probe = custom_vmap(watch)
+    probe.def_vmap(functools.partial(reached, True))
+    try:
+        probe([leaf for leaf in leaves if isinstance(leaf, Tracer)])
+    except _Reached as rule:
+        if rule.args[0] and (found := _unwrap(leaves)):
+            level, inner = found
+            return Batch(inner, (level,), (leaves[level.mapped.index(True)],))
+    return None
+
+
+@functools.cache
+def _vmap_trace() -> type:
+    found = []
+    jax.vmap(lambda: found.append(type(_current_trace())), axis_size=1)()
+    return found[0]
 
 
 def without_derivatives(leaves: Leaves) -> Leaves:

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 
@@ -86,7 +87,21 @@ def take_rows(rows: PyTree, index: Int[Array, "m"]) -> PyTree:
 
 def heaviest_row(rows: Array, weight: Float[Array, "n"]) -> Array:
     """It has no gradient. Of sharded rows `take` fetches one, where indexing would fetch all."""
-    return lax.stop_gradient(jnp.take(rows, weight.argmax(), axis=0, mode="clip"))
+    index = _argmax(lax.stop_gradient(weight))
+    return lax.stop_gradient(jnp.take(rows, index, axis=0, mode="clip"))
+
+
+@custom_vmap
+def _argmax(values: Float[Array, "n"]) -> Int[Array, ""]:
+    return lax.argmax(values, 0, jnp.int32)
+
+
+@_argmax.def_vmap
+def _argmax_rule(_size: int, _batched: Any, values: Array) -> tuple[Array, bool]:
+    # Two plain reductions take longer to compile, but run on a CPU's vectors.
+    places = jnp.arange(values.shape[1], dtype=jnp.int32)
+    largest = values == values.max(axis=1, keepdims=True)
+    return jnp.where(largest, places, places[-1]).min(axis=1), True
 
 
 def with_live_stand_in(rows: Array, weight: Float[Array, "n"]) -> Array:

@@ -13,8 +13,11 @@ SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 2)
 
 # Seen on 0.12.2, and not on 0.9.2. On a CPU, a product at full precision takes five times
 # as long for one row as for two, once the matrix has a few thousand entries.
-_ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
+ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
 _SLOW_ENTRIES = 2**12
+# Seen on 0.9.2. A transpose that is folded into a product halves its speed on a CPU. On
+# 0.12.2 it is writing the transpose out that is slow.
+TRANSPOSE_IS_SLOW = not ONE_ROW_IS_SLOW
 
 
 # Seen on 0.9.2, and gone in 0.12.2. A jit that has compiler options cannot be differentiated.
@@ -44,7 +47,7 @@ def compiler_options(effort: int | None) -> dict[str, Any] | None:
 def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:
     """`row @ matrix`, for hot loops."""
     large = matrix.size >= _SLOW_ENTRIES
-    if _ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu":
+    if ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu":
         return (jnp.stack([row, row]) @ matrix).mean(axis=0)
     return row @ matrix
 

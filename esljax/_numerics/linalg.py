@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
@@ -20,6 +22,7 @@ _DAMPING_GROWTH = 30
 # Up to this size, LAPACK's SVD uses QR iteration anyway.
 _LARGEST_UNDIVIDED = 25
 _LARGEST_CONSTANT = 64
+_LARGEST_ELIMINATED, _MANY_MATRICES = 24, 32
 
 
 def unit_diagonal(
@@ -46,6 +49,31 @@ def inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     eye = np.eye if len(matrix) <= _LARGEST_CONSTANT else jnp.eye
     identity = eye(len(matrix), dtype=matrix.dtype)
     return solve_triangular(cholesky(matrix), identity, lower=True).T
+
+
+@custom_vmap
+def frozen_inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """`inverse_root` for solvers, faster in a batch. It has no reverse derivative."""
+    return inverse_root(matrix)
+
+
+@frozen_inverse_root.def_vmap
+def _inverse_root_rule(size: int, _batched: Any, matrices: Array) -> tuple[Array, bool]:
+    p = matrices.shape[-1]
+    if not (on_cpu() and p <= _LARGEST_ELIMINATED and size >= _MANY_MATRICES):
+        return jax.vmap(inverse_root)(matrices), True
+    # LAPACK spends longer on each call than on the arithmetic. This is Gaussian elimination
+    # along the batch, which leaves L⁻¹ of LDLᵀ below the diagonal and D on it.
+    row, column = jnp.arange(p)[:, None, None], jnp.arange(p)[:, None]
+
+    def eliminate(k: Array, S: Array) -> Array:
+        multiple = jnp.where(row > k, (S[:, k] / S[k, k])[:, None], 0)
+        return jnp.where((row > k) & (column == k), -multiple, S - multiple * S[k])
+
+    S = lax.fori_loop(0, p - 1, eliminate, matrices.transpose(1, 2, 0))
+    pivots = jnp.where(row == column, S, 0).sum(axis=1, keepdims=True)
+    lower = jnp.where(row > column, S, row == column) / jnp.sqrt(pivots)
+    return lower.transpose(2, 1, 0), True
 
 
 def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:

@@ -59,6 +59,16 @@ def varying_like(tree: T, compute: Callable[[], Any]) -> T:
     return varying_alike((tree, compute()))[0]
 
 
+def is_spread(tree: PyTree) -> bool:
+    """Whether arrays are on a mesh of several devices, and not inside `shard_map`."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
+    return any(
+        mesh.shape[name] > 1
+        for mesh in (jax.sharding.get_abstract_mesh(), *meshes)
+        for name in (*mesh.auto_axes, *mesh.explicit_axes)
+    )
+
+
 def row_shards(n_rows: int) -> int:
     """How many equal blocks of rows to keep apart, in case each is on its own device."""
     return math.gcd(n_rows, jax.device_count())

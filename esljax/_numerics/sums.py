@@ -4,18 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from .floats import standard_arithmetic
-from .tiling import reduce_rows, split_rows, sum_tiles, tile_size
+from .jax_versions import ONE_ROW_IS_SLOW, TRANSPOSE_IS_SLOW
+from .tiling import on_cpu, reduce_rows, split_rows, sum_tiles, tile_size
 
 # A matmul adds its terms in turn. In float32 that loses 0.5% of a million equal terms.
 LONGEST_SUM = 2**15
 _BLOCK_ROWS = 2**13
-# Below this many weight vectors, forming each row's outer product does not pay.
-_SHARED_GRAM_BATCH = 32
 # Fewer rows than this at a time leave a matmul short of its full speed.
 GRAM_ROWS = 512
 # For so few, writing out a transpose costs more than it saves.
@@ -33,8 +33,10 @@ def long_dot(a: Array, b: Array) -> Array:
 
 def _gram(rows: Array, weight: Array) -> Array:
     def on_tile(tile: Array, tile_weight: Array) -> Array:
-        # XLA would fold the transpose into the product, which then runs at half the speed.
-        return long_dot(lax.optimization_barrier(tile.T * tile_weight), tile)
+        weighted = (tile * tile_weight[:, None]).T
+        if TRANSPOSE_IS_SLOW and rows.size > _FEW_ENTRIES:
+            weighted = lax.optimization_barrier(weighted)
+        return long_dot(weighted, tile)
 
     return reduce_rows(on_tile, rows, weight, least=GRAM_ROWS)
 
@@ -42,9 +44,12 @@ def _gram(rows: Array, weight: Array) -> Array:
 @custom_vmap
 def gram(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "p p"]:
     """XᵀWX for solvers; it has no reverse derivative. Many W for one X are one matmul."""
-    if rows.size <= _FEW_ENTRIES:
-        return (rows * weight[:, None]).T @ rows
     return _gram(rows, weight)
+
+
+def shared_gram_batch(n_columns: int) -> int:
+    """Below this many weight vectors, forming each row's outer product does not pay."""
+    return max(32, 2 * n_columns)
 
 
 @gram.def_vmap
@@ -52,15 +57,45 @@ def _gram_rule(
     size: int, batched: Any, rows: Array, weight: Array
 ) -> tuple[Array, bool]:
     with standard_arithmetic():
-        if batched[0] or size < max(_SHARED_GRAM_BATCH, 2 * rows.shape[1]):
+        if batched[0] or size < shared_gram_batch(rows.shape[1]):
             axes = [0 if mapped else None for mapped in batched]
             return jax.vmap(_gram, axes)(rows, weight), True
-        p = rows.shape[1]
+        return _shared_gram(rows, weight), True
 
-        def weighted_products(tile: tuple[Array, Array]) -> Array:
-            x, w = tile
-            return long_dot(w.T, (x[:, :, None] * x[:, None, :]).reshape(-1, p * p))
 
-        tile = max(tile_size(p * p * rows.itemsize), 64)
-        total = sum_tiles(weighted_products, (rows, weight.T), tile)
-        return total.reshape(size, p, p), True
+def _shared_gram(
+    rows: Float[Array, "n p"], weights: Float[Array, "B n"]
+) -> Float[Array, "B p p"]:
+    """By symmetry, each column need only meet the next half of them, cyclically."""
+    p = rows.shape[1]
+    reach = p // 2 + 1
+
+    def weighted_products(tile: tuple[Array, Array]) -> Array:
+        x, w = tile
+        ahead = x[:, (np.arange(reach)[:, None] + np.arange(p)) % p]
+        return long_dot(w.T, (ahead * x[:, None]).reshape(-1, reach * p))
+
+    tile = max(tile_size(reach * p * rows.itemsize), 64)
+    total = sum_tiles(weighted_products, (rows, weights.T), tile)
+    i, j = np.indices((p, p))
+    i, j = np.minimum(i, j), np.maximum(i, j)
+    return total[:, np.where(j - i < reach, (j - i) * p + i, (p - j + i) * p + j)]
+
+
+@custom_vmap
+def column_sums(
+    weights: Float[Array, "t n"], rows: Float[Array, "n p"]
+) -> Float[Array, "t p"]:
+    """`long_dot` for solvers, as fast in a batch as it can be. It has no reverse derivative."""
+    return long_dot(weights, rows)
+
+
+@column_sums.def_vmap
+def _column_sums_rule(
+    _size: int, batched: Any, weights: Array, rows: Array
+) -> tuple[Array, bool]:
+    t, axes = weights.shape[-2], [0 if mapped else None for mapped in batched]
+    if ONE_ROW_IS_SLOW and on_cpu() and batched[1] and t == 1:
+        weights = jnp.repeat(weights, 2, axis=-2)
+    with standard_arithmetic():
+        return jax.vmap(long_dot, axes)(weights, rows)[:, :t], True

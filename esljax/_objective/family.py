@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._contract.data import Data
@@ -89,3 +90,8 @@ class Family(eqx.Module):
     def hessian(self, eta: Float[Array, "n *K"], y: Array) -> Callable[[Array], Array]:
         """The product of each row's Hessian with a change in its `eta`."""
         return jax.linearize(lambda eta: self.gradient(eta, y), eta)[1]
+
+    def curvatures(self, eta: Float[Array, "n K"], y: Array) -> Float[Array, "n K"]:
+        """The diagonal of each row's Hessian, where a row has several linear predictors."""
+        times, places = self.hessian(eta, y), jnp.arange(eta.shape[1])
+        return lax.map(lambda k: times(0 * eta + (places == k))[:, k], places).T

@@ -9,9 +9,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._contract.data import Data
-from .._numerics.floats import diagonal_of, divide, finite
+from .._numerics.branches import only_if
+from .._numerics.floats import diagonal_of, divide, finite, safe_sqrt
+from .._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
 from .._numerics.sums import GRAM_ROWS, LONGEST_SUM, gram
-from .._numerics.tiling import reduce_rows, sum_tiles, tile_size
+from .._numerics.tiling import reduce_rows, row_tile, sum_tiles, tile_size
+
+# The least eigenvalue of a correlation matrix, and the least sum of squares, for float32.
+_DISTINCT, _LEAST_SQUARES = 1e-3, 1e-20
 
 
 def with_ones(rows: Float[Array, "n p"]) -> Float[Array, "n p+1"]:
@@ -81,6 +86,26 @@ class Gram(eqx.Module):
     def matrix(self) -> Float[Array, "p p"]:
         """ZᵀWZ, about `mean`."""
         return self.moments[:-1, :-1] - jnp.outer(self._sums, self.mean)
+
+
+def rough_gram(
+    A: Float[Array, "n q"], weight: Float[Array, "n"]
+) -> Float[Array, "q q"]:
+    """AᵀWA, for columns of unit size, such that its inverse has three good digits.
+
+    On many float64 rows that takes half the time in float32, if the columns are distinct.
+    """
+    if A.dtype != jnp.float64 or row_tile(A, GRAM_ROWS) == len(A):
+        return gram(A, weight)
+
+    def on_tile(rows: Array, weight: Array) -> Array:
+        single = (rows * safe_sqrt(weight)[:, None]).astype(jnp.float32)
+        return (single.T @ single).astype(A.dtype)
+
+    rough = reduce_rows(on_tile, A, weight, least=GRAM_ROWS)
+    distinct = smallest_eigenvalue(cholesky(unit_diagonal(rough)[0])) > _DISTINCT
+    in_range = (diagonal_of(rough) > _LEAST_SQUARES).all() & (weight >= 0).all()
+    return only_if(~(distinct & in_range), lambda: gram(A, weight), rough)
 
 
 def block_gram(

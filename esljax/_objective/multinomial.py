@@ -61,6 +61,12 @@ class Multinomial(Family):
     def mean(self, eta: Float[Array, "n *K"]) -> Float[Array, "n K"]:
         return jax.nn.softmax(class_scores(eta, self.present))
 
+    def curvatures(self, eta: Float[Array, "n K"], y: Array) -> Float[Array, "n K"]:
+        """p·(1 − p). For the likeliest class, 1 − p would cancel, so the rest are summed."""
+        p = self.mean(eta)
+        rest = jnp.where(p > 0.75, 0, p).sum(axis=1, keepdims=True)
+        return p * jnp.where(p > 0.75, rest, 1 - p)
+
     def null_fit(self, y: Array, share: Array, offset: Array) -> Float[Array, "*K"]:
         shares = long_dot(
             share, jax.nn.one_hot(y, len(self.present), dtype=share.dtype)

@@ -47,7 +47,7 @@ def draw_weights(
 
 def warn_if_self_tuned(refits: Refits) -> None:
     """Leaving out one repeat of a row leaves its copies in, which rewards interpolation."""
-    if is_self_tuned(sketch(lambda weight: refits(weight), refits.weight)):
+    if is_self_tuned(sketch(lambda weight: refits(weight), refits.weight).jaxpr):
         warn(
             "This fit tunes itself by GCV or leave-one-out error. Resamples repeat rows, so "
             "they are smoothed too little and vary too much. Fix df, alpha or the bandwidth "

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data, weight_beyond
 from ..._contract.held_out import Pooled, pool
@@ -14,12 +15,13 @@ from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import root_mean_square
 from ..._numerics.floats import divide
 from ..._numerics.jaxprs import self_tuned
+from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.design import Design
 from ..._objective.objective import Objective
 from ..._solvers.least_squares.ridge import RidgeSmoother, solve_ridge
 from ..._solvers.least_squares.ridge_problem import Estimate, RidgeProblem
-from .problem import Fitted, PenaltyGrid, Problem
+from .problem import Fitted, Fold, PenaltyGrid, Problem
 from .quadratic import SparseQuadratic
 
 # Ridge's default grid runs between these powers of ten of a typical column's sum of squares.
@@ -81,6 +83,67 @@ class ClosedForm(Problem):
         typical = self.data.n * jnp.exp(2 * divide(logs.sum(), (sizes > 0).sum()))
         return typical * jnp.logspace(*_DECADES, grid.count, dtype=typical.dtype)
 
+    def held_out(
+        self, whole: RidgeSmoother, alphas: Array, fold: Fold
+    ) -> tuple[None, Float[Array, "steps *t"], Int[Array, "steps"]]:
+        """A fold's losses and statuses. A wide fit's coefficients are never formed."""
+        if not whole.problem.wide:
+            return None, *self._by_coefficients(alphas, fold)
+        frozen, whole, at, part = lax.stop_gradient((self, whole, alphas, fold))
+        refitted = functools.partial(frozen._by_predictions, at, part)
+        if self.objective.standardize or fold.rows is None:
+            loss, status = refitted()
+        else:
+            quick, reliable = frozen._by_hat_matrix(whole, at, part)
+            (loss, status), route = self.data.routes.join_frozen(
+                quick, reliable, refitted
+            )
+            status = jnp.maximum(status, route)
+        loss = self.data.routes.with_derivative_of(_fold_loss, loss, self, alphas, fold)
+        return None, loss, status
+
+    def _by_coefficients(self, alphas: Array, fold: Fold) -> tuple[Array, Array]:
+        part = self.of(fold.train, self.objective)
+        smoother = part.smoother(alphas)
+
+        def at(alpha: Array) -> tuple[Array, Array]:
+            fitted = part.at(smoother, alpha)
+            return part.mean_loss(fitted.coefficients, fold.held), fitted.status
+
+        return self._each(at, alphas)
+
+    def _by_predictions(self, alphas: Array, fold: Fold) -> tuple[Array, Array]:
+        part, held = self.of(fold.train, self.objective), fold.held.less_offset()
+        smoother = part.smoother(alphas)
+        problem, spectrum = smoother.problem, smoother.spectrum
+        scores = problem.design.tile(held.given_X, held.share) @ spectrum.basis
+        y = problem.response.tile(held.y.reshape(len(scores), -1), held.share)
+
+        def at(lam: Array) -> tuple[Array, Array]:
+            residual = y - (scores * spectrum.gains(lam).T) @ smoother.projected
+            loss = long_dot(held.share, residual**2)
+            return loss.reshape(held.y.shape[1:]), smoother.status(lam)
+
+        return tiled_vmap(at, part._lam(alphas), _penalties_at_once(fold))
+
+    def _by_hat_matrix(
+        self, whole: RidgeSmoother, alphas: Array, fold: Fold
+    ) -> tuple[tuple[Array, Array], Bool[Array, ""]]:
+        """From the decomposition of all the rows. Also says whether that can be relied on."""
+        rows, n = fold.rows, self.data.n
+        assert rows is not None
+        lams = self.of(fold.train, self.objective)._lam(alphas) * divide(
+            fold.train.n, n
+        )
+
+        def at(lam: Array) -> tuple[Array, Array, Array]:
+            residual, reliable = whole.left_out(rows, lam)
+            loss = (residual**2).sum(axis=0) * divide(n, fold.held.n)
+            return loss.reshape(self.data.y.shape[1:]), whole.status(lam), reliable
+
+        loss, status, reliable = tiled_vmap(at, lams, _penalties_at_once(fold))
+        return (loss, status), reliable.all()
+
     def leave_one_out(
         self, smoother: RidgeSmoother, alphas: Array, gcv: bool, per_target: bool
     ) -> tuple[Pooled, Int[Array, ""]]:
@@ -106,3 +169,12 @@ class ClosedForm(Problem):
             smoother.status(self._lam(alphas)), flag(Status.TOO_FEW_ROWS, too_few)
         )
         return Pooled(self_tuned(mean_loss), std_error), status
+
+
+def _fold_loss(problem: ClosedForm, alphas: Array, fold: Fold) -> Array:
+    return problem._by_coefficients(alphas, fold)[0]
+
+
+def _penalties_at_once(fold: Fold) -> int:
+    m, n = len(fold.held.weight), len(fold.train.weight)
+    return tile_size(n_bytes(fold.held.y) + m * n * fold.held.weight.itemsize)

@@ -1,5 +1,7 @@
 """The penalty of any `Objective`, chosen on held-out rows (ESL 7.10)."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ from ..._contract.status import worst
 from ..._objective.objective import Objective
 from .closed_form import ClosedForm
 from .fit import problem_of, runner
-from .problem import Fitted, PenaltyGrid, Problem
+from .problem import Fitted, Fold, PenaltyGrid
 
 
 class Tuned(Selected, HeldOut, kind="tuned"):
@@ -66,16 +68,19 @@ def _fit_tuned(
     alphas = problem.alphas(grid)
     if isinstance(problem, ClosedForm):
         smoother = problem.smoother(alphas)
-        losses, status = (
-            problem.leave_one_out(smoother, alphas, gcv, per_target)
-            if folds is None
-            else _held_out(problem, alphas, folds, per_target, refit=False)[:2]
-        )
+        if folds is None:
+            losses, status = problem.leave_one_out(smoother, alphas, gcv, per_target)
+        else:
+            validate: Any = functools.partial(problem.held_out, smoother, alphas)
+            losses, status, _ = _held_out(
+                validate, data, folds, per_target, refit=False
+            )
         best, within_one_se = _choose(alphas, losses)
         fitted = problem.at(smoother, alphas[best])
     else:
         assert folds is not None
-        losses, status, path = _held_out(problem, alphas, folds, per_target, refit=True)
+        validate = functools.partial(problem.validate, alphas)
+        losses, status, path = _held_out(validate, data, folds, per_target, refit=True)
         best, within_one_se = _choose(alphas, losses)
         fitted = jax.tree.map(lambda leaf: leaf[best], path)
     tuned = Tuned if data.n_classes is None else TunedClassifier
@@ -98,13 +103,16 @@ def _choose(
 
 
 def _held_out(
-    problem: Problem, alphas: Array, folds: Folds, per_target: bool, refit: bool
+    validate: Callable[[Fold], Any],
+    data: Data,
+    folds: Folds,
+    per_target: bool,
+    refit: bool,
 ) -> tuple[Pooled, Int[Array, ""], Fitted]:
     """The losses, their status and, with `refit`, the path on all the rows.
 
     That is one more pass of the same loop, so the solver compiles once.
     """
-    data = problem.data
     layout = folds.lay_out(data.weight)
 
     @jax.jit
@@ -113,15 +121,11 @@ def _held_out(
         held = data.take(rows)
         trains = layout.trains(fold) | (fold == folds.count)
         train = data.reweighted(jnp.where(trains, data.weight, 0))
-        if folds.forward:
-            # The rows that follow those held are left out too.
-            part = problem.of(train, problem.objective)
-        else:
-            part = problem.without(held, train)
-        path = part.path(alphas)
-        loss = part.mean_loss(path.coefficients, held)
-        loss = loss if per_target else loss.reshape(len(alphas), -1).mean(axis=1)
-        return path, (loss, path.status, held.n)
+        path, loss, status = validate(
+            Fold(held, train, None if folds.forward else rows)
+        )
+        loss = loss if per_target else loss.reshape(len(loss), -1).mean(axis=1)
+        return path, (loss, status, held.n)
 
     passes = jnp.arange(folds.count + refit)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(fit_and_score, passes[0])[0])

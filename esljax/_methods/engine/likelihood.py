@@ -15,6 +15,7 @@ from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import only_if
 from ..._numerics.floats import finite, mask_rows, with_live_stand_in
+from ..._numerics.tiling import row_tile
 from ..._objective.design import Design
 from ..._objective.objective import Objective
 from ..._objective.penalty import ScaledPenalty
@@ -32,6 +33,8 @@ _DIAGNOSTIC_STEPS = 100
 _FREE_ERROR = 0.1
 # With more parameters, a Hessian is worth keeping from one step to the next.
 _FEW_PARAMETERS = 100
+# A first guess comes from one row in this many, if that leaves enough for each parameter.
+_STRIDE, _ROWS_PER_PARAMETER, _ROUGH_TOL = 16, 50, 0.01
 
 
 def _takes_full_steps(data: Data, objective: Objective) -> bool:
@@ -40,7 +43,7 @@ def _takes_full_steps(data: Data, objective: Objective) -> bool:
     smooth = penalty.l1_ratio is None and objective.optimizer is None
     n, p = data.given_X.shape
     few = (p + 1) * (classes if classes > 2 else 1) <= min(n, _FEW_PARAMETERS)
-    return data.routes is Routes.SCREENED and smooth and few
+    return data.routes is not Routes.BOTH and smooth and few
 
 
 class Likelihood(Problem):
@@ -131,6 +134,17 @@ class Likelihood(Problem):
         status = only_if(free, diagnosis, found.status)
         return found._replace(point=loss.admissible(found.point), status=status)
 
+    def _rough_fit(self, alpha: Array) -> Theta | None:
+        """On many rows, the fit to a sample of them saves half of Newton's steps."""
+        loss, n = self._penalized(alpha), len(self.loss.A)
+        plain = loss.dense and not loss.has_l1 and self.objective.optimizer is None
+        many = n >= _STRIDE * _ROWS_PER_PARAMETER * self.null.size
+        if not (plain and many and row_tile(loss.A) < n):
+            return None
+        rough = jnp.asarray(_ROUGH_TOL, loss.A.dtype)
+        found, reliable = full_newton(loss.every(_STRIDE), self.null, rough, n)
+        return jnp.where(reliable, found.point, self.null)
+
     def _at_minimum(self, loss: RowLoss, theta: Theta) -> Theta:
         return self.data.routes.with_derivative_of(
             RowLoss.at_minimum, theta, loss, theta
@@ -144,7 +158,7 @@ class Likelihood(Problem):
 
     def fit(self, alpha: Float[Array, ""], init: Coefficients | None) -> Fitted:
         frozen, penalty, init = lax.stop_gradient((self, alpha, init))
-        guess = None if init is None else frozen.design.pack(init)
+        guess = frozen._rough_fit(penalty) if init is None else frozen.design.pack(init)
         return self._fitted(alpha, frozen._solve(penalty, guess, frozen.null))
 
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:

@@ -34,6 +34,14 @@ class Fitted(NamedTuple):
     df: Float[Array, "..."] | None = None
 
 
+class Fold(NamedTuple):
+    """`rows` places those `held` among all the rows, or is None if others are left out too."""
+
+    held: Data
+    train: Data
+    rows: Int[Array, "m"] | None
+
+
 class PenaltyGrid(eqx.Module):
     """The user's `alphas`, or else `count` of them, down to `ratio` of the largest."""
 
@@ -74,6 +82,17 @@ class Problem(eqx.Module):
     def without(self, held: Data, train: Data) -> Self:
         """The problem on `train`, which is all the rows but those `held` out."""
         return self.of(train, self.objective)
+
+    def validate(
+        self, alphas: Float[Array, "steps"], fold: Fold
+    ) -> tuple[Fitted, Float[Array, "steps *t"], Int[Array, "steps"]]:
+        """The path on a fold's training rows, its losses on those held, and its statuses."""
+        if fold.rows is None:
+            part = self.of(fold.train, self.objective)
+        else:
+            part = self.without(fold.held, fold.train)
+        path = part.path(alphas)
+        return path, part.mean_loss(path.coefficients, fold.held), path.status
 
     def alphas(self, grid: PenaltyGrid) -> Float[Array, "steps"]:
         if grid.alphas is not None:

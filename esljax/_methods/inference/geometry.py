@@ -61,7 +61,7 @@ class Geometry(eqx.Module):
             found, status = careful(), ok_status()
         else:
             found = _by_gram(frozen, fit_intercept)
-            found, status = data.routes.join(found, found.quick, careful)
+            found, status = data.routes.join_frozen(found, found.quick, careful)
             found = dataclasses.replace(
                 found, by_gram_alone=data.routes is not Routes.BOTH
             )

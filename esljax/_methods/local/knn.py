@@ -26,6 +26,7 @@ from ..._contract.run import reported, run_light
 from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import only_if
+from ..._numerics.chunks import within_memory
 from ..._numerics.floats import divide, fill
 from ..._numerics.gaussians import log_weights
 from ..._numerics.sums import long_dot
@@ -47,7 +48,7 @@ class NeighborModel(Model):
     metric: str = eqx.field(static=True)
     weighted: bool = eqx.field(static=True)
 
-    _plan = Plan("m n", light=False)
+    _plan = Plan("m n", light=False, chunk_size=within_memory)
     _shapes = {"y": Shaped[Array, "n ..."]}
 
     @property

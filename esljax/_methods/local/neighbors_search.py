@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.floats import eps, mask_rows
 from ..._numerics.tiling import map_tiles, on_cpu, tile_size, tiled_vmap
+from .neighbors_boxes import Boxes
 from .neighbors_metric import directions, power_of_two, separation
 
 NO_ROW = -1
@@ -27,7 +28,7 @@ _GROUP = 16
 _SPARE_GROUPS = 3
 # With no more columns than this, differences are as cheap as a matmul.
 _FEW_COLUMNS = 4
-_QUERIES_PER_RETRY = 16
+_CPU_RETRY = 16
 # Rows are scaled to about 2^40: in float32 that leaves their squares most room both ways.
 _SCALED_EXPONENT = 40
 # Queries up to this many times the size of the rows share the rows' scale.
@@ -76,14 +77,26 @@ def search(points: Points, queries: Queries, k: int, metric: str) -> Int[Array, 
     if group == 1 or n <= 16 * _GROUP:
         everything = functools.partial(ranking, points, k=k, metric=metric)
         return tiled_vmap(everything, queries, tile_size(4 * n * itemsize))
-    tile = min(tile_size(4096 * itemsize), tile_size(n * itemsize // (8 * group)))
+    tile = min(tile_size(2048 * itemsize), tile_size(n * itemsize // (16 * group)))
     tile = min(tile, max(len(queries.X), 1))
     groups = _Groups.of(points, group, _rows_per_tile(tile, itemsize))
-    if not screened:
-        return map_tiles(lambda some: groups.direct(some, k, metric), queries, tile)
-    screen = _Screen.of(points, groups)
-    found, proven = map_tiles(lambda some: screen.search(some, k), queries, tile)
-    return _retry(lambda some: groups.direct(some, k, metric), queries, found, proven)
+    direct = functools.partial(groups.direct, k=k, metric=metric)
+    if screened:
+        screen = _Screen.of(points, groups)
+        found, proven = map_tiles(lambda some: screen.search(some, k), queries, tile)
+    elif p <= _FEW_COLUMNS and _boxes_pay(n, len(queries.X), k):
+        boxes = Boxes.of(points.X, points.live)
+        size = tile_size(len(boxes.X) * itemsize)
+        found, proven = map_tiles(lambda q: boxes.search(q, k, metric), queries, size)
+    else:
+        return map_tiles(direct, queries, tile)
+    # A GPU waits for the host at each trip, and has the room for a whole tile.
+    return _retry(direct, queries, found, proven, _CPU_RETRY if on_cpu() else tile)
+
+
+def _boxes_pay(n: int, n_queries: int, k: int) -> bool:
+    """Packing the boxes costs a few hundred queries. A GPU is better off with all rows."""
+    return on_cpu() and n_queries >= 512 and n >= max(2**14, 512 * k)
 
 
 def ranking(points: Points, query: Queries, k: int, metric: str) -> Int[Array, "k"]:
@@ -191,8 +204,8 @@ class _Screen(NamedTuple):
     groups: _Groups
     center: Float[Array, "p"]
     factor: Float[Array, ""]
-    X: Float[Array, "tiles groups group p"]
-    norms: Float[Array, "tiles groups group"]
+    # The squared norm comes last, so that the product adds it.
+    X: Float[Array, "tiles groups group p+1"]
 
     @classmethod
     def of(cls, points: Points, groups: _Groups) -> "_Screen":
@@ -201,15 +214,13 @@ class _Screen(NamedTuple):
         center = (live / jnp.maximum(live.sum(), 1)) @ points.X
         X = (groups.X - center) * factor
         norms = jnp.where(groups.live, _shrunk_norms(X), jnp.inf)
-        return cls(groups, center, factor, X, norms)
+        return cls(groups, center, factor, jnp.concatenate([X, norms[..., None]], -1))
 
     def search(self, queries: Queries, k: int) -> tuple[Array, Bool[Array, "m"]]:
         """The nearest rows among the likeliest groups, and whether no other is nearer."""
         Q = (queries.X - self.center) * self.factor
-        doubled = -2 * Q.T
-        minima = self.groups.minima(
-            lambda X, norms: X @ doubled + norms[:, None], self.X, self.norms
-        )
+        doubled = jnp.pad(-2 * Q.T, ((0, 1), (0, 0)), constant_values=1)
+        minima = self.groups.minima(lambda X: X @ doubled, self.X)
         chosen, bound = _least(minima, k + _SPARE_GROUPS)
         found, last = self.groups.rank(chosen, queries, k, "euclidean")
         underflow = 4 * Q.shape[1] * jnp.finfo(Q.dtype).tiny
@@ -224,10 +235,14 @@ def _shrunk_norms(X: Float[Array, "... p"]) -> Float[Array, "..."]:
 
 
 def _retry(
-    direct: Callable[[Queries], Array], queries: Queries, found: Array, proven: Array
+    direct: Callable[[Queries], Array],
+    queries: Queries,
+    found: Array,
+    proven: Array,
+    size: int,
 ) -> Int[Array, "m k"]:
     """Search again for the queries that are not proven, and for no others."""
-    size = min(_QUERIES_PER_RETRY, len(found))
+    size = min(size, len(found))
 
     def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
         found, done = state

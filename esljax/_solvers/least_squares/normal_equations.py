@@ -14,8 +14,8 @@ from ..._contract.linear import Coefficients
 from ..._numerics.branches import only_if
 from ..._numerics.centering import centered
 from ..._numerics.floats import diagonal_of, divide, eps, finite, safe_sqrt
-from ..._numerics.linalg import inverse_root
-from ..._numerics.sums import GRAM_ROWS, long_dot
+from ..._numerics.linalg import frozen_inverse_root
+from ..._numerics.sums import GRAM_ROWS, column_sums
 from ..._numerics.tiling import reduce_rows
 from ..._objective.gram import Gram, with_ones
 from .ridge_problem import Estimate, Inverse, RidgeProblem, Unknowns
@@ -59,7 +59,7 @@ def _invert(
     """Invert a matrix whose entries carry rounding errors of eps·√(sizeᵢ·sizeⱼ)."""
     factor = divide(1, safe_sqrt(size))
     empty = jnp.diag(size == 0)
-    root = inverse_root(matrix * factor[:, None] * factor + empty)
+    root = frozen_inverse_root(matrix * factor[:, None] * factor + empty)
     inverse = root @ root.T
     error = eps(matrix) * jnp.linalg.norm(inverse)
     reliable = error < _REFINABLE * eps(matrix) ** 0.5
@@ -91,7 +91,7 @@ def primal(
         def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
             rows, residual = with_ones(finite(tile[0]) - origin), tile[1] - y_origin
             residual = residual if fit is None else residual - rows @ fit
-            return long_dot((share[:, None] * residual).T, rows).T
+            return column_sums((share[:, None] * residual).T, rows).T
 
         return reduce_rows(on_tile, (X, y), share, least=GRAM_ROWS)
 

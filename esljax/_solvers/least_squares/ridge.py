@@ -10,13 +10,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.derivatives import implicit, with_derivative_of
-from ..._numerics.floats import eps, mask_rows
+from ..._numerics.floats import eps, mask_rows, take_rows
+from ..._numerics.linalg import inverse_root
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from .normal_equations import Attempt, Factor, dual, primal
@@ -25,6 +26,8 @@ from .spectrum import Spectrum, decompose
 
 # A row whose leverage is within this many roundings of one lies in the span of U.
 _SPANNED = 30
+# A block of the hat matrix may amplify rounding to this many times √eps.
+_MOST_INFLATION = 0.1
 
 
 def solve_ridge(
@@ -56,7 +59,7 @@ def solve_ridge(
         # Without a penalty, `standardize` only chooses among equally good solutions.
         scaled = standardize and lam is not None
         quick, solver = primal(frozen, at, frozen_factor, fit_intercept, scaled)
-    found, status = data.routes.join(quick, solver.reliable, careful)
+    found, status = data.routes.join_frozen(quick, solver.reliable, careful)
     formula = functools.partial(_differentiable_fit, options)
     estimate = data.routes.with_derivative_of(
         formula, found.estimate, data, lam, factor, found, solver
@@ -143,6 +146,24 @@ class RidgeSmoother(NamedTuple):
         return with_derivative_of(
             RidgeSmoother._residuals, (residual, complement), self, lam
         )
+
+    def left_out(
+        self, rows: Int[Array, "m"], lam: Float[Array, ""]
+    ) -> tuple[Float[Array, "m t"], Bool[Array, ""]]:
+        """The residuals of some rows of a wide problem under the fit to the others.
+
+        They are (I − H)⁻¹ times their own, in those rows' block of the hat matrix, as
+        in ESL 7.51. They come times their root share, with whether they can be relied on.
+        """
+        spectrum, lost = self.spectrum, self.spectrum.lost_share(lam)[:, 0]
+        lost = jnp.where(spectrum.values > 0, lost, 0)
+        U, live = take_rows((spectrum.U, self.problem.live), rows)
+        weighted = mask_rows(live, U * (lost / lost.max()))
+        root = inverse_root(weighted @ U.T + jnp.diag(~live))
+        inflation = (root**2).sum(axis=1).max()
+        spanned = spectrum.rank == self.problem.most_rank
+        reliable = spanned & (inflation * eps(U) ** 0.5 < _MOST_INFLATION)
+        return (root @ (root.T @ weighted)) @ self.projected, reliable
 
     def _solution(self, lam: Array) -> Unknowns:
         problem, spectrum = self.problem, self.spectrum

@@ -70,7 +70,11 @@ class Spectrum(NamedTuple):
         return a, self.coefficients(lam, projected)
 
     def coefficients(self, lam: Array, projected: Float[Array, "m t"]) -> Array:
-        return self.basis @ (divide(self.values[:, None], self._total(lam)) * projected)
+        return self.basis @ (self.gains(lam) * projected)
+
+    def gains(self, lam: Array) -> Float[Array, "m t"]:
+        """The book's d / (d² + λ)."""
+        return divide(self.values[:, None], self._total(lam))
 
     def root(self, lam: Float[Array, ""]) -> Float[Array, "p m"]:
         """W, such that WWᵀ is the inverse Jacobian of a tall problem."""
@@ -127,7 +131,7 @@ def decompose(
     U = quick.U
     error = jnp.abs(long_dot(U.T, U) - jnp.eye(U.shape[1], dtype=U.dtype)).max()
     reliable = error < eps(U) ** _DIGITS_KEPT
-    return routes.join(quick, reliable, lambda: _by_qr(problem, largest))
+    return routes.join_frozen(quick, reliable, lambda: _by_qr(problem, largest))
 
 
 def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:

@@ -147,7 +147,7 @@ def solve_elastic_net(
         )
         # A wide problem always needs it, so it is not worth trying without.
         routes = Routes.BOTH if isinstance(loss.hessian, Columns) else routes
-        found, status = routes.join(found, ~needed, settled)
+        found, status = routes.join_frozen(found, ~needed, settled)
         found = found._replace(status=jnp.maximum(found.status, status))
     if loss.cross is not None:
         in_range = routes.status(jnp.isfinite(loss.cross).all())

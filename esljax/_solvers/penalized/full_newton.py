@@ -12,7 +12,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.status import ok_status
-from ..._numerics.linalg import inverse_root, rounding_level, unit_diagonal
+from ..._numerics.linalg import frozen_inverse_root, rounding_level, unit_diagonal
+from ..._numerics.sharding import varying_alike
 from ..solution import Solution
 from .hessians import Dense
 from .proximal_newton import is_moving, relative_move
@@ -33,17 +34,17 @@ class _State(NamedTuple):
 
 
 def full_newton(
-    loss: RowLoss, start: Theta, tol: Array, max_iter: Array
+    loss: RowLoss, start: Theta, tol: Array, max_iter: Array | int
 ) -> tuple[Solution, Bool[Array, ""]]:
     """Also says whether the solution can be relied on. The Hessian must be dense."""
     movable = loss.movable.ravel()
 
     def advance(state: _State) -> _State:
         theta, scores, n_iter, _ = state
-        gradient, hessian = loss.gradient(theta, scores), loss.hessian(scores)
+        gradient, hessian = loss.gradient(theta, scores, True), loss.hessian(scores)
         assert isinstance(hessian, Dense)
         unit, factor = unit_diagonal(hessian.matrix, movable)
-        root = inverse_root(unit)
+        root = frozen_inverse_root(unit)
         whitened = (factor * gradient.ravel()) @ root
         step = -(factor * (root @ whitened)).reshape(theta.shape)
         step -= loss.gauge(theta + step)
@@ -60,14 +61,13 @@ def full_newton(
         steepest, decrement, change, _ = state.measures
         return (jnp.maximum(steepest, decrement) <= tol) & ~is_moving(change, tol)
 
+    far = jnp.full(4, jnp.inf, start.dtype)
     last = lax.while_loop(
         lambda state: (
             ~converged(state) & (state.n_iter < jnp.minimum(max_iter, _MOST_STEPS))
         ),
         advance,
-        _State(
-            start, loss.scores(start), jnp.int32(0), jnp.full(4, jnp.inf, start.dtype)
-        ),
+        varying_alike(_State(start, loss.scores(start), jnp.int32(0), far)),
     )
     steepest, decrement, _, inflation = last.measures
     reliable = converged(last) & (

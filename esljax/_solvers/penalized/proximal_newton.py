@@ -81,7 +81,10 @@ def proximal_newton(
     def step_from(state: _State, _: Array) -> Step:
         theta, scores = state.theta, state.scores
         stale = ~(state.moved_since_matrix < _STALE)
-        gradient, hessian = loss.gradient(theta, scores), _hessian(loss, state, stale)
+        gradient, hessian = (
+            loss.gradient(theta, scores, True),
+            _hessian(loss, state, stale),
+        )
         steepest = violation(theta, gradient, l1).max()
         step = _direction(loss, hessian, theta, gradient, steepest)
         move = loss.A @ step
@@ -145,7 +148,7 @@ def _hessian(loss: RowLoss, state: _State, stale: Array) -> Hessian:
         return loss.hessian(state.scores)
 
     def fresh() -> Array:
-        hessian = loss.hessian(state.scores)
+        hessian = loss.hessian(state.scores, rough=True)
         assert isinstance(hessian, Dense)
         return hessian.matrix
 

@@ -4,6 +4,7 @@ Adding a constant to all K > 1 scores of a row changes no loss. So a row of θ w
 term has a direction of its own, the gauge, which is fixed by making that row sum to zero.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,9 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._numerics.branches import only_if
 from ..._numerics.derivatives import implicit_on_support
 from ..._numerics.floats import divide, safe_sqrt
-from ..._numerics.sums import gram, long_dot
+from ..._numerics.sums import column_sums, gram, long_dot
 from ..._objective.family import Family
-from ..._objective.gram import block_gram
+from ..._objective.gram import block_gram, rough_gram
 from ..._objective.penalty import ScaledPenalty
 from .hessians import Columns, Dense, Hessian, Operator, is_tall
 
@@ -45,6 +46,12 @@ class RowLoss(eqx.Module):
     movable: Bool[Array, "q K"]
     has_l1: bool = eqx.field(static=True)
 
+    def every(self, stride: int) -> "RowLoss":
+        """On one row in `stride`, which stands for them all."""
+        rows = self.A, self.y, self.offset, stride * self.share
+        A, y, offset, share = jax.tree.map(lambda values: values[::stride], rows)
+        return dataclasses.replace(self, A=A, y=y, offset=offset, share=share)
+
     def scores(self, theta: Theta) -> Scores:
         return self.A @ theta + (0 if self.offset is None else self.offset[:, None])
 
@@ -55,10 +62,11 @@ class RowLoss(eqx.Module):
         scores = self.scores(theta) if scores is None else scores
         return self._data_loss(scores) + self.penalty.value(theta)
 
-    def gradient(self, theta: Theta, scores: Scores) -> Theta:
-        """That of the smooth part: all but the L1 term."""
+    def gradient(self, theta: Theta, scores: Scores, frozen: bool = False) -> Theta:
+        """That of the smooth part: all but the L1 term. If `frozen`, it has no derivative."""
         slopes = jax.grad(self._data_loss)(scores)
-        gradient = long_dot(slopes.T, self.A).T + self.penalty.l2 * theta
+        sums = column_sums if frozen else long_dot
+        gradient = sums(slopes.T, self.A).T + self.penalty.l2 * theta
         return jnp.where(self.movable, gradient, 0)
 
     def is_separated(self, scores: Scores) -> Bool[Array, ""]:
@@ -104,18 +112,22 @@ class RowLoss(eqx.Module):
 
     def diagonal(self, scores: Scores) -> Theta:
         """That of the Hessian in θ, for K > 1."""
-        times, K = self.row_hessians(scores), scores.shape[1]
-        own = lax.map(lambda k: times(unit_scores(scores, k))[:, k], jnp.arange(K))
-        return long_dot(own, self.A**2).T + self.penalty.l2
+        own = self.share[:, None] * self.family.curvatures(scores, self.y)
+        return long_dot(own.T, self.A**2).T + self.penalty.l2
 
-    def hessian(self, scores: Scores) -> Hessian:
-        """The Hessian in flattened θ, plus a term that makes it regular along the gauge."""
+    def hessian(self, scores: Scores, rough: bool = False) -> Hessian:
+        """The Hessian in flattened θ, plus a term that makes it regular along the gauge.
+
+        If `rough`, it need only be good enough for a Newton step.
+        """
         A, l2, (q, K) = self.A, self.penalty.l2, self.movable.shape
         times, ridge = self.row_hessians(scores), jnp.broadcast_to(l2, (q, K)).ravel()
         if K == 1:
             weight = times(jnp.ones_like(scores))[:, 0]
             if self.dense:
-                return Dense.of(gram(A, weight)).plus_diagonal(ridge)
+                return Dense.of(
+                    (rough_gram if rough else gram)(A, weight)
+                ).plus_diagonal(ridge)
             return Columns.of(A.T * safe_sqrt(weight)).plus_diagonal(ridge)
 
         # Each class fixes the gauge in proportion to its own curvature. If they did so
