@@ -23,12 +23,12 @@ def points(rng, p, dtype):
     return (rng.normal(size=(n, p)).astype(dtype) for n in (100_000, 4000))
 
 
-def search_race(X, queries, peer, peer_power=1):
+def search_race(X, queries, peer, peer_power=1, tied=False):
     def agree(ours, theirs):
         # A peer that expands the squares may swap rows that are all but tied.
         assert_allclose(ours.distances**peer_power, theirs[0], rtol=1e-4)
         same = np.mean(ours.indices == theirs[1])
-        assert same > 0.999, same
+        assert tied or same > 0.999, same
 
     ours = functools.partial(
         esl.nearest_neighbors, jnp.asarray(X), jnp.asarray(queries), K
@@ -36,14 +36,22 @@ def search_race(X, queries, peer, peer_power=1):
     return Race(ours, peer, agree)
 
 
-@benchmark(WIDE, "faiss `IndexFlatL2`", 1)
-def beside_faiss(rng):
+def faiss_race(X, queries, **options):
     import faiss
 
-    X, queries = points(rng, 64, np.float32)
     index = faiss.IndexFlatL2(64)
     index.add(X)
-    return search_race(X, queries, lambda: index.search(queries, K), peer_power=2)
+    return search_race(X, queries, lambda: index.search(queries, K), 2, **options)
+
+
+@benchmark(WIDE, "faiss `IndexFlatL2`", 1)
+def beside_faiss(rng):
+    return faiss_race(*points(rng, 64, np.float32))
+
+
+@benchmark(f"{WIDE}, binary columns", "faiss `IndexFlatL2`")
+def tied_beside_faiss(rng):
+    return faiss_race(*(np.float32(a > 0) for a in points(rng, 64, float)), tied=True)
 
 
 @benchmark(WIDE, "`NearestNeighbors`", 1)

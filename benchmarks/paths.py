@@ -146,16 +146,16 @@ def lasso_cv(rng):
 )
 def wide_elastic_net_cv(rng):
     X, y, alphas = lasso_problem(rng, 200, 4000)
-    # glmnet's ridge term is in units of the response's standard deviation.
-    y, alphas = y / y.std(), 2 * alphas / y.std()
-    data = (jnp.asarray(a, jnp.float32) for a in (X, y))
+    alphas, data = 2 * alphas, (jnp.asarray(a, jnp.float32) for a in (X, y))
     ours = functools.partial(esl.lasso_cv, *data, alphas=alphas, l1_ratio=0.5)
+    # glmnet divides its ridge term by the response's standard deviation, and at this
+    # threshold its coefficients are as accurate as float32's.
+    lambdas, options = alphas * (1 + y.std()) / 2, [1e-12, 1 / (1 + y.std())]
 
     def agree(tuned, answer):
         assert_allclose(esl.check(tuned).mean_loss, answer.values, rtol=1e-2)
 
-    # At this threshold glmnet's coefficients are as accurate as float32's.
-    return Race(ours, lambda: outside("cv_glmnet.R", X, y, alphas, [1e-12]), agree)
+    return Race(ours, lambda: outside("cv_glmnet.R", X, y, lambdas, options), agree)
 
 
 @benchmark("L1 logistic path, 2,000×500", "R's glmnet", 1)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import re
+from unittest import mock
 
 import jax
 from jax.extend.core import Jaxpr
@@ -13,13 +14,18 @@ def equations(jaxpr):
     """Every equation of a program, nested ones included."""
     for equation in jaxpr.eqns:
         yield equation
-        pending = list(equation.params.values())
-        while pending:
-            value = pending.pop()
-            if isinstance(value, tuple):
-                pending += value
-            elif isinstance(inner := getattr(value, "jaxpr", value), Jaxpr):
-                yield from equations(inner)
+        for inner in nested(equation):
+            yield from equations(inner)
+
+
+def nested(equation):
+    pending = list(equation.params.values())
+    while pending:
+        value = pending.pop()
+        if isinstance(value, tuple):
+            pending += value
+        elif isinstance(inner := getattr(value, "jaxpr", value), Jaxpr):
+            yield inner
 
 
 def largest_array(function, *args):
@@ -59,3 +65,13 @@ def collectives(compiled):
             shapes = re.findall(r"\[([\d,]*)\]", found[1])
             sizes = (math.prod(map(int, re.findall(r"\d+", s))) for s in shapes)
             yield max(sizes), line.strip()
+
+
+_ON_GPU = jax.make_user_context(False)
+
+
+@contextlib.contextmanager
+def as_on_gpu():
+    """A GPU's tiles and algorithms. JAX keys its traces on the context, so none are mixed."""
+    with mock.patch.object(jax, "default_backend", return_value="gpu"), _ON_GPU(True):
+        yield

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose
-from programs import compilations, largest_array
+from programs import as_on_gpu, compilations, largest_array
 from sklearn.linear_model import Ridge
 
 import esljax as esl
+
+MANY_OLS = jax.jit(jax.vmap(esl.ols, (0, None)))
 
 X, y, _ = linear_data(30, 3)
 Y = np.random.default_rng(1).normal(size=(30, 11))
@@ -106,3 +108,67 @@ def test_gradient_of_a_vmap_keeps_members_and_steps_apart(depth):
         return (jnp.sin(mapped(scales)) * np.array([[1], [5]])).sum()
 
     assert_derivatives(total, np.arange(1.0, 1 + 2**depth).reshape((2,) * depth))
+
+
+def planned_gigabytes(function, *shapes):
+    """XLA's temporaries for float32 arguments. Nothing is allocated."""
+    arguments = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    compiled = jax.jit(function).lower(*arguments).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / 1e9
+
+
+def reweighted(fit):
+    return lambda W, X, y: jax.vmap(lambda w: fit(X, y, sample_weight=w))(W)
+
+
+def test_memory_of_a_penalty_for_each_of_many_targets(x32):
+    def tuned(X, y):
+        return esl.ridge_cv(X, y, folds=12, per_target=True)
+
+    assert planned_gigabytes(tuned, (3600, 10_000), (3600, 80_000)) < 6
+
+
+def test_memory_of_the_gradient_of_a_plain_vmap(x32):
+    gradient = jax.grad(
+        lambda *data: reweighted(esl.ridge)(*data).coef.sum(), (0, 1, 2)
+    )
+    assert planned_gigabytes(gradient, (4000, 2000), (2000, 50), (2000,)) < 1
+
+
+@pytest.mark.parametrize(
+    ("fit", "count", "n", "p"),
+    [
+        (esl.ols, 1000, 100_000, 50),
+        (lambda X, y, **w: esl.logistic(X, y > 0, **w), 1000, 100_000, 50),
+        (lambda X, y, **w: esl.knn_regression(X, y, **w).predict(X), 200, 20_000, 20),
+    ],
+    ids=["ols", "logistic", "knn"],
+)
+def test_memory_of_many_weightings_on_a_gpu(fit, count, n, p, x32):
+    with as_on_gpu():
+        assert planned_gigabytes(reweighted(fit), (count, n), (n, p), (n,)) < 8
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_gradient_of_a_vmap_that_is_cut_into_chunks(wrap):
+    rng = np.random.default_rng(0)
+    X, y, W = rng.normal(size=(2000, 9)), rng.normal(size=2000), rng.random((701, 2000))
+
+    def total(y):
+        return reweighted(esl.ols)(W, X, y).coef[:, 0].sum()
+
+    design = np.column_stack([X, np.ones(2000)])
+    maps = (np.linalg.solve(design.T * w @ design, design.T * w)[0] for w in W)
+    assert_allclose(wrap(jax.grad(total))(y), sum(maps), atol=1e-12)
+
+
+@pytest.mark.parametrize("n_hard", [1, 70])
+def test_under_jit_each_member_in_need_takes_the_careful_route(n_hard):
+    rng = np.random.default_rng(0)
+    Xs, y = rng.normal(size=(100, 20, 3)), rng.normal(size=20)
+    hard = rng.permutation(100) < n_hard
+    Xs[hard, :, 2] = Xs[hard, :, 0]
+    models = MANY_OLS(Xs, y)
+    assert (models.rank == 3 - hard).all()
+    centered = Xs - Xs.mean(axis=1, keepdims=True)
+    assert_allclose(models.coef, np.linalg.pinv(centered) @ y, atol=1e-10)

@@ -114,3 +114,16 @@ def test_broad_gaussian_smoother_matches_weighted_lines():
     slope = jax.grad(lambda bandwidth: smooth(grid, bandwidth).sum())(0.1)
     ahead, behind = (lines(grid[::111], 0.1 + h).sum() for h in (1e-6, -1e-6))
     assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5)
+
+
+def test_a_rough_hessian_hides_no_collinearity():
+    close = np.column_stack([X, X[:, 0] + 1e-4 * np.sin(np.arange(N))])
+    peer = linear_model.LogisticRegression(
+        C=np.inf, solver="newton-cholesky", tol=1e-12
+    )
+    peer.fit(np.column_stack([X - 50, np.sin(np.arange(N))]), NOISY > 0)
+    assert_allclose(
+        esl.logistic(close, NOISY > 0).coef[-1], 1e4 * peer.coef_[0, -1], 1e-6
+    )
+    with pytest.warns(esl.FitWarning, match="SINGULAR"):
+        esl.logistic(np.column_stack([X, X[:, 0]]), NOISY > 0)

@@ -190,3 +190,26 @@ def test_too_few_rows_and_one_class_are_reported():
         esl.knn_classifier(X, labels, k=2, sample_weight=np.full(6, 1 / 6))
     with pytest.warns(esl.FitWarning, match="ONE_CLASS"):
         esl.knn_classifier(X, labels, k=2, sample_weight=labels)
+
+
+@pytest.mark.parametrize(
+    ("p", "metric", "dtype"),
+    [
+        (2, "manhattan", np.float64),
+        (3, "euclidean", np.float32),
+        (4, "euclidean", np.float64),
+    ],
+)
+def test_boxes_lose_no_neighbour_to_ties_clusters_or_masked_rows(p, metric, dtype):
+    rng = np.random.default_rng(0)
+    # Multiples of 1/64 have exact distances, so that ties are ties for NumPy too.
+    X = np.round(64 * np.clip(rng.standard_t(2, size=(17_001, p)), -15, 15)) / 64
+    X[:3000], mask = X[:3000].round(), rng.random(len(X)) < 0.9
+    queries = np.vstack([X[2700:3200], X[:100] + 0.25])
+    holed = np.where(mask[:, None], X, np.nan).astype(dtype)
+    found = esl.nearest_neighbors(holed, queries, 7, metric=metric, mask=mask)
+    for query, indices in zip(queries, np.asarray(found.indices), strict=True):
+        sums = (np.abs(X - query) ** (1 if metric == "manhattan" else 2)).sum(axis=1)
+        assert_array_equal(
+            indices, np.where(mask, sums, np.inf).argsort(stable=True)[:7]
+        )

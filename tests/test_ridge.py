@@ -155,3 +155,26 @@ def test_folds_on_the_default_grid():
     ]
     assert_allclose(tuned.mean_loss, -np.mean(scores, axis=1), rtol=1e-9)
     assert tuned.alphas[-1] < tuned.alpha < tuned.alphas[0]
+
+
+@pytest.mark.parametrize("kind", ["plain", "repeated rows", "standardize", "forward"])
+def test_folds_of_a_wide_problem(kind):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(40, 90)) + 5, rng.normal(size=(40, 3))
+    weight, alphas = rng.integers(3, size=40) * 1.5, [1e-3, 10.0, 1e4]
+    X[1] = X[30] if kind == "repeated rows" else X[1]
+    weight[[1, 30]] = 1
+    options = {kind: True} if kind in ("standardize", "forward") else {}
+    ids = np.arange(40) // 10
+    tuned = esl.ridge_cv(
+        X, y, alphas=alphas, folds=ids, per_target=True, sample_weight=weight, **options
+    )
+    total, first = np.zeros((3, 3)), kind == "forward"
+    for fold in range(first, 4):
+        held, w = ids == fold, weight * (ids < fold if first else ids != fold)
+        variances = np.diag(np.cov(X.T, aweights=w, ddof=0))
+        Z = X / variances**0.5 if kind == "standardize" else X
+        for i, alpha in enumerate(alphas):
+            predicted = Ridge(alpha).fit(Z, y, w).predict(Z[held])
+            total[i] += weight[held] @ (y[held] - predicted) ** 2
+    assert_allclose(tuned.mean_loss, total / weight[ids >= first].sum(), rtol=1e-8)

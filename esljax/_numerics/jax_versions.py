@@ -46,10 +46,23 @@ def compiler_options(effort: int | None) -> dict[str, Any] | None:
 
 def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:
     """`row @ matrix`, for hot loops."""
-    large = matrix.size >= _SLOW_ENTRIES
-    if ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu":
+    if _is_slow(matrix):
         return (jnp.stack([row, row]) @ matrix).mean(axis=0)
     return row @ matrix
+
+
+def times_column(
+    matrix: Float[Array, "n p"], column: Float[Array, "p"]
+) -> Float[Array, "n"]:
+    """`matrix @ column`, for hot loops."""
+    if _is_slow(matrix):
+        return (matrix @ jnp.stack([column, column], axis=1)).mean(axis=1)
+    return matrix @ column
+
+
+def _is_slow(matrix: Array) -> bool:
+    large = matrix.size >= _SLOW_ENTRIES
+    return ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu"
 
 
 def varying_axes(leaf: Array) -> frozenset[Any]:

@@ -1,5 +1,6 @@
 """Linear algebra on symmetric positive semi-definite matrices, free of units."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from .branches import only_if
 from .floats import diagonal_of, divide, eps, safe_sqrt
+from .jacobi import jacobi_svd
 from .tiling import on_cpu
 
 # A value this many times its rounding has one good digit.
@@ -23,6 +25,8 @@ _DAMPING_GROWTH = 30
 _LARGEST_UNDIVIDED = 25
 _LARGEST_CONSTANT = 64
 _LARGEST_ELIMINATED, _MANY_MATRICES = 24, 32
+# CUDA decomposes larger matrices one at a time, and up to 128 columns Jacobi takes few steps.
+_LARGEST_BATCHED_SVD, _LARGEST_JACOBI = 32, 128
 
 
 def unit_diagonal(
@@ -92,11 +96,27 @@ def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
     def by(algorithm: lax.linalg.SvdAlgorithm | None) -> Any:
         return lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm)
 
+    if not on_cpu():
+        return _svd_on_gpu(matrix)
     quick = by(None)
-    if not on_cpu() or min(matrix.shape) <= _LARGEST_UNDIVIDED:
+    if min(matrix.shape) <= _LARGEST_UNDIVIDED:
         return quick
     failed = jnp.isnan(quick[1][0])
     return only_if(failed, lambda: by(lax.linalg.SvdAlgorithm.QR), quick)
+
+
+@custom_vmap
+def _svd_on_gpu(matrices: Float[Array, "... n p"]) -> Any:
+    shorter, longer = sorted(matrices.shape[-2:])
+    many = math.prod(matrices.shape[:-2]) > _MANY_MATRICES
+    if many and longer > _LARGEST_BATCHED_SVD and shorter <= _LARGEST_JACOBI:
+        return jnp.vectorize(jacobi_svd, signature="(n,p)->(n,k),(k),(k,p)")(matrices)
+    return tuple(lax.linalg.svd(matrices, full_matrices=False))
+
+
+@_svd_on_gpu.def_vmap
+def _svd_rule(_size: int, _batched: Any, matrices: Array) -> tuple[Any, Any]:
+    return _svd_on_gpu(matrices), (True,) * 3
 
 
 def rounding_level(values: Array) -> float:

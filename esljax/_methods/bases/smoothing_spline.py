@@ -18,7 +18,8 @@ from ..._contract.status import Status, flag
 from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.jaxprs import self_tuned
 from ..._objective.design import Response
-from .spline_filter import Evidence, join, sweep_noise, value
+from .spline_evidence import Evidence, join, value
+from .spline_filter import sweep_noise
 from .spline_penalty import Series, for_df, for_gcv
 
 

@@ -1,5 +1,6 @@
 """The log penalty that gives a smoothing spline its df, or its least GCV (ESL 5.5)."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from jaxtyping import Array, Bool, Float
 
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import divide, eps
-from .spline_filter import Evidence, join, misfit, sweep
+from ..._numerics.tiling import n_bytes, on_cpu, tile_size, tiled_vmap
+from .spline_evidence import Evidence, join, misfit
+from .spline_filter import sweep
 
 _GRID_POINTS = 32
 _MAX_STEPS = 100
@@ -104,7 +107,11 @@ def for_gcv(series: Series) -> Float[Array, ""]:
     fixed = lax.stop_gradient(series)
     # From smooth to rough, so that a tie goes to the smoother fit.
     grid = jnp.linspace(fixed.smoothest, _ROUGHEST_FOR_GCV, _GRID_POINTS)
-    best = lax.map(lambda t: gcv(fixed, t), grid).argmin()
+    score = functools.partial(gcv, fixed)
+    if on_cpu():
+        best = lax.map(score, grid).argmin()
+    else:
+        best = tiled_vmap(score, grid, tile_size(n_bytes(fixed))).argmin()
     high, guess, low = grid[jnp.clip(best + jnp.arange(-1, 2), 0, _GRID_POINTS - 1)]
     found = _root(lambda t: slope(fixed, t), low, guess, high)
     interior = (grid[-1] < found) & (found < grid[0]) & (fixed.n_distinct > 2)

@@ -14,10 +14,13 @@ from ..._contract.settings import step_limit
 from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.sums import long_dot
+from ..._numerics.tiling import on_cpu
 from ..._objective.design import Design
 
 # However heavy a row is, one pass corrects it at most this often.
 _MAX_REPEATS = 1000
+# The rows searched at once for the next mistake, and the searches between waits for the host.
+_CPU_STRIDE, _GPU_STRIDE = (16, 1), (1024, 64)
 
 
 class PerceptronModel(Hyperplanes, kind="perceptron"):
@@ -110,40 +113,62 @@ def _rival(
     return others.argmax(), others.max() >= scores[code]
 
 
+class _Place(NamedTuple):
+    """A pass has reached `row`, and has corrected it `seen` times."""
+
+    planes: Float[Array, "K q"]
+    tally: _Tally
+    row: Int[Array, ""]
+    seen: Float[Array, ""]
+    corrected: Bool[Array, ""]
+
+
 def _train(
     start: Array, A: Array, codes: Array, weight: Array, present: Array, max_iter: Array
 ) -> tuple[Float[Array, "K q"], _Tally, Int[Array, ""]]:
-    def visit(planes: Array, row: Any) -> tuple[Array, Any]:
+    n, classes = len(A), jnp.arange(len(start))
+    window, steps = _CPU_STRIDE if on_cpu() else _GPU_STRIDE
+    window = min(window, n)
+
+    def correct_next(_: Any, place: _Place) -> _Place:
         """A row of weight w comes up w times in succession, the last perhaps in part."""
-        a, code, w, tally = row
+        planes, tally, row, seen, corrected = place
+        first = jnp.minimum(row, n - window)
+        rows, code, w = (
+            lax.dynamic_slice_in_dim(a, first, window) for a in (A, codes, weight)
+        )
+        index = first + jnp.arange(window, dtype=row.dtype)
+        seen = jnp.where(index == row, seen, 0)
+        scores = (rows[:, None] * planes).sum(axis=2)
+        rival, wrong = jax.vmap(_rival, (0, 0, None))(scores, code, present)
+        wrong &= (index >= row) & (seen < jnp.minimum(w, _MAX_REPEATS))
+        j, found = wrong.argmax(), wrong.any()
+        signs = found * ((classes == code[j]).astype(A.dtype) - (classes == rival[j]))
+        left = w[j] - seen[j]
+        change = _Tally(signs * jnp.minimum(left, 1), signs * (left <= 1))
+        return _Place(
+            planes + change.amount[:, None] * rows[j],
+            jax.tree.map(lambda a, more: a.at[index[j]].add(more), tally, change),
+            jnp.where(found, index[j], first + window),
+            jnp.where(found, seen[j] + 1, 0),
+            corrected | found,
+        )
 
-        def mistaken(state: tuple[Array, _Tally, Array]) -> Array:
-            planes, _, seen = state
-            wrong = _rival((planes * a).sum(axis=1), code, present)[1]
-            return wrong & (seen < jnp.minimum(w, _MAX_REPEATS))
+    def one_pass(state: tuple[_Place, Array]) -> tuple[_Place, Array]:
+        last, n_iter = state
+        end = lax.while_loop(
+            lambda place: place.row < n,
+            lambda place: lax.fori_loop(0, steps, correct_next, place),
+            _Place(last.planes, last.tally, count, zero, count != 0),
+        )
+        return end, n_iter + 1
 
-        def correct(state: tuple[Array, _Tally, Array]) -> tuple[Array, _Tally, Array]:
-            planes, (amount, slope), seen = state
-            rival, _ = _rival((planes * a).sum(axis=1), code, present)
-            own, other = (jnp.arange(len(planes)) == k for k in (code, rival))
-            signs = own.astype(a.dtype) - other
-            step = signs * jnp.minimum(w - seen, 1)
-            tally = _Tally(amount + step, slope + signs * (w - seen <= 1))
-            return planes + step[:, None] * a, tally, seen + 1
-
-        state = planes, tally, jnp.zeros_like(w)
-        planes, tally, seen = lax.while_loop(mistaken, correct, state)
-        return planes, (tally, seen > 0)
-
-    def one_pass(state: Any) -> Any:
-        planes, tally, n_iter, _ = state
-        planes, (tally, corrected) = lax.scan(visit, planes, (A, codes, weight, tally))
-        return planes, tally, n_iter + 1, corrected.any()
-
-    nothing = jnp.zeros_like(A, shape=(len(A), len(start)))
-    count = jnp.zeros_like(A[0, 0], jnp.int32)
-    return lax.while_loop(
-        lambda state: state[3] & (state[2] < max_iter),
+    nothing = jnp.zeros_like(A, shape=(n, len(start)))
+    zero, count = nothing[0, 0], jnp.zeros_like(A[0, 0], jnp.int32)
+    begun = _Place(start + zero, _Tally(nothing, nothing), count, zero, count == 0)
+    end, n_iter = lax.while_loop(
+        lambda state: state[0].corrected & (state[1] < max_iter),
         one_pass,
-        (start + nothing[0, 0], _Tally(nothing, nothing), count, count == 0),
-    )[:3]
+        (begun, count),
+    )
+    return end.planes, end.tally, n_iter

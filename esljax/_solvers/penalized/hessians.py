@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import batch_max
 from ..._numerics.floats import diagonal_of, divide, eps
-from ..._numerics.jax_versions import row_times
+from ..._numerics.jax_versions import row_times, times_column
 from ..._numerics.linalg import (
     RESOLVED,
     conjugate_gradient,
@@ -166,12 +166,13 @@ class Columns:
         return (largest // 3, largest) if largest >= _WIDE_BLOCKS_FROM else (largest,)
 
     def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
-        return self.columns @ (vector @ self.columns) + self.ridge * vector
+        fitted = row_times(vector, self.columns)
+        return times_column(self.columns, fitted) + self.ridge * vector
 
     def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
         """`times`, for a vector that is zero outside `index`."""
         fitted = vector[index] @ self.columns[index]
-        return self.columns @ fitted + self.ridge * vector
+        return times_column(self.columns, fitted) + self.ridge * vector
 
     def plus_diagonal(self, extra: Float[Array, "d"]) -> "Columns":
         return Columns(self.columns, self.squares, self.ridge + extra)

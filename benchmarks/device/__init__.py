@@ -1,0 +1,1 @@
+"""Answers, gradients and batch times on whatever device JAX finds."""
