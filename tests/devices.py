@@ -119,6 +119,20 @@ def gradient_over_sharded_rows(mesh):
     assert max(collectives(program))[0] <= N
 
 
+def a_batch_on_one_device_goes_in_chunks(mesh):
+    fits = jax.jit(jax.vmap(esl.ols))
+
+    def compiled(sharding):
+        shapes = (4000, 1000, 20), (4000, 1000)
+        arrays = (jax.ShapeDtypeStruct(s, float, sharding=sharding) for s in shapes)
+        return fits.lower(*arrays).compile()
+
+    alone = compiled(None).memory_analysis()
+    assert alone.temp_size_in_bytes < alone.argument_size_in_bytes / 10
+    spread = compiled(NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
+    assert [line for size, line in collectives(spread) if size > 4000] == []
+
+
 def members_over_devices(mesh):
     rows, response, alphas = X[:50, :3], y[:50], np.linspace(0.1, 1, 11)
     expected = [Lasso(a, tol=1e-12).fit(rows, response).coef_ for a in alphas]

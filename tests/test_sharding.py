@@ -43,6 +43,7 @@ def run_together(*argument_lists):
         ("Explicit", "moments_of_sharded_rows"),
         ("Auto", "gradient_over_sharded_rows"),
         ("Explicit", "gradient_over_sharded_rows"),
+        ("Auto", "a_batch_on_one_device_goes_in_chunks"),
         ("Auto", "members_over_devices"),
         pytest.param("Explicit", "members_over_devices", marks=pytest.mark.quick),
         ("Auto", "members_in_any_number"),

@@ -63,7 +63,8 @@ def row(setup):
     )
     assert_allclose(esl.check(models).coef[:LOOPED], coefs, rtol=0, atol=5e-3)
     loop = seconds * count / LOOPED
-    return f"| {count:,} {work} | {warm:.3g} | {loop:.3g} | {loop / warm:.3g}× | {first - warm:.1f} |"
+    times = f"{warm:.3g} | {loop:.3g} | {loop / warm:.3g}×"
+    return f"| {count:,} {work} | {times} | {first - warm:.1f} |"
 
 
 ROWS = (ridge, logistic, reweighted)
