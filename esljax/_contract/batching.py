@@ -24,7 +24,7 @@ from .resolution import warn_if_members_collapsed
 from .settings import size, switch
 from .status import is_traced
 
-# A chunk on the host is a multiple of this, so that a fit can cut it into equal parts.
+# A large chunk on the host is a multiple of this, so that a fit can cut it into equal parts.
 _ROUND_CHUNK = 240
 
 
@@ -151,7 +151,8 @@ def _host_loop(
     if count <= chunk and not progress:
         return many(members)
     even = math.ceil(count / math.ceil(count / chunk))
-    chunk = min(math.ceil(even / _ROUND_CHUNK) * _ROUND_CHUNK, chunk)
+    step = _ROUND_CHUNK if even > 4 * _ROUND_CHUNK else 1
+    chunk = min(math.ceil(even / step) * step, chunk)
     members, parts = jax.tree.map(_viewed, members), []
     with tqdm(total=count, disable=not progress) as bar:
         for done in range(0, count, chunk):
