@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 
@@ -33,3 +34,8 @@ def assert_derivatives(function, *args, rtol=1e-4, second=False):
     assert_allclose(slope, difference[0], rtol=rtol)
     if second:
         assert_allclose(tangents, difference, rtol=rtol)
+
+
+def exhaustive(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)

@@ -12,6 +12,17 @@ if version("jaxlib").startswith("0.9."):
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 os.environ.setdefault("MPLBACKEND", "Agg")
 QUICK_ROWS = ("ols", "lasso", "logistic")
+# To keep CI short, it leaves these to `make test-all`. Each row shares its solver with another.
+EXHAUSTIVE_ROWS = """
+    backward_stepwise elastic_net forward_stagewise glm_cv glm_path indicator_regression
+    logistic_path nadaraya_watson qda ridge_path
+""".split()  # noqa: SIM905
+# These tests are of a mechanism that all fits share, so CI tries only the rows after them.
+SAMPLED_TESTS = (
+    "test_gradient_of_a_batch_is_the_batch_of_gradients",
+    "test_batch_and_gradient_lower_for_cuda",
+)
+SAMPLED_ROWS = (*QUICK_ROWS, "lasso_path", "lda", "pcr", "knn_regression", "svm")
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -46,3 +57,9 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(row.name if row else item.path.stem))
         if row and row.name in QUICK_ROWS:
             item.add_marker(pytest.mark.quick)
+        if row and (
+            row.name not in SAMPLED_ROWS
+            if item.originalname in SAMPLED_TESTS
+            else row.name in EXHAUSTIVE_ROWS
+        ):
+            item.add_marker(pytest.mark.exhaustive)

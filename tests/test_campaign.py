@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from campaign.table import ENTRIES
+from checks import exhaustive
 from fits import all_rows
 
 TESTS = Path(__file__).parent
@@ -38,7 +39,7 @@ def test_every_fit_is_in_the_campaign():
 
 
 @pytest.mark.parametrize(
-    "name", ["ridge", "lasso", "logistic:multinomial", "svm", "lda"]
+    "name", ["lasso", "logistic:multinomial", *map(exhaustive, ["ridge", "svm", "lda"])]
 )
 def test_a_slice_of_the_campaign(name):
     """80 problems take in every design and weighting, at two shapes."""

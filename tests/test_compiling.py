@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import linear_data
+from checks import exhaustive, linear_data
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import compilations, equations
 from sklearn import decomposition, linear_model, model_selection, neighbors
@@ -77,7 +77,10 @@ FOLDS = {
 }
 
 
-@pytest.mark.parametrize("kind", FOLDS)
+@pytest.mark.parametrize(
+    "kind",
+    ["shuffled", "forward", *map(exhaustive, ["blocks", "stratified", "grouped"])],
+)
 def test_padding_changes_no_fold(kind):
     X, y, _ = linear_data(53, 3)
 

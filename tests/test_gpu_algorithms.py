@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from checks import exhaustive
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import as_on_gpu
 from scipy.interpolate import make_smoothing_spline
@@ -45,6 +46,7 @@ def test_a_batch_of_pcr():
         assert_allclose(predicted, peer.fit(X, y).predict(X), atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_a_batch_of_svm_and_its_gradient():
     rng = np.random.default_rng(0)
     X, costs = rng.normal(size=(50, 3)), np.geomspace(0.1, 10, 33)
@@ -61,7 +63,9 @@ def test_a_batch_of_svm_and_its_gradient():
     assert_allclose(found, both(), atol=1e-9)
 
 
-@pytest.mark.parametrize(("dtype", "atol"), [(np.float64, 1e-8), (np.float32, 2e-4)])
+@pytest.mark.parametrize(
+    ("dtype", "atol"), [exhaustive(np.float64, 1e-8), (np.float32, 2e-4)]
+)
 def test_spline_by_doubling(dtype, atol):
     rng = np.random.default_rng(0)
     knots = np.cumsum(rng.uniform(0.01, 1, 700) ** 3).astype(dtype)
@@ -92,6 +96,7 @@ def test_spline_by_doubling(dtype, atol):
         assert_allclose(ours, by_rows, rtol=10 * atol, atol=atol)
 
 
+@pytest.mark.exhaustive
 def test_spline_by_doubling_has_derivatives():
     rng = np.random.default_rng(0)
     point = rng.normal(size=(3, 40)) ** 2

@@ -231,6 +231,7 @@ def test_what_cannot_be_drawn_is_refused_before_a_figure_opens():
 
 
 @pytest.mark.usefixtures("x32")
+@pytest.mark.exhaustive
 def test_overview_is_drawn(tmp_path):
     overview.main(tmp_path)
     assert plt.imread(tmp_path / "overview.png").shape[:2] == (350, 1400)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from checks import exhaustive
 
 SCRIPT = Path(__file__).with_name("devices.py")
 
@@ -37,24 +38,24 @@ def run_together(*argument_lists):
     ("axis_type", "check"),
     [
         ("Auto", "rows_stay_on_their_devices"),
-        ("Explicit", "rows_stay_on_their_devices"),
-        ("Auto", "eager_fits"),
+        exhaustive("Explicit", "rows_stay_on_their_devices"),
+        exhaustive("Auto", "eager_fits"),
         ("Explicit", "eager_fits"),
         ("Explicit", "moments_of_sharded_rows"),
         ("Auto", "gradient_over_sharded_rows"),
-        ("Explicit", "gradient_over_sharded_rows"),
+        exhaustive("Explicit", "gradient_over_sharded_rows"),
         ("Auto", "a_batch_on_one_device_goes_in_chunks"),
-        ("Auto", "members_over_devices"),
+        exhaustive("Auto", "members_over_devices"),
         pytest.param("Explicit", "members_over_devices", marks=pytest.mark.quick),
         ("Auto", "members_in_any_number"),
-        ("Explicit", "members_in_any_number"),
+        exhaustive("Explicit", "members_in_any_number"),
     ],
 )
 def test_on_four_devices(axis_type, check):
     run_together((axis_type, check))
 
 
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("axis_type", ["Auto", exhaustive("Explicit")])
 def test_in_two_processes(axis_type):
     # Gloo listens at the address of the host's name, and JAX has no setting for it.
     found = socket.getaddrinfo(socket.gethostname(), None)

@@ -45,7 +45,7 @@ CANNOT_APPLY = {
 }
 QUICKER = {"LogisticCV": {"n_alphas": 5}}
 # Checking an estimator takes about a minute. These cover the code that all of them share.
-IN_CI = ("Ridge", "RidgeCV", "LDA", "KNNClassifier")
+IN_CI = ("Ridge", "LDA")
 
 
 @pytest.mark.quick
