@@ -35,9 +35,8 @@ def _from_both_ends(
 def _row_by_row(
     step: Callable[[Any, Any], tuple[Any, T]], start: Any
 ) -> Callable[..., T]:
-    return lambda *rows: lax.scan(jax.checkpoint(step, prevent_cse=False), start, rows)[
-        1
-    ]
+    step = jax.checkpoint(step, prevent_cse=False)
+    return lambda *rows: lax.scan(step, start, rows)[1]
 
 
 def sweep(

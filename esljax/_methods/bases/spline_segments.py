@@ -88,8 +88,8 @@ def _join(far: Segment, near: Segment) -> Segment:
     # A covariance has the shape of an `Evidence`, with the slope first.
     zero = jnp.zeros_like(far.turn)
     spread = Evidence(far.turn, far.lever, far.shift, zero, zero)
-    turned = (row[1] - near.lever * row[0] for row in (far.slope, far.value))
-    spread = _plus(spread, near.turn, next(turned), next(turned), zero)
+    slope, value = (row[1] - near.lever * row[0] for row in (far.slope, far.value))
+    spread = _plus(spread, near.turn, slope, value, zero)
     spread = _plus(spread, near.shift, far.slope[0], far.value[0], zero)
     return Segment(near.evidence, through(far.value), through(far.slope), *spread[:3])
 

@@ -74,10 +74,10 @@ class Boxes(NamedTuple):
                 return _least(separation(edge, at, factor, metric), count)
 
             stacks, past_stacks = nearest(*outline, self._touched(k, p - 1))
-            sides = (
+            low, high = (
                 a[stacks].swapaxes(0, 1).reshape(p, -1) for a in (self.low, self.high)
             )
-            places, past_boxes = nearest(next(sides), next(sides), self._touched(k, p))
+            places, past_boxes = nearest(low, high, self._touched(k, p))
             boxes = stacks[places // cuts] * cuts + places % cuts
             rows, indices = self.X[boxes].swapaxes(0, 1), self.indices[boxes].ravel()
             keys = separation(rows, at[:, None], factor, metric).ravel()
