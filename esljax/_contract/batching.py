@@ -17,7 +17,7 @@ from .._numerics.chunks import affordable, member_bytes
 from .._numerics.eager import is_staging
 from .._numerics.jaxprs import largest_array
 from .._numerics.sharding import over_devices
-from .._numerics.tiling import on_cpu, tiled_vmap
+from .._numerics.tiling import n_bytes, on_cpu, tiled_vmap
 from .arrays import as_array, is_whole, working_dtype
 from .compiling import sketch
 from .resolution import warn_if_members_collapsed
@@ -26,6 +26,8 @@ from .status import is_traced
 
 # A large chunk on the host is a multiple of this, so that a fit can cut it into equal parts.
 _ROUND_CHUNK = 240
+# Padding and a few more columns make an array up to this many times a member's input.
+_GROWTH = 4
 
 
 def batched(
@@ -192,7 +194,13 @@ def _affordable(one: Callable[[PyTree], Any], members: PyTree, on_host: bool) ->
 
     count, program = len(jax.tree.leaves(members)[0]), sketch(one, shapes())
     own = largest_array(program.jaxpr)
-    if count <= affordable(own) or not on_host or is_traced(program.consts):
+    shares_little = own <= _GROWTH * n_bytes(shapes())
+    if (
+        count <= affordable(own)
+        or shares_little
+        or not on_host
+        or is_traced(program.consts)
+    ):
         return affordable(own)
     # With no derivative to keep room for, what the members share need not be counted.
     together = largest_array(sketch(jax.vmap(one), shapes(count)).jaxpr)

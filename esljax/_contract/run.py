@@ -29,6 +29,7 @@ from .status import Result, ResultT, Status, flag, report, worst
 
 # Members that share X take larger chunks, since work on X alone is redone per chunk.
 _SHARED_DESIGN_FACTOR = 8
+_WIDE_COLUMNS = 128
 
 
 class Runner(NamedTuple):
@@ -192,7 +193,9 @@ def _chunk_size(members: Members, mapped: Any) -> int:
         return within_memory(members)
     member_bytes, (X, _, weight, *_) = n_bytes(mapped) // members.size, mapped
     if X is not None:
-        return tile_size(member_bytes)
+        # Wide members gain little from company, and differ widely in their number of steps.
+        wide = X.shape[-1] > max(X.shape[-2], _WIDE_COLUMNS)
+        return 1 if wide else tile_size(member_bytes)
     X = members.shared[0]
     member_bytes += 0 if weight is None else n_bytes(X)
     cacheful = tile_size(member_bytes // _SHARED_DESIGN_FACTOR)

@@ -1,5 +1,6 @@
 """Products over many rows, without the error that a long float32 sum gathers."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ _BLOCK_ROWS = 2**13
 GRAM_ROWS = 512
 # For so few, writing out a transpose costs more than it saves.
 _FEW_ENTRIES = 2**14
+_BAND_COLUMNS, _MOST_BANDS = 64, 4
 
 
 def long_dot(a: Array, b: Array) -> Array:
@@ -31,19 +33,33 @@ def long_dot(a: Array, b: Array) -> Array:
     return product(*blocks).sum(0)
 
 
+def symmetric_product(rows: Float[Array, "n p"]) -> Float[Array, "p p"]:
+    """XᵀX. On a CPU, a large one is worth cutting into bands, to skip its lower triangle."""
+    left, p = rows.T, rows.shape[1]
+    if TRANSPOSE_IS_SLOW and rows.size > _FEW_ENTRIES:
+        left = lax.optimization_barrier(left)
+    count = min(p // _BAND_COLUMNS, _MOST_BANDS)
+    if count < 2 or len(rows) < GRAM_ROWS // 2 or not on_cpu():
+        return long_dot(left, rows)
+    edges = [p * band // count for band in range(count + 1)]
+    bands = [
+        jnp.pad(long_dot(left[start:end], rows[:, start:]), ((0, 0), (start, 0)))
+        for start, end in itertools.pairwise(edges)
+    ]
+    upper = jnp.concatenate(bands)
+    return jnp.where(jnp.tri(p, dtype=bool), upper.T, upper)
+
+
 def _gram(rows: Array, weight: Array) -> Array:
-    def on_tile(tile: Array, tile_weight: Array) -> Array:
-        weighted = (tile * tile_weight[:, None]).T
-        if TRANSPOSE_IS_SLOW and rows.size > _FEW_ENTRIES:
-            weighted = lax.optimization_barrier(weighted)
-        return long_dot(weighted, tile)
+    def on_tile(tile: Array, weight: Array) -> Array:
+        return symmetric_product(tile * jnp.sqrt(weight)[:, None])
 
     return reduce_rows(on_tile, rows, weight, least=GRAM_ROWS)
 
 
 @custom_vmap
 def gram(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "p p"]:
-    """XᵀWX for solvers; it has no reverse derivative. Many W for one X are one matmul."""
+    """XᵀWX for solvers, with W ≥ 0. It has no derivative. Many W for one X are one matmul."""
     return _gram(rows, weight)
 
 
@@ -61,6 +77,33 @@ def _gram_rule(
             axes = [0 if mapped else None for mapped in batched]
             return jax.vmap(_gram, axes)(rows, weight), True
         return _shared_gram(rows, weight), True
+
+
+def _by_one_product(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    both = gram(jnp.column_stack([rows, y]), weight)
+    return both[:-1, :-1], both[-1, :-1], both[-1, -1]
+
+
+@custom_vmap
+def gram_beside(
+    rows: Float[Array, "n p"], y: Float[Array, "n"], weight: Float[Array, "n"]
+) -> tuple[Array, ...]:
+    """XᵀWX, XᵀWy and yᵀWy, for about the cost of the first. They have no derivative."""
+    return _by_one_product(rows, y, weight)
+
+
+@gram_beside.def_vmap
+def _gram_beside_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Any, Any]:
+    def by_two_products(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+        return gram(rows, weight), long_dot(weight * y, rows), long_dot(weight * y, y)
+
+    own_rows, own_y, own_weight = batched
+    # Responses that share their X must not each get a copy of it.
+    sums = by_two_products if own_y and not own_rows else _by_one_product
+    axes, own = [0 if mapped else None for mapped in batched], own_rows or own_weight
+    with standard_arithmetic():
+        found = jax.vmap(sums, axes, (0 if own else None, 0, 0))(*inputs)
+    return found, (own, True, True)
 
 
 def _shared_gram(

@@ -98,7 +98,9 @@ class Design(eqx.Module):
         """`Z`, and last the intercept's column if there is one. Rows of no weight are zero."""
         if not self.fit_intercept:
             return self.Z
-        return mask_rows(self.share > 0, with_ones(self.Z))
+        masked = mask_rows(self.share > 0, with_ones(self.Z))
+        # With no other reader of the unmasked copy, it is masked in place.
+        return lax.optimization_barrier(masked)
 
     @property
     def weighted(self) -> Float[Array, "n p"]:

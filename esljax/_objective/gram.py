@@ -1,6 +1,7 @@
 """Weighted Gram matrices of a design."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,9 +11,20 @@ from jaxtyping import Array, Bool, Float
 
 from .._contract.data import Data
 from .._numerics.branches import only_if
-from .._numerics.floats import diagonal_of, divide, finite, safe_sqrt
+from .._numerics.floats import (
+    diagonal_of,
+    divide,
+    finite,
+    safe_sqrt,
+)
 from .._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
-from .._numerics.sums import GRAM_ROWS, LONGEST_SUM, gram
+from .._numerics.sums import (
+    GRAM_ROWS,
+    LONGEST_SUM,
+    gram,
+    gram_beside,
+    symmetric_product,
+)
 from .._numerics.tiling import reduce_rows, row_tile, sum_tiles, tile_size
 
 # The least eigenvalue of a correlation matrix, and the least sum of squares, for float32.
@@ -60,6 +72,28 @@ class Gram(eqx.Module):
         )
         return found, origin
 
+    @classmethod
+    def with_response(
+        cls, data: Data, fit_intercept: bool
+    ) -> tuple["Gram", Float[Array, "p"], "ResponseSums"]:
+        """`about_first_row`, and from the same pass the sums of a single response."""
+        assert data.unmasked_y is not None
+        X, y = data.given_X, data.unmasked_y.ravel()
+        origin, y_origin = finite(X[0]) * fit_intercept, y[0] * fit_intercept
+
+        def on_tile(tile: tuple[Array, Array], share: Array) -> tuple[Array, ...]:
+            rows = jnp.column_stack([finite(tile[0]) - origin, jnp.ones_like(share)])
+            return gram_beside(rows, tile[1] - y_origin, share)
+
+        moments, products, square = reduce_rows(
+            on_tile, (X, y), data.share, least=GRAM_ROWS
+        )
+        return (
+            cls(moments, fit_intercept),
+            origin,
+            ResponseSums(y_origin, products, square),
+        )
+
     @property
     def _sums(self) -> Float[Array, "p"]:
         return self.moments[-1, :-1]
@@ -88,6 +122,14 @@ class Gram(eqx.Module):
         return self.moments[:-1, :-1] - jnp.outer(self._sums, self.mean)
 
 
+class ResponseSums(NamedTuple):
+    """A response about `origin`: its products with the columns and a one, and with itself."""
+
+    origin: Float[Array, ""]
+    products: Float[Array, "p+1"]
+    square: Float[Array, ""]
+
+
 def rough_gram(
     A: Float[Array, "n q"], weight: Float[Array, "n"]
 ) -> Float[Array, "q q"]:
@@ -100,11 +142,11 @@ def rough_gram(
 
     def on_tile(rows: Array, weight: Array) -> Array:
         single = (rows * safe_sqrt(weight)[:, None]).astype(jnp.float32)
-        return (single.T @ single).astype(A.dtype)
+        return symmetric_product(single).astype(A.dtype)
 
     rough = reduce_rows(on_tile, A, weight, least=GRAM_ROWS)
     distinct = smallest_eigenvalue(cholesky(unit_diagonal(rough)[0])) > _DISTINCT
-    in_range = (diagonal_of(rough) > _LEAST_SQUARES).all() & (weight >= 0).all()
+    in_range = (diagonal_of(rough) > _LEAST_SQUARES).all()
     return only_if(~(distinct & in_range), lambda: gram(A, weight), rough)
 
 

@@ -77,13 +77,18 @@ def primal(
 ) -> tuple[Attempt, Factor]:
     """Solve with no copy of X. If its first row is far from the rest, that is unreliable."""
     X, share, y = data.given_X, data.share, data.y.reshape(len(data.y), -1)
-    gram, origin = Gram.about_first_row(data, fit_intercept)
+    single = y.shape[1] == 1
+    if single:
+        gram, origin, response = Gram.with_response(data, fit_intercept)
+        y_origin = response.origin[None]
+    else:
+        gram, origin = Gram.about_first_row(data, fit_intercept)
+        # The intercept takes up what this mean leaves. A constant leaves exactly zero.
+        y_origin = centered(y, share, fit_intercept).center
     squares, variances, mean = gram.squares, gram.variances, gram.mean
     unit = jnp.where(squares > 0, variances, 1) if standardize else 1
     penalty = lam * factor * unit
     inverse, error = _invert(gram.matrix + jnp.diag(penalty), squares + penalty)
-    # The intercept takes up what this mean leaves. A constant leaves exactly zero.
-    y_origin = centered(y, share, fit_intercept).center
 
     def products(fit: Array | None) -> Float[Array, "p+1 t"]:
         """XᵀWr and the mean of r, for the residuals r of a fit."""
@@ -103,7 +108,7 @@ def primal(
     def refined() -> Array:
         return first + solve(products(first), penalty[:, None] * first[:-1])
 
-    first = solve(products(None), 0)
+    first = solve(response.products[:, None] if single else products(None), 0)
     fit = (
         refined()
         if eps(X) > _NEGLIGIBLE
@@ -112,12 +117,21 @@ def primal(
     coef, center = fit[:-1], origin + mean
     level = y_origin + (fit[-1] + (center - origin) @ coef)
     spread = variances if fit_intercept or standardize else squares
-    rounding = _REFINABLE * eps(X) ** 0.5 * squares + jnp.finfo(X.dtype).tiny / eps(X)
-    resolved = (~gram.varies | (spread > rounding)).all() & jnp.isfinite(level).all()
+    resolved = (~gram.varies | _is_resolved(spread, squares)).all()
+    resolved &= jnp.isfinite(level).all()
+    if single and fit_intercept:
+        square, total = response.square, response.products[-1]
+        resolved &= (square + abs(total) == 0) | _is_resolved(square - total**2, square)
     df = (inverse.matrix * gram.matrix).sum()
     estimate = Estimate(Coefficients(coef, center, level), df)
     attempt = Attempt(estimate, None, inverse.root, gram.varies.sum(dtype=jnp.int32))
     return attempt, inverse._replace(reliable=inverse.reliable & resolved)
+
+
+def _is_resolved(spread: Array, squares: Array) -> Array:
+    """Whether a variance shows beside the rounding of the squares that it came from."""
+    least = float(jnp.finfo(spread.dtype).tiny) / eps(spread)
+    return spread > _REFINABLE * eps(spread) ** 0.5 * squares + least
 
 
 def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:

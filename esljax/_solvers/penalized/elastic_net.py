@@ -142,10 +142,11 @@ def solve_elastic_net(
     found = _descend(loss.hessian, loss.products(y), frozen, start, tol, max_iter)
     if y.dtype == jnp.float32:
         needed = (tol < _WORKING_PRECISION) & _is_correlated(loss.hessian)
+        needed &= ~_has_enough_ridge(loss.hessian, frozen.l2)
         settled = functools.partial(
             _settled, *lax.stop_gradient((loss, y)), frozen, tol, found
         )
-        # A wide problem always needs it, so it is not worth trying without.
+        # A wide lasso always needs it, so it is not worth trying without.
         routes = Routes.BOTH if isinstance(loss.hessian, Columns) else routes
         found, status = routes.join_frozen(found, ~needed, settled)
         found = found._replace(status=jnp.maximum(found.status, status))
@@ -206,6 +207,8 @@ def _descend(
     max_iter: Array,
 ) -> Solution:
     single = len(penalties.l1) == 1
+    if isinstance(hessian, Columns) and not single:
+        hessian = hessian.with_rough_copy()
     finest = jnp.maximum(tol / _OVERSHOOT, _OVERSHOOT * eps(tol))
     aim = jnp.minimum(tol, finest) if single else tol
     exact = single or len(start) <= EXACT_COLUMNS
@@ -234,6 +237,12 @@ def _is_correlated(hessian: Dense | Columns) -> Array | bool:
     unit, _ = unit_diagonal(hessian.gram)
     least = _WELL_CONDITIONED[unit.dtype.name]
     return ~(smallest_eigenvalue(cholesky(unit)) > least)
+
+
+def _has_enough_ridge(hessian: Dense | Columns, l2: Float[Array, "steps p"]) -> Array:
+    """Whether the penalty alone keeps every support well conditioned."""
+    least = _WELL_CONDITIONED[l2.dtype.name]
+    return (l2 >= least * (hessian.diagonal + l2)).all()
 
 
 def _settled(

@@ -9,8 +9,8 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._numerics.branches import batch_max
-from ..._numerics.floats import diagonal_of, divide, eps
+from ..._numerics.branches import batch_max, only_if
+from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
 from ..._numerics.jax_versions import row_times, times_column
 from ..._numerics.linalg import (
     RESOLVED,
@@ -85,9 +85,11 @@ class Dense:
     def block(self, index: Int[Array, "m"]) -> "Dense":
         return Dense(self.gram[index][:, index], self.squares[index], self.ridge[index])
 
-    def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
-        """`times`, for a vector that is zero outside `index`."""
-        return row_times(vector[index], self.gram[index]) + self.ridge * vector
+    def gradient(
+        self, index: Int[Array, "m"], b: Array, linear: Array, _l1: Array
+    ) -> Array:
+        """`times(b) − linear`, for a `b` that is zero outside `index`."""
+        return row_times(b[index], self.gram[index]) + self.ridge * b - linear
 
     def whole(self) -> "Dense":
         return self
@@ -142,12 +144,13 @@ class Operator:
 class Columns:
     """AᵀA + diag(ridge) for a wide A, of which only small blocks are ever formed.
 
-    A is held transposed, so that a column is contiguous.
+    A is held transposed, so that a column is contiguous. `rough` is as for `Dense`.
     """
 
     columns: Float[Array, "d n"]
     squares: Float[Array, "d"]
     ridge: Float[Array, "d"]
+    rough: Float[Array, "d n"] | None = None
 
     @classmethod
     def of(cls, columns: Float[Array, "d n"]) -> "Columns":
@@ -169,13 +172,33 @@ class Columns:
         fitted = row_times(vector, self.columns)
         return times_column(self.columns, fitted) + self.ridge * vector
 
-    def times_sparse(self, index: Int[Array, "m"], vector: Float[Array, "d"]) -> Array:
-        """`times`, for a vector that is zero outside `index`."""
-        fitted = vector[index] @ self.columns[index]
-        return times_column(self.columns, fitted) + self.ridge * vector
+    def gradient(
+        self, index: Int[Array, "m"], b: Array, linear: Array, l1: Array
+    ) -> Array:
+        """As for `Dense`. An entry that is safely below its `l1` may be only rough."""
+        chosen = self.columns[index]
+        fitted, rest = b[index] @ chosen, self.ridge * b - linear
+
+        def exact() -> Array:
+            return times_column(self.columns, fitted) + rest
+
+        if self.rough is None:
+            return exact()
+        rough = times_column(self.rough, fitted.astype(self.rough.dtype)) + rest
+        lengths = safe_sqrt(self.squares) * jnp.linalg.norm(fitted)
+        error = (len(fitted) + 2) * eps(self.rough) * lengths
+        doubtful = (jnp.abs(rough) + error > l1).at[index].set(False).any()
+        return only_if(
+            doubtful, exact, rough.at[index].set(chosen @ fitted + rest[index])
+        )
+
+    def with_rough_copy(self) -> "Columns":
+        if self.columns.dtype != jnp.float64 or n_bytes(self.columns) < _CACHED_BYTES:
+            return self
+        return dataclasses.replace(self, rough=self.columns.astype(jnp.float32))
 
     def plus_diagonal(self, extra: Float[Array, "d"]) -> "Columns":
-        return Columns(self.columns, self.squares, self.ridge + extra)
+        return dataclasses.replace(self, ridge=self.ridge + extra)
 
     def is_singular(self, keep: Bool[Array, "d"]) -> Bool[Array, ""]:
         """Whether more kept columns than there are rows have a ridge that is lost to rounding."""

@@ -222,7 +222,7 @@ def _by_working_sets(
         first = first._replace(gradient=first.gradient + gap)
         solved = _alternate(block, first, stalled | exact, wide)
         b = jnp.zeros_like(point.b).at[index].set(solved.b, unique_indices=True)
-        gradient = hessian.times_sparse(index, b) - problem.linear
+        gradient = hessian.gradient(index, b, problem.linear, problem.l1)
         return Iterate(b, gradient, solved.n_iter)
 
     def on_all(point: Iterate, _score: Array, _stalled: Array) -> Iterate:
