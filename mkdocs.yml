@@ -27,6 +27,8 @@ nav:
       - performance.md
   - Methods:
       - linear-models.md
+      - glm.md
+      - survival-and-quantiles.md
       - subsets-and-directions.md
       - classification.md
       - inference.md

@@ -17,6 +17,7 @@ from ._assessment.grid_search import grid_search as grid_search
 from ._assessment.influence import influence as influence
 from ._assessment.resampling.bootstrap import bootstrap as bootstrap
 from ._assessment.resampling.permutation import permutation_test as permutation_test
+from ._assessment.resampling.stability import stability_selection as stability_selection
 from ._assessment.tune import tune as tune
 from ._contract.batching import batched as batched
 from ._contract.model import trainable as trainable
@@ -39,13 +40,14 @@ from ._methods.discriminant.mixture_discriminant import (
 )
 from ._methods.inference.diagnostics import diagnostics as diagnostics
 from ._methods.inference.hypotheses import f_test as f_test
-from ._methods.inference.hypotheses import (
+from ._methods.inference.intervals import predict_interval as predict_interval
+from ._methods.inference.likelihood_ratio import (
     likelihood_ratio_test as likelihood_ratio_test,
 )
-from ._methods.inference.intervals import predict_interval as predict_interval
 from ._methods.inference.maximum_likelihood import (
     maximum_likelihood as maximum_likelihood,
 )
+from ._methods.inference.scan import association_scan as association_scan
 from ._methods.inference.summary import summary as summary
 from ._methods.linear.bridge import bridge as bridge
 from ._methods.linear.derived_directions import pcr as pcr
@@ -66,6 +68,7 @@ from ._methods.linear.logistic import logistic as logistic
 from ._methods.linear.logistic import logistic_cv as logistic_cv
 from ._methods.linear.logistic import logistic_path as logistic_path
 from ._methods.linear.perceptron import perceptron as perceptron
+from ._methods.linear.quantile import quantile_regression as quantile_regression
 from ._methods.linear.ridge import ridge as ridge
 from ._methods.linear.ridge import ridge_cv as ridge_cv
 from ._methods.linear.ridge import ridge_path as ridge_path
@@ -85,6 +88,9 @@ from ._methods.local.select_bandwidth import select_bandwidth as select_bandwidt
 from ._methods.local.smoother import local_regression as local_regression
 from ._methods.local.smoother import nadaraya_watson as nadaraya_watson
 from ._methods.streaming.moments import Moments as Moments
+from ._methods.survival.cox import cox as cox
+from ._methods.survival.cox import cox_cv as cox_cv
+from ._methods.survival.cox import cox_path as cox_path
 from ._methods.unsupervised.mixture import gaussian_mixture as gaussian_mixture
 from ._saving.saving import load as load
 from ._saving.saving import save as save

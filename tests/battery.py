@@ -24,6 +24,11 @@ def inputs(row, seed=0):
         varying["y"] = np.column_stack([signal, X.sum(axis=1) + rng.normal(size=N)])
     elif row.task == "regression":
         varying["y"] = signal
+    elif row.task == "survival":
+        # Times are tied, as they usually are.
+        fixed["y"] = np.column_stack(
+            [np.ceil(5 * np.exp(-signal / 2)), rng.random(N) < 0.8]
+        )
     elif row.task == "positive":
         varying["y"] = np.exp(signal / 2)
     return varying, fixed

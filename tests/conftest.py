@@ -14,8 +14,9 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 QUICK_ROWS = ("ols", "lasso", "logistic")
 # To keep CI short, it leaves these to `make test-all`. Each row shares its solver with another.
 EXHAUSTIVE_ROWS = """
-    backward_stepwise elastic_net forward_stagewise glm_cv glm_path indicator_regression
-    logistic_path nadaraya_watson qda ridge_path
+    backward_stepwise cox_cv cox_path elastic_net forward_stagewise glm:groups
+    glm:negative_binomial glm:tweedie glm_cv glm_path indicator_regression logistic_path
+    nadaraya_watson qda ridge_path
 """.split()  # noqa: SIM905
 # These tests are of a mechanism that all fits share, so CI tries only the rows after them.
 SAMPLED_TESTS = (

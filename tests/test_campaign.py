@@ -35,7 +35,7 @@ def run(*arguments):
 @pytest.mark.quick
 def test_every_fit_is_in_the_campaign():
     entered = {entry.name.split(":")[0] for entry in ENTRIES}
-    assert {row.name for row in all_rows()} - entered == CLOSED_FORM
+    assert {row.name.split(":")[0] for row in all_rows()} - entered == CLOSED_FORM
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,10 @@ PACKAGE = Path(esl.__file__).parent
 FLOORS = ["_numerics", "_contract", "_objective", "_solvers", "_methods", "_assessment"]
 # These take a model or a fit, or give something other than a model of their rows.
 NOT_FITS = """
-    bag batched bias_variance bootstrap check cross_validate degrees_of_freedom
+    association_scan bag batched bias_variance bootstrap check cross_validate degrees_of_freedom
     diagnostics f_test grid_search influence information_criteria likelihood_ratio_test
     load maximum_likelihood median_nearest_distance nearest_neighbors permutation_test
-    predict_interval save stack summary trainable tune
+    predict_interval save stability_selection stack summary trainable tune
 """.split()  # noqa: SIM905
 # The battery takes these inside its row for `pipeline`.
 STEPS = "bspline natural_spline polynomial_features radial_basis standardize".split()  # noqa: SIM905

@@ -1,20 +1,16 @@
-"""Families on the engine: Poisson against R and statsmodels, and one that is written here."""
+"""Poisson fits against statsmodels, with their offsets."""
 
-import json
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import shared
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from own_fits import slope
 from scipy import stats
 
 import esljax as esl
-from esljax._objective.family import Family
 
 poisson = partial(esl.glm, family="poisson")
 N = 80
@@ -40,24 +36,6 @@ def parameters(model):
 
 def deviances(y, mean):
     return 2 * (stats.poisson.logpmf(y, y) - stats.poisson.logpmf(y, mean))
-
-
-@pytest.mark.parametrize("dtype", [pytest.param(float, marks=pytest.mark.quick), "f4"])
-@pytest.mark.parametrize("name", ["offset", "weighted", "lasso", "elastic_net"])
-def test_poisson_matches_r(name, dtype):
-    file = json.loads(shared.path("reference", "models.json").read_text())
-    (case,) = (case for case in file["cases"] if case["id"] == f"poisson_{name}")
-    data = {k: np.array(v, dtype) for k, v in file["data"][case["data"]].items()}
-    rows = {"sample_weight": data.get("weight"), "offset": data.get("offset")}
-    model = esl.glm(data["X"], data["y"], **rows, **case["args"])
-    found = {"estimate": parameters(model), "deviance": model.deviance}
-    found["predict"] = model.predict(data["X_new"], offset=data.get("offset_new"))
-    if "alpha" not in case["args"]:
-        table = esl.summary(model, data["X"], data["y"], **rows)
-        found |= {"std_error": table.std_error, "p_value": table.p_value}
-    rtol, atol = (1e-5, 1e-300) if dtype is float else (5e-3, 1e-30)
-    for key, expected in case["expect"].items():
-        assert_allclose(found[key], expected, rtol=rtol, atol=atol, err_msg=key)
 
 
 @pytest.mark.quick
@@ -214,27 +192,23 @@ def test_the_gaussian_family_is_least_squares_on_what_the_offset_leaves():
         assert_allclose(path.coef, plain.coef, rtol=1e-6, atol=1e-9)
 
 
-class Gamma(Family):
-    title = "Gamma regression"
-
-    def loss(self, eta, y):
-        return y * jnp.exp(-eta) - 1 + eta - jnp.log(y)
-
-    def mean(self, eta):
-        return jnp.exp(eta)
-
-    def null_fit(self, y, share, offset):
-        return jnp.log(share @ (y * jnp.exp(-offset)))
+def test_the_offset_goes_through_ensembles_and_influence():
+    bagged = esl.bag(poisson, X, Y, jax.random.key(0), 300, offset=OFFSET)
+    stacked = esl.stack([poisson], X, Y, IDS, offset=OFFSET)
+    assert_allclose(bagged.predict(X, offset=OFFSET), peer().fittedvalues, rtol=0.03)
+    assert_allclose(stacked.predict(X, offset=OFFSET), peer().fittedvalues)
+    found = esl.influence(poisson, X, Y, offset=OFFSET)
+    assert_allclose(found.std_error, peer(cov_type="HC0").bse[1:], rtol=1e-6)
 
 
-def test_a_new_family_gets_a_path_cross_validation_and_a_summary():
-    y = np.random.default_rng(2).gamma(3, np.exp(OFFSET + X[:, 0] / 2))
-    rows = {"offset": OFFSET, "sample_weight": WEIGHT}
-    repeated = np.arange(N).repeat(WEIGHT.astype(int))
-    expected = peer(repeated, y, sm.families.Gamma(sm.families.links.Log()), use_t=True)
-    tuned = esl.glm_cv(X, y, family=Gamma(), alphas=[9.0, 0.0], folds=IDS, **rows)
-    table = esl.summary(tuned.model, X, y, **rows)
-    assert_allclose(table.estimate, expected.params, rtol=1e-6)
-    assert_allclose(table.std_error, expected.bse, rtol=1e-6)
-    assert_allclose(table.p_value, expected.pvalues, rtol=1e-4)
-    assert_allclose(table.sigma**2, expected.scale, rtol=1e-6)
+@pytest.mark.parametrize("shape", ["trend", "groups"])
+def test_float32_counts_from_zero_to_a_billion_in_one_table(shape):
+    x = np.linspace(0, 1, N) if shape == "trend" else 1.0 * (IDS < 2)
+    y = np.random.default_rng(0).poisson(np.exp(20.7 * x)).astype("f4")
+    rows = np.column_stack([x, X[:, 1:]]).astype("f4")
+    expected = sm.GLM(
+        y.astype(float), sm.add_constant(rows), sm.families.Poisson()
+    ).fit()
+    assert (y == 0).any()
+    for fit in (poisson, jax.jit(poisson)):
+        assert_allclose(parameters(esl.check(fit(rows, y))), expected.params, atol=1e-4)

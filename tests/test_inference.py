@@ -349,3 +349,48 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_clustered_errors_and_the_overall_f_test():
+    X, y, _ = linear_data(60, 3)
+    model, firms = esl.ols(X, y), np.arange(60) // 4
+    peer = sm.OLS(y, sm.add_constant(X))
+    for options, expected in [
+        ({}, peer.fit()),
+        (
+            {"covariance": "cluster", "groups": firms.astype(str)},
+            peer.fit(
+                cov_type="cluster", cov_kwds={"groups": firms, "df_correction": False}
+            ),
+        ),
+    ]:
+        table = esl.summary(model, X, y, **options)
+        assert_allclose(table.std_error, expected.bse)
+        assert_allclose(table.f_statistic, expected.fvalue)
+        assert_allclose(table.f_p_value, expected.f_pvalue, rtol=1e-6)
+        assert f"F(3, 56) = {float(expected.fvalue):#.4g}" in str(table)
+    with pytest.raises(ValueError, match="need each other"):
+        esl.summary(model, X, y, groups=firms)
+    with pytest.raises(ValueError, match="two clusters"):
+        esl.summary(model, X, y, covariance="cluster", groups=0 * firms)
+
+
+def test_a_logistic_fit_has_clustered_errors_and_a_band():
+    X, y, _ = linear_data(60, 3)
+    labels, firms, design = (
+        y + 3 * np.sin(np.arange(60)) > y.mean(),
+        np.arange(60) // 4,
+        sm.add_constant(X),
+    )
+    model, peer = (
+        esl.logistic(X, labels),
+        sm.GLM(1.0 * labels, design, sm.families.Binomial()),
+    )
+    table = esl.summary(model, X, labels, covariance="cluster", groups=firms)
+    expected = peer.fit(tol=1e-13, cov_type="cluster", cov_kwds={"groups": firms})
+    assert_allclose(table.std_error, expected.bse, rtol=1e-6)
+    band = esl.predict_interval(model, X, labels, X[:4])
+    expected = peer.fit(tol=1e-13).get_prediction(design[:4]).conf_int()
+    assert_allclose(
+        np.column_stack([band.conf_low, band.conf_high]), expected, rtol=1e-6
+    )

@@ -123,3 +123,23 @@ def test_rows_are_taken_in_tiles():
         return esl.maximum_likelihood(log_linear, start, (X, X[:, 0])).std_error
 
     assert largest_array(fit, jax.ShapeDtypeStruct((10**6, 100), float)) <= 10**8
+
+
+def test_a_table_and_a_test_between_nested_fits():
+    y = np.random.default_rng(0).normal(size=(40, 2)) + [0.3, 0]
+
+    def log_density(params, row):
+        return -((row - params["mean"]) ** 2).sum() / 2
+
+    larger, smaller = (
+        esl.maximum_likelihood(log_density, {"mean": start}, y)
+        for start in (np.zeros(2), 0.0)
+    )
+    table = esl.summary(larger)
+    assert table.terms == ("mean[0]", "mean[1]")
+    assert_allclose(table.statistic, y.mean(axis=0) * 40**0.5)
+    assert "log likelihood" in str(table)
+    test = esl.likelihood_ratio_test(smaller, larger)
+    assert_allclose(
+        [test.statistic, test.df], [20 * np.diff(y.mean(axis=0))[0] ** 2, 1]
+    )

@@ -27,7 +27,7 @@ FILES = sorted(path.stem for path in FOLDER.glob("*.npz"))
 NEVER_SAVED = """
     Bagged BayesClassifier Classifier Ensemble EnsembleClassifier EnsembleRegressor
     GaussianClasses HeldOut Hyperplanes Inference KernelModel Linear LinearRegressor
-    Model NeighborModel Path ProbabilisticClassifier Regressor Selected
+    Model NeighborModel OffsetModel Path ProbabilisticClassifier Regressor Selected
     SparseRegressor Stacked Step
 """.split()  # noqa: SIM905
 

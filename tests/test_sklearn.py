@@ -35,6 +35,8 @@ WEIGHTS_CHECK = "check_sample_weight_equivalence_on_dense_data"
 WELL_POSED = {
     "Logistic": {"alpha": 1.0},
     "LocalLogistic": {"alpha": 1.0},
+    "GLM": {"alpha": 1.0},
+    "QuantileRegression": {"alpha": 0.013, "quantile": 0.37},
     "BestSubset": {"size": 2},
     "ForwardStepwise": {"size": 2},
 }
@@ -187,3 +189,18 @@ def test_groups_reach_the_splitter():
     assert_allclose(tuned.mean_loss_, ((held_out - y) ** 2).mean(axis=1))
     with pytest.raises(ValueError, match="splitter"):
         adapter.RidgeCV(cv=3).fit(X, y, groups=groups)
+
+
+def test_a_glm_takes_an_offset():
+    counts, exposure = np.abs(y).round(), WEIGHT / 2
+    ours = adapter.GLM(family="poisson", alpha=0.1).fit(
+        X, counts, offset=np.log(exposure)
+    )
+    alpha = 0.1 * len(X) / exposure.sum()
+    theirs = linear_model.PoissonRegressor(
+        alpha=alpha, solver="newton-cholesky", tol=1e-12
+    )
+    theirs.fit(X, counts / exposure, exposure)
+    assert_allclose(ours.predict(X, offset=0.0), theirs.predict(X))
+    with pytest.raises(ValueError, match="offset"):
+        ours.predict(X)

@@ -59,6 +59,7 @@ def influence(
     prediction_error: bool = False,
     loss: Loss = None,
     sample_weight: Any = None,
+    offset: Any = None,
     batch_size: int | None = None,
 ) -> Influence:
     """The derivative of `statistic(model)` in each row's weight, from a single fit.
@@ -76,7 +77,7 @@ def influence(
     >>> print(found.derivative.shape, jnp.abs(found.derivative).sum(axis=1).argmax())
     (100, 3) 7
     """
-    refits = Refits.of(fit, X, y, sample_weight).named()
+    refits = Refits.of(fit, X, y, sample_weight, offset).named()
     if switch("prediction_error", prediction_error):
         if y is None:
             raise ValueError(
@@ -115,7 +116,7 @@ def _with_losses(
     def outputs(weight: Array) -> Array:
         model = refits(weight)
         if not classifier:
-            return model.predict(rows.X)
+            return model.predict(rows.X, **rows.per_row)
         if has_probabilities(model):
             return log_probabilities(model, rows.X)
         return jax.vmap(model)(rows.X)

@@ -17,10 +17,11 @@ from .._contract.data import (
     unlabelled_sample,
     with_stand_ins,
 )
-from .._contract.labels import NO_CLASS, Labels, as_labels, encode
+from .._contract.labels import NO_CLASS, Labels, as_labels, as_successes, encode
 from .._contract.settings import choice
 from .._numerics.floats import divide
 from .._numerics.gaussians import log_weights
+from .._objective.binomial import Binomial
 from .._objective.family import Family
 from .refits import Refits
 
@@ -44,10 +45,14 @@ def is_density(model: Any) -> bool:
     return hasattr(model, "log_density") and (clusters or not hasattr(model, "predict"))
 
 
+def _families(model: Any) -> list[Family]:
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Family))
+    return [part for part in parts if isinstance(part, Family)]
+
+
 def has_squared_loss(model: Any) -> bool:
     """False for a generalised linear model of another family, whatever holds it."""
-    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Family))
-    return all(part.constant_curvature for part in parts if isinstance(part, Family))
+    return all(family.constant_curvature for family in _families(model))
 
 
 def has_probabilities(model: Any) -> bool:
@@ -104,6 +109,7 @@ def targets(model: Any, y: Any, dtype: np.dtype) -> Any:
         )
     if is_classifier(model):
         return on_device(encode(as_labels(y), model.classes)[0])
+    y = as_successes(y) if any(isinstance(f, Binomial) for f in _families(model)) else y
     return on_device(cast(as_numbers("y", y), dtype))
 
 

@@ -107,7 +107,7 @@ class Refits:
         if np.ndim(fixed) and "offset" not in self.sample.per_row:
             warn(
                 "fit has an offset fixed, which its predictions are not given. Pass offset= "
-                "to cross_validate, grid_search, tune or bootstrap instead."
+                "to cross_validate, bootstrap or their like instead."
             )
 
     def reported(self, result: ResultT) -> ResultT:
@@ -117,10 +117,12 @@ class Refits:
         return report(result)
 
 
-def supervised(name: str, fit: Fit, X: Any, y: Any, sample_weight: Any) -> Refits:
+def supervised(
+    name: str, fit: Fit, X: Any, y: Any, sample_weight: Any, offset: Any = None
+) -> Refits:
     if y is None:
         raise ValueError(f"{name} needs y, to set the predictions against.")
-    return Refits.of(fit, X, y, sample_weight)
+    return Refits.of(fit, X, y, sample_weight, offset)
 
 
 def require_one_model(name: str, model: Any) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -96,6 +96,23 @@ class Sample:
         for name in arrays:
             sample = sample.beside(name, per_row[name])
         return dataclasses.replace(sample, per_row=self.per_row | arrays)
+
+    def with_offset(self, offset: Any) -> "Sample":
+        sample = self.carrying(offset=offset)
+        require_one_column("offset", sample.per_row.get("offset"))
+        return sample
+
+    def within(self, in_domain: Callable[[Any], Any], rule: str) -> "Sample":
+        """This sample, in which a response outside the domain is bad input."""
+        y: Any = self.y
+        if not (is_traced(y, self.weight) or spans_processes(y, self.weight)):
+            y, dead = np.asarray(y), np.asarray(self.weight_or_ones) == 0
+            if not is_traced(valid := in_domain(y)):
+                require(
+                    "y", y, ((np.asarray(valid) | ~np.isfinite(y)).T | dead).T, rule
+                )
+                return self
+        return dataclasses.replace(self, y=jnp.where(in_domain(y), y, jnp.nan))
 
     def beside(self, name: str, values: Any) -> "Sample":
         """This sample, having checked the index of one more argument with an entry per row."""
@@ -206,6 +223,11 @@ def require_rows(name: str, values: AnyArray, sample: Sample) -> None:
         )
 
 
+def require_one_column(name: str, values: Any) -> None:
+    if values is not None and values.ndim != 1:
+        raise ValueError(f"{name} must have shape (n,), not {values.shape}.")
+
+
 def _live(weight: AnyArray | None) -> AnyArray | None:
     """Traced weights are passed on as they are, since nothing can be read from them."""
     return weight if weight is None or is_traced(weight) else np.asarray(weight) != 0
@@ -308,7 +330,8 @@ class Data:
         """Under squared loss, an offset is simply taken from the response."""
         if self.offset is None:
             return self
-        return dataclasses.replace(self, unmasked_y=self.y - self.offset, per_row={})
+        rest = {name: rows for name, rows in self.per_row.items() if name != "offset"}
+        return dataclasses.replace(self, unmasked_y=self.y - self.offset, per_row=rest)
 
 
 def clean(

@@ -12,7 +12,7 @@ from .status import Result
 # The methods of a model that take rows.
 QUERIES = """
     predict predict_index predict_proba predict_log_proba decision_function transform
-    std_error equivalent_kernel density log_density
+    std_error equivalent_kernel density log_density survival concordance
 """.split()  # noqa: SIM905
 
 

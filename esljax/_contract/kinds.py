@@ -15,6 +15,9 @@ _REGISTERED: dict[str, type] = {}
 _NAMES: dict[type, str] = {}
 class_of, kind_of = collections.ChainMap(KINDS, _REGISTERED).get, _NAMES.get
 
+# The metadata of a static field that the first files of its kind lack. They get its default.
+ADDED = {"added": True}
+
 
 def saved_as(kind: str) -> Callable[[ClassT], ClassT]:
     """For the library's classes. A `Result` passes `kind=` beside its bases instead."""

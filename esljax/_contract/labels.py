@@ -105,6 +105,28 @@ def as_labels(y: Any) -> AnyArray:
     return labels
 
 
+def as_successes(y: Any) -> Any:
+    """Two labels as 0 and 1, with NaN where one is missing. Proportions stay as they are.
+
+    So do zero and a larger number, which are more likely to be counts than labels.
+    """
+    given = as_array("y", y)
+    if is_traced(given) or given.ndim != 1:
+        return y
+    given = np.asarray(given)
+    if given.dtype.kind in "biuf" and not ((given < 0) | (given > 1)).any():
+        return y
+    seen, codes = distinct_codes("y", given)
+    if seen.dtype.kind in "biuf":
+        if len(seen) != 2 or seen[0] == 0 or (seen % 1).any():
+            return y
+    elif len(seen) != 2:
+        raise ValueError(
+            f"A binomial y needs two labels, but has {len(seen)}. For more, use logistic."
+        )
+    return np.where(codes == NO_CLASS, np.nan, codes)
+
+
 def encode(
     y: AnyArray, classes: Any = None, n_classes: int | None = None
 ) -> tuple[AnyArray, Labels]:

@@ -16,14 +16,14 @@ _FIELDS = """
     mean means scale variances knots centers explained_variance_ratio rank df df_residual
     estimate prediction statistic p_value mean_loss loss member_loss squared_bias variance
     noise error std_error conf_low conf_high pred_low pred_high fold_loss samples null
-    leverage cooks_distance training_error loo_error rss sigma gcv loo cp log_likelihood
+    probability leverage cooks_distance training_error loo_error rss sigma gcv loo cp log_likelihood
     aic bic n n_failed n_iter
 """.split()  # noqa: SIM905
 # Those that may also be properties. Others, such as a smoother's df, cost a whole fit.
 _CHEAP = {"alphas", "alpha", "bandwidth", "span", "params", "classes", "weights", "n"}
 _CHEAP_IF_LINEAR = {"intercept", "coef", "df"}
-_PER_COLUMN = ("coef", "mean", "scale")
-_MOST_ENTRIES = 6
+_PER_COLUMN = ("coef", "mean", "scale", "probability")
+_MOST_ENTRIES, _MOST_COLUMNS = 6, 10
 _MOST_CHARACTERS = 24
 _WIDTH = 72
 
@@ -147,6 +147,18 @@ def one_line(name: Any) -> str:
     """A user's name, with line breaks and terminal codes spelled out."""
     text = str(name)
     return text if text.isprintable() else repr(text)[1:-1]
+
+
+def name_columns(marked: Any, names: Sequence[str] | None) -> str:
+    """A sentence on the columns that cause a failure, to follow the advice."""
+    if not marked.any():
+        return ""
+    found = [
+        repr(names[j]) if names else str(j) for j in np.flatnonzero(marked).tolist()
+    ]
+    rest = len(found) - _MOST_COLUMNS
+    listed = ", ".join(found[:_MOST_COLUMNS]) + f" and {rest} more" * (rest > 0)
+    return f" It involves column{'s' * (len(found) > 1)} {listed}."
 
 
 def number(value: float, digits: int = 4) -> str:

@@ -94,7 +94,9 @@ def run(
     return Runner()(body, sample, *args, **static)
 
 
-def reported(result: ResultT, sample: Sample) -> ResultT:
+def reported(
+    result: ResultT, sample: Sample, detail: Callable[[], str] = str
+) -> ResultT:
     # Good data pays for no check on the host: the status says when to look.
     code = (
         None
@@ -104,7 +106,7 @@ def reported(result: ResultT, sample: Sample) -> ResultT:
     if code is None or int(code) >= Status.TOO_FEW_ROWS:
         sample.raise_if_bad()
     result = with_schema(result, sample.schema)
-    return report(result) if code else result
+    return report(result, detail()) if code else result
 
 
 def _guarded(

@@ -30,11 +30,13 @@ class Setting:
     high: float = dataclasses.field(metadata={"static": True})
     open_below: bool = dataclasses.field(metadata={"static": True})
     allow_inf: bool = dataclasses.field(metadata={"static": True})
+    open_above: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def within_range(self, value: Any) -> Any:
         above = value > self.low if self.open_below else value >= self.low
         finite = self.allow_inf or abs(value) < math.inf
-        return above & (value <= self.high) & finite
+        below = value < self.high if self.open_above else value <= self.high
+        return above & below & finite
 
     def holds_in(self, dtype: np.dtype) -> bool:
         """Whether a concrete value is still in range when it is rounded to `dtype`."""
@@ -53,6 +55,7 @@ class Setting:
         value = jnp.asarray(self.value, dtype)
         valid = self.within_range(value)
         harmless = self.high if self.high < math.inf else max(self.low + 1, 1)
+        harmless = (self.low + self.high) / 2 if self.open_above else harmless
         return jnp.where(valid, value, harmless), valid.all()
 
 
@@ -65,13 +68,16 @@ def bounded(
     high: float = math.inf,
     open_below: bool = False,
     allow_inf: bool = False,
+    open_above: bool = False,
 ) -> Setting:
     """Check a hyperparameter. In `shapes`, None stands for any length above zero."""
     if value is None:
         raise ValueError(f"{name} must be a number, not None.")
     if type(value) in (int, float) and () in shapes:
         # The usual case skips the checks below, which would take as long as a small fit.
-        plain = Setting(np.array(value, float), low, high, open_below, allow_inf)
+        plain = Setting(
+            np.array(value, float), low, high, open_below, allow_inf, open_above
+        )
         if plain.within_range(value):
             return plain
     _refuse_unmatched(name, value)
@@ -83,7 +89,7 @@ def bounded(
         raise ValueError(f"{name} must have shape {wanted}, not {array.shape}.")
     traced = is_traced(array)
     array = array if traced else cast(np.asarray(array), np.dtype(np.float64))
-    setting = Setting(array, low, high, open_below, allow_inf)
+    setting = Setting(array, low, high, open_below, allow_inf, open_above)
     if not traced:
         require(name, array, setting.within_range(array), _describe(setting))
     return setting
@@ -112,7 +118,7 @@ def _describe(setting: Setting) -> str:
     elif setting.low > -math.inf:
         rules.append(f"{'above' if setting.open_below else 'at least'} {setting.low:g}")
     if setting.high < math.inf:
-        rules.append(f"at most {setting.high:g}")
+        rules.append(f"{'below' if setting.open_above else 'at most'} {setting.high:g}")
     return " and ".join(rules)
 
 

@@ -217,10 +217,10 @@ def warn(message: str) -> None:
     warnings.warn(message, FitWarning, stacklevel=level)
 
 
-def report(result: ResultT) -> ResultT:
+def report(result: ResultT, detail: str = "") -> ResultT:
     """Warn about a single concrete result that is not ok."""
     if not is_traced(result.status) and (code := int(result.status)):
-        warn(": ".join(explain(result, code)))
+        warn(": ".join(explain(result, code)) + detail)
     return result
 
 

@@ -36,7 +36,7 @@ def _horner(coefficients: Any, x: Array) -> Array:
     return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
 
 
-def _exp_remainder(v: Array) -> Array:
+def exp_remainder(v: Array) -> Array:
     """eᵛ − 1 − v."""
     small, terms = jnp.abs(v) < 0.5, 14 if v.dtype == jnp.float64 else 7
     near = jnp.where(small, v, 0)
@@ -49,6 +49,19 @@ def stirling_error(a: Array) -> Array:
     low, high = jnp.where(a < 10, a, 10), jnp.where(a < 10, 10, a)
     direct = gammaln(low) - (low - 0.5) * jnp.log(low) + low - math.log(math.tau) / 2
     return jnp.where(a < 10, direct, _horner(_STIRLING, 1 / high / high) / high)
+
+
+def stirling_slope(a: Array) -> Array:
+    """The derivative of `stirling_error`, by plain arithmetic: digamma is slow on a CPU."""
+    low = jnp.where(a < 10, a, 10)
+    high = jnp.where(a < 10, a + 10, a)
+    series = [-(2 * k + 1) * c for k, c in enumerate(_STIRLING)]
+    inverse_square = (1 / high) ** 2
+    steps = sum(1 / (low + k) for k in range(1, 10))
+    shift = jnp.log1p(10 / low) - (1 / low + 1 / (low + 10)) / 2 - steps
+    return _horner(series, inverse_square) * inverse_square + jnp.where(
+        a < 10, shift, 0
+    )
 
 
 def _log_integral(
@@ -67,10 +80,10 @@ def _log_integral(
     return jnp.log(end / 2 * (weights * jnp.exp(-slope * u - excess(u))).sum(axis=0))
 
 
-def _bernoulli_cumulant(x: Array, y: Array, u: Array) -> Array:
+def bernoulli_cumulant(x: Array, y: Array, u: Array) -> Array:
     """log(y·e^(−xu) + x·e^(yu)), for x + y = 1 and u ≥ 0."""
     rise = jnp.minimum(y * u, _LARGE_EXPONENT)
-    inner = y * _exp_remainder(-x * u) + x * _exp_remainder(rise)
+    inner = y * exp_remainder(-x * u) + x * exp_remainder(rise)
     return jnp.log1p(inner) + jnp.maximum(y * u - _LARGE_EXPONENT, 0)
 
 
@@ -86,22 +99,22 @@ def _log_f_law(z: Array, a: Array, b: Array) -> tuple[Array, Array]:
     ratio = jnp.exp(-z)
     x, y = p / (p + q * ratio), q * ratio / (p + q * ratio)
     spread = _log_integral(
-        lambda u: total * _bernoulli_cumulant(x, y, u),
+        lambda u: total * bernoulli_cumulant(x, y, u),
         -total * q * x * jnp.expm1(-z),
         total * x * y,
     )
-    return at_mode - total * _bernoulli_cumulant(p, q, z), spread
+    return at_mode - total * bernoulli_cumulant(p, q, z), spread
 
 
 def _log_gamma_law(z: Array, a: Array) -> tuple[Array, Array]:
     at_mode = jnp.log(a / math.tau) / 2 - stirling_error(a)
     outward, value = jnp.where(z < 0, -1, 1), a * jnp.exp(z)
     spread = _log_integral(
-        lambda u: value * _exp_remainder(jnp.minimum(outward * u, _LARGE_EXPONENT)),
+        lambda u: value * exp_remainder(jnp.minimum(outward * u, _LARGE_EXPONENT)),
         outward * a * jnp.expm1(z),
         value,
     )
-    return at_mode - a * _exp_remainder(z), spread
+    return at_mode - a * exp_remainder(z), spread
 
 
 def _log_tail(law: Law, z: Array, upper: Any, *halves: Array) -> tuple[Array, Array]:

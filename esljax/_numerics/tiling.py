@@ -76,6 +76,26 @@ def tiled_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
     return map_tiles(jax.vmap(function), items, size)
 
 
+def map_columns(function: Callable[[Array], T], matrix: Array, size: int) -> T:
+    """`map_tiles` over the columns of a matrix, with no transposed or padded copy of it."""
+    if (m := matrix.shape[1]) <= size:
+        return function(matrix)
+    count = math.ceil(m / size)
+    size = math.ceil(m / count)
+    # The last tile overlaps the one before.
+    starts = jnp.minimum(jnp.arange(count) * size, m - size)
+    one = jax.checkpoint(
+        lambda start: function(lax.dynamic_slice_in_dim(matrix, start, size, axis=1)),
+        prevent_cse=False,
+    )
+    return jax.tree.map(
+        lambda out: jnp.concatenate(
+            [lax.collapse(out[:-1], 0, 2)[: m - size], out[-1]]
+        ),
+        lax.map(one, starts),
+    )
+
+
 def row_tile(rows: PyTree, least: int = 1) -> int:
     """How many rows `reduce_rows` takes at once."""
     n = len(jax.tree.leaves(rows)[0])

@@ -55,20 +55,25 @@ class Design(eqx.Module):
         return cls(columns, columns.scale(), fit_intercept, standardize)
 
     @classmethod
-    def about_mean(cls, data: Data, fit_intercept: bool, standardize: bool) -> "Design":
+    def about_mean(
+        cls, data: Data, fit_intercept: bool, standardize: bool, emphasis: Array
+    ) -> "Design":
         """In few operations, for a quick route. The solver must fit the intercept itself.
 
+        The mean is under the shares `emphasis`, which are the rows' parts in the Hessian.
         A column whose squares leave the dtype's range gets a scale of NaN.
         """
         X, share = lax.stop_gradient((data.given_X, data.share))
-        center = _rough_mean(X, share) if fit_intercept else jnp.zeros_like(X[0])
+        center = _rough_mean(X, emphasis) if fit_intercept else jnp.zeros_like(X[0])
         columns = Centered(data.given_X, data.share, center, jnp.zeros_like(center))
         deviations = lax.stop_gradient(columns.values)
         scale = _scale(long_dot(share, deviations**2), deviations.any(axis=0))
         return cls(columns, scale, fit_intercept, standardize)
 
     @classmethod
-    def about_bulk(cls, data: Data, fit_intercept: bool, standardize: bool) -> "Design":
+    def about_bulk(
+        cls, data: Data, fit_intercept: bool, standardize: bool, emphasis: Array
+    ) -> "Design":
         """Centred on the mean, unless an extreme row drags that outside the bulk of a column.
 
         Such a row may drop out of a likelihood, and its mean would leave the others looking
@@ -76,7 +81,7 @@ class Design(eqx.Module):
         """
         if not fit_intercept:
             return cls.of(data, fit_intercept, standardize)
-        X, share = lax.stop_gradient((data.given_X, data.share))
+        X, share = lax.stop_gradient((data.given_X, emphasis))
         marks = (jnp.arange(_ROWS_SAMPLED, dtype=X.dtype) + 0.5) / _ROWS_SAMPLED
         rows = jnp.searchsorted(jnp.cumsum(share), marks, method="compare_all")
         sampled = finite(X.at[rows].get(mode="clip"))

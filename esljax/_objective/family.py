@@ -2,37 +2,45 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._contract.data import Data
+from .._contract.settings import bounded
 from .._contract.status import ok_status
+from .._numerics.centering import root_mean_square
+from .._numerics.floats import divide, safe_sqrt, with_live_stand_in
 from .._numerics.sums import long_dot
+
+# Where the loss is flat or concave, a Newton step takes this share of its usual curvature.
+LEAST_CURVATURE = 1e-3
+# A tolerance in smaller units than this share of `eta` would be lost to float32's rounding.
+_LEAST_UNIT = 0.02
 
 
 class Family(eqx.Module):
     """A loss for each row, as a function of its linear predictor `eta` and its response.
 
-    A subclass gives `loss`, `mean` and `null_fit`. Gradients and Hessians come from
-    autodiff. Unless the curvature is constant, the loss must be convex, and `eta` must be
-    free of units, as it is under a log or logit link.
+    A subclass gives `loss` and `mean`, and autodiff does the rest. Its fields must be
+    numbers or arrays, in which a fit is then differentiable, or be static. A summary
+    estimates the dispersion, unless the class sets `free_dispersion = False`.
+
+    >>> class LogCosh(esl.families.Family):
+    ...     def loss(self, eta, y):
+    ...         return jnp.logaddexp(y - eta, eta - y) - jnp.log(2)
+    ...     def mean(self, eta):
+    ...         return eta
+    >>> print(esl.glm(X, y, family=LogCosh()).ok)
+    True
     """
 
-    # What a summary is headed.
-    title: ClassVar[str]
-    # What `in_domain` asks of a response, for an error to quote.
-    domain: ClassVar[str] = "finite"
-    # Whether the dispersion is estimated from the residuals, or is one.
-    free_dispersion: ClassVar[bool] = True
-    # Squared loss has closed forms, and needs no Newton steps.
-    constant_curvature: ClassVar[bool] = False
-    # A Newton step that moves no `eta` further than this is sure to descend.
-    safe_step: ClassVar[float] = 0.01
+    # The arguments of `bounded` for each parameter.
+    _ranges: ClassVar[dict[str, dict[str, Any]]] = {}
 
     @abc.abstractmethod
     def loss(self, eta: Float[Array, "n *K"], y: Array) -> Float[Array, "n"]:
@@ -42,9 +50,64 @@ class Family(eqx.Module):
     def mean(self, eta: Float[Array, "n *K"]) -> Float[Array, "n *K"]:
         """The inverse of the link."""
 
-    @abc.abstractmethod
-    def null_fit(self, y: Array, share: Array, offset: Array) -> Float[Array, "*K"]:
-        """The intercept of the model with no columns. It is infinite if there is none."""
+    @property
+    def title(self) -> str:
+        """What a summary is headed."""
+        return f"{type(self).__name__} regression"
+
+    @property
+    def domain(self) -> str:
+        """What `in_domain` asks of a response, for an error to quote."""
+        return "finite"
+
+    @property
+    def free_dispersion(self) -> bool:
+        """Whether the dispersion is estimated from the residuals, or is one."""
+        return True
+
+    @property
+    def constant_curvature(self) -> bool:
+        """Squared loss has closed forms, and needs no Newton steps."""
+        return False
+
+    @property
+    def strictly_convex(self) -> bool:
+        return False
+
+    @property
+    def safe_step(self) -> float:
+        """A Newton step that moves no `eta` further than this is sure to descend.
+
+        It is positive only if `eta` has no units and no bounds, as under a log link.
+        """
+        return 0.0
+
+    @property
+    def recession_step(self) -> float:
+        """Where there is no minimum, each Newton step moves some `eta` at least this far."""
+        return 0.5
+
+    def checked(self) -> Self:
+        """With each parameter as a `Setting`, for `run` to turn back into an array."""
+
+        def setting(path: Any, value: Any) -> Any:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            if name in self._ranges:
+                return bounded(name, value, **self._ranges[name])
+            return bounded(name, value, [np.shape(value)])
+
+        return jax.tree.map_with_path(setting, self)
+
+    def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
+        """The intercept of the model with no columns, if it has a closed form.
+
+        It is infinite if there is none.
+        """
+        return None
+
+    def first_guess(self, y: Array, share: Array) -> Float[Array, "n"] | None:
+        """An `eta` for each row from its own response, if that is a better start."""
+        return None
 
     def in_domain(self, y: Any) -> Any:
         return y == y
@@ -78,10 +141,36 @@ class Family(eqx.Module):
         """One at which the Hessian of the loss is the expected information."""
         return self.mean(eta)
 
-    def loss_unit(self, eta: Array, share: Array) -> Float[Array, ""] | float:
+    def information(self, eta: Array, y: Array) -> Callable[[Array], Array]:
+        """`hessian`, as standard errors take it: at its expected value, as in R."""
+        return self.hessian(eta, self.expected_response(eta))
+
+    def pearson_squares(self, eta: Array, y: Array, share: Array) -> Float[Array, "n"]:
+        """Each row's squared Pearson residual. Their mean estimates the dispersion."""
+        information = self.information(eta, y)(jnp.ones_like(eta))
+        return divide(self.gradient(eta, y), safe_sqrt(information)) ** 2
+
+    def working_weight(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
+        """The positive curvature that a Newton step assumes in each row."""
+        ones = jnp.ones_like(eta)
+        least = 0 if self.strictly_convex else self.information(eta, y)(ones)
+        return jnp.maximum(self.hessian(eta, y)(ones), LEAST_CURVATURE * jnp.abs(least))
+
+    def loss_unit(self, eta: Array, y: Array, share: Array) -> Array | float:
         """The mean curvature at `eta`, against which tolerances are set."""
-        y = self.expected_response(eta)
-        return long_dot(share, self.hessian(eta, y)(jnp.ones_like(eta)))
+        return long_dot(share, self.information(eta, y)(jnp.ones_like(eta)))
+
+    def eta_unit(self, eta: Array, y: Array, share: Array) -> Float[Array, ""]:
+        """If `eta` has units, about how far a fit will move it from here."""
+        slope = root_mean_square(self.gradient(eta, y), share)
+        size = divide(slope, jnp.asarray(self.loss_unit(eta, y, share)))
+        size = jnp.maximum(size, _LEAST_UNIT * root_mean_square(eta, share))
+        return jnp.where(size > 0, size, 1)
+
+    def response(self, data: Data) -> Array:
+        """`y`, with a harmless value in each row that has no weight or is bad input."""
+        y = with_live_stand_in(data.y, data.weight)
+        return jnp.where(self.in_domain(y), y, 1)
 
     def gradient(self, eta: Float[Array, "n *K"], y: Array) -> Float[Array, "n *K"]:
         """That of each row's loss, in its `eta`."""
@@ -93,5 +182,4 @@ class Family(eqx.Module):
 
     def curvatures(self, eta: Float[Array, "n K"], y: Array) -> Float[Array, "n K"]:
         """The diagonal of each row's Hessian, where a row has several linear predictors."""
-        times, places = self.hessian(eta, y), jnp.arange(eta.shape[1])
-        return lax.map(lambda k: times(0 * eta + (places == k))[:, k], places).T
+        raise NotImplementedError

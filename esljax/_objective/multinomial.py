@@ -14,18 +14,18 @@ from .._numerics.sums import long_dot
 from .family import Family
 
 # A lead in the scores that rows tied at a boundary cannot reach by rounding.
-_CLEAR_LEAD = 0.1
+CLEAR_LEAD = 0.1
 # So few classes do not fill a CPU's vectors, so the rows are made the last axis.
 _FEW_CLASSES = 8
 
 
 @jax.custom_jvp
-def _softplus(x: Array) -> Array:
+def softplus(x: Array) -> Array:
     return jnp.logaddexp(x, 0)
 
 
 # The built-in rule evaluates the logarithm, which Newton's steps never need.
-_softplus.defjvps(lambda dx, _, x: dx * jax.nn.sigmoid(x))
+softplus.defjvps(lambda dx, _, x: dx * jax.nn.sigmoid(x))
 
 
 class Multinomial(Family):
@@ -38,6 +38,7 @@ class Multinomial(Family):
 
     title = "Logistic regression"
     free_dispersion = False
+    strictly_convex = True
     # The curvature changes by a factor e at most, while log odds move by one.
     safe_step = 1.0
 
@@ -56,7 +57,7 @@ class Multinomial(Family):
 
     def loss(self, eta: Float[Array, "n *K"], y: Array) -> Float[Array, "n"]:
         """−log p = log(1 + odds against), which stays exact as p nears one."""
-        return _softplus(-self._lead(eta, y, jax.nn.logsumexp))
+        return softplus(-self._lead(eta, y, jax.nn.logsumexp))
 
     def mean(self, eta: Float[Array, "n *K"]) -> Float[Array, "n K"]:
         return jax.nn.softmax(class_scores(eta, self.present))
@@ -67,7 +68,9 @@ class Multinomial(Family):
         rest = jnp.where(p > 0.75, 0, p).sum(axis=1, keepdims=True)
         return p * jnp.where(p > 0.75, rest, 1 - p)
 
-    def null_fit(self, y: Array, share: Array, offset: Array) -> Float[Array, "*K"]:
+    def null_fit(
+        self, y: Array, share: Array, offset: Array | None
+    ) -> Float[Array, "*K"]:
         shares = long_dot(
             share, jax.nn.one_hot(y, len(self.present), dtype=share.dtype)
         )
@@ -80,7 +83,7 @@ class Multinomial(Family):
         return -self.held_out_loss(eta, y)
 
     def given(self, data: Data) -> tuple["Multinomial", Int[Array, ""]]:
-        present = long_dot(data.weight, data.indicators) > 0
+        present = data.counts > 0
         return Multinomial(present), flag(Status.ONE_CLASS, present.sum() < 2)
 
     @property
@@ -92,13 +95,17 @@ class Multinomial(Family):
         return jnp.where(self.present[y], self.loss(eta, y), jnp.inf)
 
     def separates(self, eta: Array, y: Array) -> Bool[Array, "n"]:
-        return self._lead(eta, y, jnp.max) > _CLEAR_LEAD
+        return self._lead(eta, y, jnp.max) > CLEAR_LEAD
 
     def expected_response(self, eta: Float[Array, "n *K"]) -> Int[Array, "n"]:
         """Any class would do, but the likeliest loses no digits."""
         return class_scores(eta, self.present).argmax(axis=1)
 
-    def loss_unit(self, eta: Array, share: Array) -> float:
+    def pearson_squares(self, eta: Array, y: Array, share: Array) -> Float[Array, "n"]:
+        """The odds against each row's class."""
+        return jnp.expm1(self.loss(eta, y))
+
+    def loss_unit(self, eta: Array, y: Array, share: Array) -> float:
         return 1.0
 
 

@@ -5,11 +5,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
+from .._contract.arrays import as_array, by_label, require
 from .._contract.data import Sample
+from .._contract.labels import NO_CLASS, distinct_codes
 from .._contract.settings import Setting, fraction, is_plain_zero, penalty_factors
+from .._contract.status import is_traced
 from .._numerics.floats import divide, eps
+from .groups import Groups
 
 # Pure ridge zeroes nothing, so its grid starts where this much L1 would (as in glmnet).
 _LEAST_L1_RATIO = 1e-3
@@ -23,10 +28,12 @@ class Penalty:
     """`Σ factor·(l1_ratio·|coef| + (1 − l1_ratio)·coef²/2)`.
 
     Ridge has no `l1_ratio`, and equal penalties have no `factor`, so neither is compiled.
+    With `groups`, the L1 term is Σ √size·‖factor·coef‖ over them.
     """
 
     factor: Float[Array, "p"] | Setting | None
     l1_ratio: Any = None
+    groups: Groups | None = None
 
     _padding: ClassVar = {"factor": "edge"}
 
@@ -51,6 +58,34 @@ class Penalty:
             return cls.ridge(sample, penalty_factor)
         return cls.elastic_net(sample, penalty_factor, l1_ratio)
 
+    def grouped(self, sample: Sample, column_groups: Any) -> "Penalty":
+        """With an id for each column, or with None."""
+        if column_groups is None:
+            return self
+        names, p = sample.schema.feature_names, sample.n_columns
+        ids = as_array("column_groups", by_label("column_groups", column_groups, names))
+        if ids.shape != (p,):
+            raise ValueError(
+                f"column_groups must hold an id for each of {p} columns, not shape {ids.shape}."
+            )
+        if self.l1_ratio is None:
+            raise ValueError(
+                "column_groups applies to the L1 term, so pass l1_ratio above 0."
+            )
+        if is_traced(ids):
+            _, first, codes = jnp.unique(ids, True, True, size=p)
+            return dataclasses.replace(
+                self, groups=Groups(first[codes].astype(jnp.int32))
+            )
+        _, known = distinct_codes("column_groups", np.asarray(ids))
+        require("column_groups", ids, known != NO_CLASS, "given for every column")
+        places: Any = np.unique(known, return_index=True)[1][known].astype(np.int32)
+        alone = known.max() + 1 == p
+        return self if alone else dataclasses.replace(self, groups=Groups(places))
+
+    def _root_sizes(self, like: Float[Array, "p"]) -> Array | int:
+        return 1 if self.groups is None else self.groups.norms(jnp.ones_like(like))
+
     def factors(self, like: Float[Array, "p"]) -> Float[Array, "p"]:
         return jnp.ones_like(like) if self.factor is None else jnp.asarray(self.factor)
 
@@ -59,9 +94,11 @@ class Penalty:
         weight = alpha * self.factors(unit) * unit
         if self.l1_ratio is None:
             return ScaledPenalty(jnp.zeros_like(weight), weight * unit)
-        return ScaledPenalty(
-            self.l1_ratio * weight, (1 - self.l1_ratio) * weight * unit
-        )
+        l1, l2 = self.l1_ratio * weight, (1 - self.l1_ratio) * weight * unit
+        if self.groups is None:
+            return ScaledPenalty(l1, l2)
+        each = Groups(jnp.broadcast_to(self.groups.codes, l1.shape))
+        return ScaledPenalty(l1 * self._root_sizes(unit), l2, each)
 
     def largest_alpha(
         self, gradient: Float[Array, "p *t"], unit: Float[Array, "p"]
@@ -70,17 +107,19 @@ class Penalty:
         l1_ratio = jnp.maximum(
             0 if self.l1_ratio is None else self.l1_ratio, _LEAST_L1_RATIO
         )
-        largest = (
-            divide(jnp.abs(gradient.T), self.factors(unit) * unit).max() / l1_ratio
-        )
+        needed = divide(jnp.abs(gradient.T), self.factors(unit) * unit)
+        if self.groups is not None:
+            needed = self.groups.norms(needed.ravel()) / self._root_sizes(unit)
+        largest = needed.max() / l1_ratio
         return jnp.where(largest > 0, largest, 1) * (1 + _MARGIN * eps(gradient))
 
 
 class ScaledPenalty(NamedTuple):
-    """`Σ l1·|b| + ½·Σ l2·b²`, in a solver's units."""
+    """`Σ l1·|b| + ½·Σ l2·b²`, in a solver's units. `groups` change the first term."""
 
     l1: Array
     l2: Array
+    groups: Groups | None = None
 
     @property
     def free(self) -> Array:
@@ -88,11 +127,25 @@ class ScaledPenalty(NamedTuple):
         return (self.l1 == 0) & (self.l2 == 0)
 
     def value(self, b: Array) -> Float[Array, ""]:
-        return (self.l1 * jnp.abs(b) + self.l2 * b**2 / 2).sum()
+        first = self.l1 * jnp.abs(b) if self.groups is None else b * self.l1_slope(b, b)
+        return (first + self.l2 * b**2 / 2).sum()
+
+    def l1_change(self, b: Array, new: Array) -> Float[Array, ""]:
+        if self.groups is not None:
+            return self.groups.change(b, new, self.l1)
+        return (self.l1 * (jnp.abs(new) - jnp.abs(b))).sum()
 
     def support(self, b: Array) -> Array:
         """Where the penalty is smooth about `b`."""
+        if self.groups is not None:
+            return self.groups.support(b, self.l1)
         return (b != 0) | (self.l1 == 0)
+
+    def l1_slope(self, b: Array, minimum: Array) -> Array:
+        """The first term's gradient on the support, for a `b` near the `minimum`."""
+        if self.groups is not None:
+            return self.groups.slope(b, self.l1)
+        return self.l1 * jnp.sign(minimum)
 
 
 def soft_threshold(b: Array, l1: Array) -> Array:
@@ -100,7 +153,10 @@ def soft_threshold(b: Array, l1: Array) -> Array:
     return b - jnp.clip(b, -l1, l1)
 
 
-def violation(b: Array, gradient: Array, l1: Array) -> Array:
+def violation(
+    b: Array, gradient: Array, l1: Array, groups: Groups | None = None
+) -> Array:
     """How far each entry is from its optimality condition, given the smooth part's gradient."""
+    l1 = l1 if groups is None else groups.thresholds(b, gradient, l1)
     at_zero = jnp.maximum(jnp.abs(gradient) - l1, 0)
     return jnp.where(b == 0, at_zero, jnp.abs(gradient + l1 * jnp.sign(b)))

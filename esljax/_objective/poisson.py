@@ -10,30 +10,33 @@ from .._contract.kinds import saved_as
 from .._numerics import tails
 from .._numerics.gaussians import log_weights
 from .._numerics.sums import long_dot
-from .family import Family
+from .links import PositiveMean
 
 
 @saved_as("poisson_family")
-class Poisson(Family):
-    """A response that is not negative, with the log link and a variance equal to its mean."""
+class Poisson(PositiveMean):
+    """A response that is not negative, with a variance equal to its mean."""
 
-    title = "Poisson regression"
     domain = "non-negative"
     free_dispersion = False
-    # The curvature is exp(eta), so it changes by a factor e at most.
-    safe_step = 1.0
 
-    def loss(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
+    @property
+    def strictly_convex(self) -> bool:
+        return self.link == "log"
+
+    def _loss(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
         """y·log(y/μ) − (y − μ), written so that large counts do not cancel."""
         counted = y > 0
-        log_ratio = eta - jnp.log(jnp.where(counted, y, 1))
+        log_ratio = log_mean - jnp.log(jnp.where(counted, y, 1))
         excess = jnp.expm1(log_ratio) - log_ratio
-        return jnp.where(counted, y * excess, jnp.exp(eta) - y * eta)
+        return jnp.where(counted, y * excess, jnp.exp(log_mean) - y * log_mean)
 
-    def mean(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
-        return jnp.exp(eta)
+    def _slope(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
+        return jnp.exp(log_mean) - y
 
-    def null_fit(self, y: Array, share: Array, offset: Array) -> Float[Array, ""]:
+    def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
+        if offset is None or self.link != "log":
+            return super().null_fit(y, share, offset)
         exposure = jax.nn.logsumexp(offset + log_weights(share))
         return log_weights(long_dot(share, y)) - exposure
 

@@ -59,6 +59,11 @@ def saved_fields(cls: Any) -> dict[str, Field]:
     }
 
 
+def _added_defaults(cls: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return {f.name: f.default for f in fields if f.metadata.get("added")}
+
+
 class Writer:
     """Describes values, and collects their `arrays`. A `place` is also an array's name."""
 
@@ -197,6 +202,7 @@ class Reader:
                 remedy = "Import the module that registers it first."
             raise ValueError(f"{place} is of the unknown kind {kind!r}. {remedy}")
         fields = saved_fields(cls)
+        nodes = _added_defaults(cls) | nodes
         if odd := sorted(nodes.keys() ^ fields.keys()):
             raise ValueError(f"{place} differs from a {kind} in the fields {odd}.")
         values = {

@@ -16,6 +16,8 @@ with _extras.needing_extra("sklearn"):
     from ._classifiers import MixtureDiscriminant as MixtureDiscriminant
     from ._classifiers import NaiveBayes as NaiveBayes
     from ._classifiers import Perceptron as Perceptron
+    from ._regressors import GLM as GLM
+    from ._regressors import GLMCV as GLMCV
     from ._regressors import OLS as OLS
     from ._regressors import PCR as PCR
     from ._regressors import PLS as PLS
@@ -29,6 +31,7 @@ with _extras.needing_extra("sklearn"):
     from ._regressors import LassoCV as LassoCV
     from ._regressors import LocalRegression as LocalRegression
     from ._regressors import NadarayaWatson as NadarayaWatson
+    from ._regressors import QuantileRegression as QuantileRegression
     from ._regressors import Ridge as Ridge
     from ._regressors import RidgeCV as RidgeCV
     from ._regressors import SmoothingSpline as SmoothingSpline

@@ -85,13 +85,16 @@ class Estimator(BaseEstimator):
 
     def _laid_out(self, name: str, value: Any) -> Any:
         """scikit-learn has a row of coefficients for each response or class."""
+        if name == "n_iter":
+            # It also counts the pass that finds a warm start or a closed form to need none.
+            return np.maximum(np.array(value), 1)[()]
         return np.array(value).T if name == "coef" else np.array(value)[()]
 
-    def _query(self, method: str, X: Any) -> np.ndarray:
+    def _query(self, method: str, X: Any, **per_row: Any) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, _complete("X", X), dtype=_DTYPES, reset=False)
         with jax.enable_x64(True):
-            output = getattr(self.model_, method)(X)
+            output = getattr(self.model_, method)(X, **per_row)
         return np.array(output)
 
     def predict(self, X: Any) -> Shaped[np.ndarray, "m *t"]:

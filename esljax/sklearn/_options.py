@@ -48,11 +48,6 @@ class CrossValidated(Penalized):
         for name in ("alphas", "alpha", "alpha_1se", "mean_loss", "std_error"):
             setattr(self, f"{name}_", self._laid_out(name, getattr(model, name)))
 
-    def _laid_out(self, name: str, value: Any) -> Any:
-        """A warm start can need no step. scikit-learn counts the pass that finds so."""
-        value = super()._laid_out(name, value)
-        return np.maximum(value, 1) if name == "n_iter" else value
-
 
 def _fold_ids(splits: Any, n: int) -> np.ndarray:
     ids, held_out, complete = np.zeros(n, int), np.zeros(n, int), True

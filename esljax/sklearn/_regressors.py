@@ -1,15 +1,17 @@
 """The regressions as estimators."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from .._methods.bases.smoothing_spline import smoothing_spline
 from .._methods.linear.bridge import bridge
 from .._methods.linear.derived_directions import pcr, pls
+from .._methods.linear.glm import glm, glm_cv
 from .._methods.linear.lasso import elastic_net, lasso, lasso_cv
 from .._methods.linear.least_squares import ols
+from .._methods.linear.quantile import quantile_regression
 from .._methods.linear.ridge import ridge, ridge_cv
 from .._methods.linear.subsets import backward_stepwise, best_subset, forward_stepwise
 from .._methods.local.knn import knn_regression
@@ -86,6 +88,82 @@ class LassoCV(CrossValidated, Regressor):
     max_iter: int = 10_000
 
     _function = lasso_cv
+    _reported = ITERATIVE
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Generalized(Regressor):
+    family: Any = "gaussian"
+    column_groups: Any = None
+    tol: float | None = None
+    max_iter: int | None = None
+
+    _multi_output = False
+    _reported = ITERATIVE
+
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The mean at each row. A fit with an offset needs one here too."""
+        return self._query("predict", X, offset=offset)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class GLM(_Generalized, Penalized):
+    """A generalised linear model, by `esljax.glm`."""
+
+    alpha: Any = 0.0
+    l1_ratio: float = 0
+
+    _function = glm
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None
+    ) -> Self:
+        """Fit, and keep the esljax model as `model_`. Weights count repeats."""
+        return self._fit(X, y, sample_weight, offset=offset)
+
+    def _options(
+        self, X: np.ndarray, y: np.ndarray, offset: Any = None
+    ) -> dict[str, Any]:
+        return super()._options(X, y) | {"offset": offset}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class GLMCV(_Generalized, CrossValidated):
+    """A generalised linear model at its best penalty, by `esljax.glm_cv`."""
+
+    alpha_min_ratio: float | None = None
+    cv: Any = 5
+    l1_ratio: float = 1.0
+
+    _function = glm_cv
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        groups: Any = None,
+        offset: Any = None,
+    ) -> Self:
+        """Fit, and keep the esljax model as `model_`. `groups` goes to the splitter."""
+        return self._fit(X, y, sample_weight, groups=groups, offset=offset)
+
+    def _options(
+        self, X: np.ndarray, y: np.ndarray, groups: Any = None, offset: Any = None
+    ) -> dict[str, Any]:
+        return super()._options(X, y, groups) | {"offset": offset}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class QuantileRegression(Penalized, Regressor):
+    """A linear model of a quantile, by `esljax.quantile_regression`."""
+
+    quantile: float = 0.5
+    alpha: Any = 0.0
+    max_iter: int | None = None
+
+    _function = quantile_regression
+    _multi_output = False
     _reported = ITERATIVE
 
 

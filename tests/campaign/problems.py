@@ -114,6 +114,24 @@ def counts(rng, X):
     return 1.0 * rng.poisson(np.exp(rng.uniform(0, 3) + np.tanh(_signal(rng, X))))
 
 
+def overdispersed(rng, X):
+    mean, theta = (
+        np.exp(rng.uniform(0, 8) + np.tanh(_signal(rng, X))),
+        10 ** rng.uniform(-0.5, 1.5),
+    )
+    return 1.0 * rng.negative_binomial(theta, theta / (theta + mean))
+
+
+def survival(rng, X):
+    """Whole times, so that some tie, and of which a third are censored."""
+    time, censored = rng.exponential(
+        [np.exp(-np.tanh(_signal(rng, X))), np.full(len(X), 2)]
+    )
+    return np.column_stack(
+        [np.ceil(rng.uniform(5, 500) * np.minimum(time, censored)), time < censored]
+    ).astype(int)
+
+
 def labels(n_classes, rng, X):
     """Overlapping classes. In one problem of three, the last is rare."""
     utility = np.column_stack([_signal(rng, X) for _ in range(n_classes)])

@@ -10,56 +10,30 @@ from scipy import special
 
 import esljax as esl
 
-from .answers import centered, classification, regression, scaled, smoothers
+from .answers import classification, regression, smoothers
+from .calls import (
+    LONG,
+    N_FOLDS,
+    TALL,
+    WIDE,
+    bandwidths,
+    between,
+    bridge_penalty,
+    call,
+    contrasts,
+    fields,
+    held_out,
+    lasso_grid,
+    lasso_penalty,
+    ridge_grid,
+    ridge_penalty,
+    scores,
+)
+from .generalized import GENERALIZED
 from .problems import counts, curve, response, rounded, three_classes, two_classes
 from .trial import Entry
 
-TALL, LONG, WIDE = (300, 12), (2000, 60), (100, 2000)
-N_FOLDS, FLOOR = 3, 1e-6
-
-
-# Hyperparameters, as people choose them: on the scale of the data, over several decades.
-
-
-def between(low, high):
-    return lambda rng, _: 10 ** rng.uniform(np.log10(low), np.log10(high))
-
-
-def ridge_penalty(rng, problem):
-    X, _, _, share = centered(problem)
-    typical = np.median(share @ X**2) * problem.weight.sum()
-    return typical * 10 ** rng.uniform(-4, 1)
-
-
-def ridge_grid(rng, problem):
-    return ridge_penalty(rng, problem) * np.logspace(5, -1, 7)
-
-
-def largest_penalty(problem, standardize=False):
-    """The least L1 penalty that zeroes every coefficient."""
-    X, _, y, share = scaled(problem)[:4] if standardize else centered(problem)
-    Y = y[None] if y.dtype == float else y == np.unique(y)[:, None]
-    return np.abs((share * Y) @ X).max()
-
-
-def lasso_penalty(rng, problem, standardize=False):
-    decades = 2 if problem.X.shape[1] > len(problem.X) else 3
-    return largest_penalty(problem, standardize) * 10 ** rng.uniform(-decades, -0.1)
-
-
-def lasso_grid(_, problem):
-    decades = 2 if problem.X.shape[1] > len(problem.X) else 3
-    return largest_penalty(problem) * np.logspace(-0.1, -decades, 8)
-
-
-def bridge_penalty(rng, problem):
-    X, _, y, share = centered(problem)
-    typical = np.median(share @ X**2) ** 0.75 * y.std() ** 0.5
-    return typical * 10 ** rng.uniform(-3, 0)
-
-
-def bandwidths(low, high):
-    return lambda rng, problem: problem.X.std(axis=0) * rng.uniform(low, high)
+FLOOR = 1e-6
 
 
 # Responses that reshape the rows too.
@@ -77,42 +51,6 @@ def clusters(rng, X):
     cluster = rng.random(len(X)) < rng.uniform(0.3, 0.5)
     X[:] = rounded(X + rng.uniform(5, 8) * X.std(axis=0) * cluster[:, None])
     return cluster.astype(int)
-
-
-# Calls of the library, which give a status and a list of outputs.
-
-
-def predictions(model, problem):
-    return [model.predict(problem.queries)]
-
-
-def contrasts(model, problem):
-    """Each class's score less the first's."""
-    scores = model.decision_function(problem.queries)
-    if len(model.classes) == 2:
-        return [scores[..., None]]
-    return [scores[..., 1:] - scores[..., :1]]
-
-
-def scores(model, problem):
-    return [model.decision_function(problem.queries)]
-
-
-def fields(*names):
-    return lambda model, _: [getattr(model, name) for name in names]
-
-
-def call(fit, setting=None, outputs=predictions, **options):
-    """`setting` names the argument that takes the problem's hyperparameter."""
-
-    def run(problem):
-        given = options | ({setting: problem.setting} if setting else {})
-        if "n_folds" in given:
-            given["folds"] = np.arange(len(problem.X)) % N_FOLDS
-        model = fit(problem.X, problem.y, sample_weight=problem.weight, **given)
-        return model.status, outputs(model, problem)
-
-    return run
 
 
 def at_penalty(path):
@@ -153,29 +91,6 @@ def poisson_likelihood(problem):
     )
     coef, level = found.params[:-1], found.params[-1]
     return found.status, [level + (problem.queries - center) @ coef]
-
-
-def exposures(problem):
-    return np.sin(np.arange(len(problem.X)))
-
-
-def poisson(fit, setting=None, offset=None, **options):
-    """Gives the log mean at the queries, where the mean itself could overflow."""
-
-    def log_mean(model, problem):
-        models = getattr(model, "models", model)
-        deviations = problem.queries - models.center[..., None, :]
-        return [models.level[..., None] + (deviations @ models.coef[..., None])[..., 0]]
-
-    def run(problem):
-        rows = {"offset": offset and offset(problem), "family": "poisson"}
-        return call(fit, setting, log_mean, **rows, **options)(problem)
-
-    return run
-
-
-def poisson_deviances(log_mean, y):
-    return 2 * special.kl_div(y, np.exp(log_mean))
 
 
 def gaussian_mixture(problem):
@@ -219,10 +134,6 @@ def squared_errors(predicted, y):
 
 def log_losses(log_odds, y):
     return -special.log_expit(log_odds[..., 0] * (2 * y - 1))
-
-
-def held_out(answer, loss):
-    return partial(regression.cross_validated, answer, loss, N_FOLDS)
 
 
 lasso = partial(regression.elastic_net, 1.0)
@@ -340,35 +251,7 @@ ENTRIES = [
         counts,
         ((300, 8),),
     ),
-    Entry("glm", poisson(esl.glm), regression.poisson, counts, (TALL, (2000, 30))),
-    Entry(
-        "glm:lasso",
-        poisson(esl.glm, "alpha", exposures, l1_ratio=1.0),
-        partial(regression.penalized_poisson, 1.0, exposures),
-        counts,
-        (TALL, (60, 600)),
-        lasso_penalty,
-    ),
-    Entry(
-        "glm_path",
-        poisson(esl.glm_path, "alphas", exposures, l1_ratio=0.5),
-        partial(regression.penalized_poisson, 0.5, exposures),
-        counts,
-        (TALL,),
-        lasso_grid,
-    ),
-    Entry(
-        "glm_cv",
-        call(esl.glm_cv, "alphas", mean_loss, family="poisson", n_folds=N_FOLDS),
-        held_out(
-            partial(regression.penalized_poisson, 1.0, lambda p: 0 * p.weight),
-            poisson_deviances,
-        ),
-        # The deviance has no derivative in a count of zero.
-        lambda rng, X: counts(rng, X) + 0.5,
-        (TALL,),
-        lasso_grid,
-    ),
+    *GENERALIZED,
     Entry(
         "logistic",
         call(esl.logistic, outputs=contrasts, n_classes=2),

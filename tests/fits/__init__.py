@@ -16,8 +16,8 @@ def model_outputs(model, X_new):
 class Row:
     name: str
     fit: Callable
-    # "regression", "responses" (two of them), "positive", "two_classes", "classes" or
-    # "no_response".
+    # "regression", "responses" (two of them), "positive", "survival", "two_classes",
+    # "classes" or "no_response".
     task: str = "regression"
     # Continuous hyperparameters: each is varied, batched and differentiated.
     hyper: dict = dataclasses.field(default_factory=dict)

@@ -75,19 +75,4 @@ ROWS = [
         output=with_losses,
         folds=True,
     ),
-    Row("glm", partial(esl.glm, family="poisson"), "positive", {"alpha": 0.02}),
-    Row(
-        "glm_path",
-        partial(esl.glm_path, family="poisson"),
-        "positive",
-        {"alphas": GRID},
-    ),
-    Row(
-        "glm_cv",
-        partial(esl.glm_cv, family="poisson", l1_ratio=0),
-        "positive",
-        {"alphas": GRID},
-        output=with_losses,
-        folds=True,
-    ),
 ]

@@ -60,6 +60,7 @@ def layout(cls):
     return {
         field.name: "static" if field.metadata.get("static") else _axes(field.type)
         for field in dataclasses.fields(cls)
+        if not field.metadata.get("added")
     }
 
 

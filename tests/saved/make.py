@@ -31,6 +31,7 @@ Y = np.column_stack([y, y[::-1]])
 codes = np.arange(18) % 3
 three = np.array(["high", "low", "mid"])[codes]
 two = codes == 0
+outcome = np.column_stack([np.arange(18) // 2, np.arange(18) % 5 > 0])
 key = jax.random.key(0)
 ALPHAS = np.array([1.0, 0.1, 0.01])
 
@@ -134,6 +135,24 @@ CASES = {
     "glm": lambda: esl.glm(X, codes, family="poisson", offset=y / 4),
     "glm_path": lambda: esl.glm_path(X, y, alphas=ALPHAS),
     "glm_summary": lambda: esl.summary(esl.glm(X, codes, family="poisson"), X, codes),
+    "glm_binomial": lambda: esl.glm(X, two, family=esl.families.Binomial("probit")),
+    "glm_gamma": lambda: esl.glm(
+        X, codes + 1, family=esl.families.Gamma(link="inverse")
+    ),
+    "glm_inverse_gaussian": lambda: esl.glm(X, codes + 1, family="inverse_gaussian"),
+    "glm_tweedie": lambda: esl.glm_path(
+        X, codes, family=esl.families.Tweedie(1.5), alphas=ALPHAS
+    ),
+    "glm_negative_binomial": lambda: esl.glm(X, codes**3, family="negative_binomial"),
+    "glm_huber": lambda: esl.glm(X, y, family=esl.families.Huber(0.5)),
+    "quantile_regression": lambda: esl.quantile_regression(X, y, quantile=0.3),
+    "cox": lambda: esl.cox(X, outcome, strata=three),
+    "cox_summary": lambda: esl.summary(esl.cox(X, outcome), X, outcome),
+    "parameter_summary": lambda: esl.summary(CASES["maximum_likelihood"]()),
+    "association_scan": lambda: esl.association_scan(x, y, rows),
+    "stability_selection": lambda: esl.stability_selection(
+        partial(esl.lasso_path, alphas=ALPHAS), X, y, key, 4
+    ),
     "f_test": lambda: esl.f_test(X, y, drop=[0]),
 }
 

@@ -37,12 +37,14 @@ _MOST_AT_ONCE = 32
 class Bagged(Ensemble):
     """`models` is the batch of fits, one for each resample."""
 
-    def _average(self, X: Float[Array, "m p"]) -> Float[Array, "m ..."]:
+    def _average(
+        self, X: Float[Array, "m p"], **per_row: Array
+    ) -> Float[Array, "m ..."]:
         ok = self.member_status == Status.OK.value
 
         def output(index: Array) -> Array:
             member = jax.tree.map(lambda leaf: leaf[index], self.models)
-            return contribution(member, X, self.n_classes)
+            return contribution(member, X, self.n_classes, **per_row)
 
         def add(tile: tuple[Array, Array]) -> Array:
             index, counts = tile
@@ -75,6 +77,7 @@ def bag(
     *,
     groups: Any = None,
     sample_weight: Any = None,
+    offset: Any = None,
     batch_size: int | None = None,
     progress: bool = False,
 ) -> Bagged:
@@ -89,7 +92,7 @@ def bag(
     >>> print(model.predict(X).shape, model.models.coef.shape, model.n_failed)
     (100,) (200, 3) 0
     """
-    refits = supervised("bag", fit, X, y, sample_weight)
+    refits = supervised("bag", fit, X, y, sample_weight, offset)
     keys = split_key(key, size("n_resamples", n_resamples))
     groups = None if groups is None else row_codes("groups", groups, refits.sample)
     warn_if_self_tuned(refits)

@@ -36,13 +36,15 @@ class Ensemble(Model):
         return jnp.count_nonzero(self.member_status, axis=-1)
 
     @abc.abstractmethod
-    def _average(self, X: Float[Array, "m p"]) -> Float[Array, "m ..."]:
+    def _average(
+        self, X: Float[Array, "m p"], **per_row: Array
+    ) -> Float[Array, "m ..."]:
         """The mean of the members' values or class probabilities."""
 
 
 class EnsembleRegressor(Ensemble, Regressor):
-    def output(self, X: Float[Array, "m p"]) -> Float[Array, "m *t"]:
-        return self._average(X)
+    def output(self, X: Float[Array, "m p"], **per_row: Array) -> Float[Array, "m *t"]:
+        return self._average(X, **per_row)
 
 
 class EnsembleClassifier(Ensemble, ProbabilisticClassifier):
@@ -61,10 +63,12 @@ def description(refits: Refits, member: Any) -> dict[str, Any]:
     }
 
 
-def contribution(member: Any, X: Array, n_classes: int | None) -> Array:
+def contribution(
+    member: Any, X: Array, n_classes: int | None, **per_row: Array
+) -> Array:
     """What is averaged: values, class probabilities or a vote."""
     if n_classes is None:
-        return member.predict(X)
+        return member.predict(X, **per_row)
     if has_probabilities(member):
         return jnp.exp(log_probabilities(member, X))
     return votes(member.predict_index(X), n_classes, X.dtype)

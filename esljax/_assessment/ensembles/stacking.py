@@ -45,8 +45,12 @@ class Stacked(Ensemble, HeldOut):
     weights: Float[Array, "members"]
     member_loss: Float[Array, "members"]
 
-    def _average(self, X: Float[Array, "m p"]) -> Float[Array, "m ..."]:
-        values = jnp.stack([contribution(m, X, self.n_classes) for m in self.models])
+    def _average(
+        self, X: Float[Array, "m p"], **per_row: Array
+    ) -> Float[Array, "m ..."]:
+        values = jnp.stack(
+            [contribution(m, X, self.n_classes, **per_row) for m in self.models]
+        )
         values = mask_rows(self.weights != 0, values)
         mean = jnp.tensordot(self.weights, jnp.where(jnp.isnan(values), 0, values), 1)
         undefined = jnp.isnan(values).any(axis=0) | ~self.weights.any()
@@ -75,6 +79,7 @@ def stack(
     forward: bool = False,
     gap: int = 0,
     sample_weight: Any = None,
+    offset: Any = None,
     batch_size: int | None = None,
 ) -> Stacked:
     """Average `fits` with the weights of least held-out squared error (ESL 8.59).
@@ -91,7 +96,7 @@ def stack(
     """
     if not isinstance(fits, Sequence) or not fits:
         raise ValueError("fits must be a list of one or more functions that fit.")
-    each = [supervised("stack", fit, X, y, sample_weight) for fit in fits]
+    each = [supervised("stack", fit, X, y, sample_weight, offset) for fit in fits]
     data = each[0]
     split = Split.of(data, folds, key, n_folds, stratify, groups, forward, gap)
     models = tuple(refits.on_all_rows() for refits in each)

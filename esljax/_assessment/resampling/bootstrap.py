@@ -27,9 +27,15 @@ from ..refits import (
 )
 from .intervals import METHODS, interval, jackknife_acceleration, warn_if_undefined
 from .out_of_bag import BootstrapError, with_out_of_bag
-from .resamples import draw_weights, live_groups, simulator, warn_if_self_tuned
+from .resamples import (
+    draw_half,
+    draw_weights,
+    live_groups,
+    simulator,
+    warn_if_self_tuned,
+)
 
-_SCHEMES = ("pairs", "bayesian", "residual", "parametric")
+_SCHEMES = ("pairs", "bayesian", "subsample", "residual", "parametric")
 
 
 class Bootstrap(Result, kind="bootstrap"):
@@ -103,11 +109,13 @@ def bootstrap(
 
     - "pairs": rows drawn with replacement, as many as the weights sum to.
     - "bayesian": Dirichlet weights on the rows (ESL 8.4).
+    - "subsample": half of the rows, drawn without replacement. Such halves vary about the
+      estimate as it varies itself, and repeat no row, so they suit a fit that tunes itself.
     - "residual": fitted values plus centred residuals drawn with replacement.
     - "parametric": fitted values plus Gaussian noise of variance RSS/n, or labels drawn
       from a classifier's probabilities.
 
-    With `groups`, an id for each row, the first two draw whole groups. With "pairs",
+    With `groups`, an id for each row, the first three draw whole groups. With "pairs",
     `bca=True` adds the jackknife that BCa intervals need, one fit per row or group, and
     `out_of_bag=True` adds `error`: estimates of the prediction `loss` (ESL 7.11).
 
@@ -123,11 +131,11 @@ def bootstrap(
     refits = Refits.of(fit, X, y, sample_weight, offset, per_row).named()
     keys = split_key(key, size("n_resamples", n_resamples, least=2))
     bca, out_of_bag = switch("bca", bca), switch("out_of_bag", out_of_bag)
-    by_weights = choice("method", method, _SCHEMES) in ("pairs", "bayesian")
+    by_weights = choice("method", method, _SCHEMES) in _SCHEMES[:3]
     if (bca or out_of_bag) and method != "pairs":
         raise ValueError('bca and out_of_bag need method="pairs".')
     if groups is not None and not by_weights:
-        raise ValueError('groups needs method="pairs" or "bayesian".')
+        raise ValueError('groups needs method="pairs", "bayesian" or "subsample".')
     if loss is not None and not out_of_bag:
         raise ValueError("loss applies only with out_of_bag=True.")
     groups = None if groups is None else row_codes("groups", groups, refits.sample)
@@ -137,6 +145,8 @@ def bootstrap(
         return measure(model, statistic, refits.X.dtype, out_of_bag), model.status
 
     def weights(key: Array) -> Array:
+        if method == "subsample":
+            return draw_half(key, refits.weight, groups)
         return draw_weights(key, refits, groups, method == "bayesian")
 
     error = acceleration = None
@@ -159,7 +169,7 @@ def bootstrap(
                 else simulator(refits, model, method == "parametric")
             )
             samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
-    if by_weights:
+    if by_weights and method != "subsample":
         warn_if_self_tuned(refits)
     if bca:
         acceleration = jackknife_acceleration(refits, measured, groups, batching)

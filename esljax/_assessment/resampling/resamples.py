@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from ..._contract.compiling import program, sketch
 from ..._contract.labels import NO_CLASS
 from ..._contract.status import warn
-from ..._numerics.branches import batch_max
+from ..._numerics.branches import batch_max, only_if
 from ..._numerics.centering import centered
 from ..._numerics.floats import divide, mask_rows, safe_sqrt, standard_arithmetic
 from ..._numerics.jaxprs import is_self_tuned
@@ -120,6 +120,29 @@ def _draw_groups(
     drawn = weight * draw(key, live_groups(weight, groups))[groups]
     # A row that has weight but no group is made bad input, for the fit to flag.
     return jnp.where(weight > 0, jnp.where(groups == NO_CLASS, -1, drawn), weight)
+
+
+@program()
+def draw_half(
+    key: Array, weight: Float[Array, "n"], groups: Int[Array, "n"] | None
+) -> Float[Array, "n"]:
+    """Half of the rows or of the groups. Each further repeat of a row is kept by a coin toss."""
+    live = weight > 0 if groups is None else live_groups(weight, groups) > 0
+    shuffle, coins = jax.random.split(key)
+    order = jax.random.permutation(shuffle, len(weight))
+    first = jnp.cumsum(live[order]) <= live.sum() // 2
+    chosen = jnp.zeros_like(live).at[order].set(first)
+    if groups is not None:
+        # A row that has weight but no group is made bad input, for the fit to flag.
+        drawn = jnp.where(groups == NO_CLASS, -1, weight * chosen[groups])
+        return jnp.where(weight > 0, drawn, weight)
+    usable = live & jnp.isfinite(weight)
+    further = jnp.where(usable, jnp.ceil(lax.stop_gradient(weight)) - 1, 0)
+    halves = jnp.full((len(weight), 2), 0.5, weight.dtype)
+    kept = only_if(
+        further.any(), lambda: multinomial(coins, further, halves)[:, 0], further
+    )
+    return jnp.where(usable, (weight - further) * chosen + kept, weight)
 
 
 def simulator(refits: Refits, model: Any, parametric: bool) -> Callable[[Array], Any]:

@@ -108,7 +108,7 @@ class ClosedForm(Problem):
 
         def at(alpha: Array) -> tuple[Array, Array]:
             fitted = part.at(smoother, alpha)
-            return part.mean_loss(fitted.coefficients, fold.held), fitted.status
+            return part.mean_loss(fitted, fold.held), fitted.status
 
         return self._each(at, alphas)
 

@@ -121,8 +121,9 @@ def _held_out(
         held = data.take(rows)
         trains = layout.trains(fold) | (fold == folds.count)
         train = data.reweighted(jnp.where(trains, data.weight, 0))
+        both = jnp.where(trains | (layout.ids == fold), data.weight, 0)
         path, loss, status = validate(
-            Fold(held, train, None if folds.forward else rows)
+            Fold(held, train, None if folds.forward else rows, both)
         )
         loss = loss if per_target else loss.reshape(len(loss), -1).mean(axis=1)
         return path, (loss, status, held.n)

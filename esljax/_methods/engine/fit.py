@@ -3,28 +3,39 @@
 `model` is a class whose `_of(fitted, problem)` builds one model, or a stack of them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Bool, Int
 
 from ..._contract.data import Data, Sample
-from ..._contract.linear import warm_start
+from ..._contract.linear import Coefficients, warm_start
 from ..._contract.padding import FREE_COLUMNS
-from ..._contract.run import Runner, run_closed_form, run_iterative
+from ..._contract.printing import name_columns
+from ..._contract.run import Runner, reported, run_closed_form, run_iterative
 from ..._contract.settings import nonnegative
-from ..._contract.status import worst
+from ..._contract.status import Status, ok_status, worst
+from ..._objective.negative_binomial import NegativeBinomial
 from ..._objective.objective import Objective
+from ..._objective.risk_sets import Cox
 from ..._solvers.penalized.row_loss import DENSE_PARAMETERS
 from .closed_form import ClosedForm
 from .likelihood import Likelihood
+from .overdispersed import Overdispersed
 from .problem import PenaltyGrid, Problem
 from .quadratic import SparseQuadratic
+from .separation import unbounded_columns
+from .survival import Survival
 
 
 def problem_of(data: Data, objective: Objective) -> Problem:
     if objective.has_closed_form:
         return ClosedForm.of(data, objective)
-    solver = SparseQuadratic if objective.family.constant_curvature else Likelihood
+    if isinstance(family := objective.family, Cox):
+        return Survival.of(data, objective)
+    if isinstance(family, NegativeBinomial) and family.theta is None:
+        return Overdispersed.of(data, objective)
+    solver = SparseQuadratic if family.constant_curvature else Likelihood
     return solver.of(data, objective)
 
 
@@ -41,9 +52,33 @@ def fit_at(
 ) -> Any:
     alpha = nonnegative("alpha", alpha, {(), sample.response_shape})
     start = warm_start(init, sample)
-    return runner(objective, sample)._replace(brief=True)(
-        fit_model, sample, objective, alpha, start, model=model
-    )
+    run = runner(objective, sample)._replace(brief=True)
+    found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
+
+    def detail() -> str:
+        if int(found.status) != Status.SEPARATED:
+            return ""
+        fit = Coefficients(found.coef, found.center, found.level)
+        marked = Runner(light=True).unreported(
+            _separating, sample, objective, alpha, fit
+        )
+        return name_columns(np.asarray(marked.columns), sample.schema.feature_names)
+
+    return reported(found, sample, detail)
+
+
+class _Separating(NamedTuple):
+    status: Int[Array, ""]
+    columns: Bool[Array, "p"]
+
+
+def _separating(
+    data: Data, objective: Objective, alpha: Array, fit: Coefficients
+) -> Any:
+    problem = problem_of(data, objective)
+    problem = problem.first if isinstance(problem, Overdispersed) else problem
+    assert isinstance(problem, Likelihood)
+    return _Separating(ok_status(), unbounded_columns(problem, alpha, fit))
 
 
 def fit_model(

@@ -14,16 +14,17 @@ from ..._contract.linear import Coefficients
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import only_if
-from ..._numerics.floats import finite, mask_rows, with_live_stand_in
+from ..._numerics.floats import divide, finite, mask_rows, with_live_stand_in
 from ..._numerics.tiling import row_tile
 from ..._objective.design import Design
 from ..._objective.objective import Objective
 from ..._objective.penalty import ScaledPenalty
 from ..._solvers.penalized.full_newton import full_newton
 from ..._solvers.penalized.proximal_newton import proximal_newton
-from ..._solvers.penalized.row_loss import RowLoss, Theta
+from ..._solvers.penalized.row_loss import RowLoss, Scores, Theta
 from ..._solvers.penalized.warm_starts import along_path
 from ..._solvers.smooth.gradient_descent import descend
+from ..._solvers.smooth.intercept import null_fit
 from ..._solvers.solution import Solution
 from .problem import Fitted, Problem, from_largest
 
@@ -43,58 +44,96 @@ def _takes_full_steps(data: Data, objective: Objective) -> bool:
     smooth = penalty.l1_ratio is None and objective.optimizer is None
     n, p = data.given_X.shape
     few = (p + 1) * (classes if classes > 2 else 1) <= min(n, _FEW_PARAMETERS)
-    return data.routes is not Routes.BOTH and smooth and few
+    return (
+        data.routes is not Routes.BOTH
+        and smooth
+        and few
+        and objective.family.safe_step > 0
+    )
 
 
 class Likelihood(Problem):
-    """`loss` has no penalty yet, and is the objective's in multiples of `unit`."""
+    """`loss` has no penalty yet, and is the objective's in multiples of `unit`.
+
+    `guess` holds the family's first guess at the scores, if it makes one.
+    """
 
     design: Design
     loss: RowLoss
     null: Theta
+    guess: Scores | None
     unit: Any
     status: Int[Array, ""]
 
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "Likelihood":
-        intercept, share = objective.fit_intercept, data.share
+        (family, status), intercept = (
+            objective.family.given(data),
+            objective.fit_intercept,
+        )
+        y, offset = family.response(data), data.offset
+        fixed, fixed_y, share, shift = lax.stop_gradient(
+            (family, y, data.share, offset)
+        )
+        guess, emphasis = fixed.first_guess(fixed_y, share), share
+        if guess is not None:
+            emphasis = share * fixed.information(guess, fixed_y)(jnp.ones_like(guess))
+            emphasis = divide(emphasis, emphasis.sum())
         plain = _takes_full_steps(data, objective)
         design_of = Design.about_mean if plain else Design.about_bulk
-        design = design_of(data, intercept, objective.standardize)
-        (family, status), A = objective.family.given(data), design.Z_and_ones
-        y = with_live_stand_in(data.y, data.weight)
-        offset = jnp.zeros_like(share) if data.offset is None else data.offset
-        level = family.null_fit(*lax.stop_gradient((y, share, offset)))
-        level = level if intercept else jnp.zeros_like(level)
-        bounded = jnp.isfinite(level).all()
-        eta = mask_rows(data.live, jnp.add.outer(offset, finite(level)))
-        unit = family.loss_unit(*lax.stop_gradient((eta, share)))
+        design = design_of(data, intercept, objective.standardize, emphasis)
+        A = design.Z_and_ones
+
+        level = null_fit(fixed, fixed_y, share, shift)
+        bounded, level = jnp.isfinite(level).all() | (not intercept), finite(level)
+        eta = jnp.add.outer(jnp.zeros_like(share) if shift is None else shift, level)
+        eta = with_live_stand_in(eta, share) if shift is not None else eta
+        unit, eta_unit = fixed.loss_unit(eta, fixed_y, share), None
+        if not family.safe_step:
+            # Zero may be out of the link's range, so rows of no weight get another score.
+            eta_unit = fixed.eta_unit(eta, fixed_y, share)
+            offset = (
+                jnp.where(data.live, 0 if offset is None else offset, eta) / eta_unit
+            )
+            unit, level = unit * eta_unit**2, level / eta_unit
+            guess = None if guess is None else guess / eta_unit
+        elif offset is not None:
+            offset = mask_rows(data.live, offset)
         unit = jnp.where(unit > 0, unit, 1).astype(A.dtype)
 
         real = jnp.pad(data.real_columns, (0, intercept * 1), constant_values=True)
         movable = real[:, None] & family.scored & bounded
         zeros = jnp.zeros_like(A[0, :, None])
+        none = ScaledPenalty(zeros, zeros)
+        has_l1 = objective.penalty.l1_ratio is not None
         loss = RowLoss(
-            family,
-            A,
-            y,
-            None if data.offset is None else mask_rows(data.live, offset),
-            share / unit,
-            ScaledPenalty(zeros, zeros),
-            movable,
-            has_l1=objective.penalty.l1_ratio is not None,
+            family, A, y, offset, data.share / unit, none, movable, has_l1, eta_unit
         )
-        null = loss.admissible(jnp.zeros(movable.shape, A.dtype).at[-1].set(level))
+        null = jnp.zeros(movable.shape, A.dtype).at[-1].set(level * intercept)
         status = worst(status, flag(Status.SEPARATED, ~bounded))
         objective = dataclasses.replace(objective, family=family)
-        return cls(data, objective, design, loss, null, unit, status)
+        guess = None if guess is None else guess[:, None]
+        return cls(
+            data, objective, design, loss, loss.admissible(null), guess, unit, status
+        )
+
+    def _in_eta(self, values: Array) -> Array:
+        return values if self.loss.eta_unit is None else values * self.loss.eta_unit
+
+    @property
+    def _penalty_unit(self) -> Float[Array, "p"]:
+        return self._in_eta(self.design.penalty_unit)
+
+    def packed(self, given: Coefficients) -> Theta:
+        theta = self.design.pack(given)
+        return theta if self.loss.eta_unit is None else theta / self.loss.eta_unit
 
     def _by_row(self, values: Array) -> Array:
         """A value for each row of θ, from one for each column. The intercept's is zero."""
         return jnp.pad(values, (0, self.design.fit_intercept * 1))[:, None]
 
-    def _penalized(self, alpha: Array) -> RowLoss:
-        penalty = self.objective.penalty.at(alpha / self.unit, self.design.penalty_unit)
+    def penalized(self, alpha: Array) -> RowLoss:
+        penalty = self.objective.penalty.at(alpha / self.unit, self._penalty_unit)
         by_row = jax.tree.map(self._by_row, penalty)
         return dataclasses.replace(self.loss, penalty=by_row)
 
@@ -105,15 +144,23 @@ class Likelihood(Problem):
             loss, slopes, start, tol, max_iter or limit, self.data.routes
         )
 
-    def _solve(self, alpha: Array, guess: Theta | None, safe: Theta) -> Solution:
+    def _by_full_steps(
+        self, alpha: Array, start: Theta, guess: Scores | None = None
+    ) -> Solution:
+        tol, max_iter = self.objective.limits
+        found, reliable = full_newton(
+            self.penalized(alpha), start, tol, max_iter, guess
+        )
+        return found._replace(status=self.data.routes.status(reliable))
+
+    def solve(self, alpha: Array, guess: Theta | None, safe: Theta) -> Solution:
         """Find θ, from `guess` if that is better than `safe`. Nothing may carry a gradient."""
-        loss, start = self._penalized(alpha), safe
+        loss, start = self.penalized(alpha), safe
         if guess is not None:
             guess = loss.admissible(guess)
             start = jnp.where(loss.value(guess) < loss.value(safe), guess, safe)
         if _takes_full_steps(self.data, self.objective):
-            found, reliable = full_newton(loss, start, *self.objective.limits)
-            return found._replace(status=self.data.routes.status(reliable))
+            return self._by_full_steps(alpha, start)
         if self.objective.optimizer is None:
             return self._newton(loss, start)
 
@@ -134,46 +181,65 @@ class Likelihood(Problem):
         status = only_if(free, diagnosis, found.status)
         return found._replace(point=loss.admissible(found.point), status=status)
 
-    def _rough_fit(self, alpha: Array) -> Theta | None:
-        """On many rows, the fit to a sample of them saves half of Newton's steps."""
-        loss, n = self._penalized(alpha), len(self.loss.A)
-        plain = loss.dense and not loss.has_l1 and self.objective.optimizer is None
-        many = n >= _STRIDE * _ROWS_PER_PARAMETER * self.null.size
-        if not (plain and many and row_tile(loss.A) < n):
+    def _has_many_rows(self) -> bool:
+        n = len(self.loss.A)
+        return (
+            n >= _STRIDE * _ROWS_PER_PARAMETER * self.null.size
+            and row_tile(self.loss.A) < n
+        )
+
+    def start(self, alpha: Array, init: Coefficients | None) -> Theta | None:
+        """`init`, or a step from the family's guess. On many rows, the fit to a sample of them."""
+        if init is not None:
+            return self.packed(init)
+        loss = self.penalized(alpha)
+        if not loss.dense or loss.has_l1 or self.objective.optimizer is not None:
             return None
         rough = jnp.asarray(_ROUGH_TOL, loss.A.dtype)
-        found, reliable = full_newton(loss.every(_STRIDE), self.null, rough, n)
-        return jnp.where(reliable, found.point, self.null)
+        if self._has_many_rows():
+            guess = None if self.guess is None else self.guess[::_STRIDE]
+            found, reliable = full_newton(
+                loss.every(_STRIDE), self.null, rough, len(loss.A), guess
+            )
+            return jnp.where(reliable, found.point, self.null)
+        if self.guess is None:
+            return None
+        return finite(full_newton(loss, self.null, rough, 1, self.guess)[0].point)
 
-    def _at_minimum(self, loss: RowLoss, theta: Theta) -> Theta:
+    def at_minimum(self, loss: RowLoss, theta: Theta) -> Theta:
         return self.data.routes.with_derivative_of(
             RowLoss.at_minimum, theta, loss, theta
         )
 
-    def _fitted(self, alpha: Array, found: Solution) -> Fitted:
-        theta = self._at_minimum(self._penalized(alpha), found.point)
-        coefficients = self.design.unpack(theta)
+    def fitted(self, alpha: Array, found: Solution) -> Fitted:
+        theta = self.at_minimum(self.penalized(alpha), found.point)
+        coefficients = self.design.unpack(self._in_eta(theta))
         status = jnp.maximum(found.status, self.status)
         return Fitted(status, coefficients, alpha, found.n_iter, found.residual)
 
     def fit(self, alpha: Float[Array, ""], init: Coefficients | None) -> Fitted:
         frozen, penalty, init = lax.stop_gradient((self, alpha, init))
-        guess = frozen._rough_fit(penalty) if init is None else frozen.design.pack(init)
-        return self._fitted(alpha, frozen._solve(penalty, guess, frozen.null))
+        quick = _takes_full_steps(self.data, self.objective)
+        if quick and init is None and not self._has_many_rows():
+            return self.fitted(
+                alpha, frozen._by_full_steps(penalty, frozen.null, frozen.guess)
+            )
+        guess = frozen.start(penalty, init)
+        return self.fitted(alpha, frozen.solve(penalty, guess, frozen.null))
 
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:
         frozen = lax.stop_gradient(self)
 
         def solve(alpha: Array, guess: Any, last: Any) -> tuple[Any, Solution]:
-            found = frozen._solve(alpha, *guess, *last)
+            found = frozen.solve(alpha, *guess, *last)
             return (found.point,), found
 
         # On a grid that is even in logs, each move is much like the one before.
         places = jnp.arange(len(alphas), dtype=alphas.dtype)
         solve_all = functools.partial(along_path, solve, (frozen.null,), places)
         found = from_largest(solve_all, lax.stop_gradient(alphas))
-        fitted = jax.checkpoint(lambda pair: self._fitted(*pair))
-        return lax.map(fitted, (alphas, found))
+        finish = jax.checkpoint(lambda pair: self.fitted(*pair))
+        return lax.map(finish, (alphas, found))
 
     def largest_alpha(self) -> Float[Array, ""]:
         penalty, (tol, _) = self.objective.penalty, self.objective.limits
@@ -188,7 +254,7 @@ class Likelihood(Problem):
             theta = only_if(
                 free.any(), lambda: frozen._newton(fixed, frozen.null).point, theta
             )
-        theta = self._at_minimum(loss, theta)
+        theta = self.at_minimum(loss, theta)
         gradient = self.loss.gradient(theta, loss.scores(theta))[: len(free)]
         gradient *= self.unit * (1 + free.any() * tol * _FREE_ERROR)
-        return penalty.largest_alpha(gradient, self.design.penalty_unit)
+        return penalty.largest_alpha(gradient, self._penalty_unit)

@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
-from ..._contract.path import each_step
 from ..._contract.settings import bounded, nonnegative, size
-from ..._numerics.floats import mask_rows
+from ..._numerics.floats import mask_rows, with_live_stand_in
 from ..._numerics.sums import long_dot
-from ..._numerics.tiling import n_bytes, tile_size
+from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
+from ..._objective.family import Family
 from ..._objective.objective import Objective
 from ..._solvers.solution import Solution
 
@@ -24,7 +24,10 @@ _TALL_RATIO, _WIDE_RATIO = 1e-3, 1e-2
 
 
 class Fitted(NamedTuple):
-    """A fit in the user's units, or a stack of them. Only a closed form gives `df`."""
+    """A fit in the user's units, or a stack of them.
+
+    Only a closed form gives `df`, and only a fit that estimates its parameter gives a `family`.
+    """
 
     status: Int[Array, "*steps"]
     coefficients: Coefficients
@@ -32,14 +35,19 @@ class Fitted(NamedTuple):
     n_iter: Int[Array, "*steps"]
     residual: Float[Array, "*steps"]
     df: Float[Array, "..."] | None = None
+    family: Family | None = None
 
 
 class Fold(NamedTuple):
-    """`rows` places those `held` among all the rows, or is None if others are left out too."""
+    """`rows` places those `held` among all the rows, or is None if others are left out too.
+
+    `both` has the weights of the rows that are held or trained on.
+    """
 
     held: Data
     train: Data
     rows: Int[Array, "m"] | None
+    both: Float[Array, "n"]
 
 
 class PenaltyGrid(eqx.Module):
@@ -92,7 +100,7 @@ class Problem(eqx.Module):
         else:
             part = self.without(fold.held, fold.train)
         path = part.path(alphas)
-        return path, part.mean_loss(path.coefficients, fold.held), path.status
+        return path, part.mean_loss(path, fold.held), path.status
 
     def alphas(self, grid: PenaltyGrid) -> Float[Array, "steps"]:
         if grid.alphas is not None:
@@ -103,16 +111,27 @@ class Problem(eqx.Module):
             ratio = jnp.where(wide, _WIDE_RATIO, _TALL_RATIO).astype(largest.dtype)
         return largest * ratio ** jnp.linspace(0, 1, grid.count, dtype=largest.dtype)
 
-    def mean_loss(self, coefficients: Coefficients, rows: Data) -> Float[Array, "..."]:
-        """The family's `held_out_loss` of a fit, or of each in a stack, on any rows."""
+    def mean_loss(
+        self, fitted: Fitted, rows: Data, name: str = "held_out_loss"
+    ) -> Float[Array, "..."]:
+        """The family's loss of this `name`, for a fit or for each in a stack, on any rows."""
+        coefficients = fitted.coefficients
         if coefficients.center.ndim > 1:
-            tile = tile_size(n_bytes(rows.y) * 2 * (rows.n_classes or 1))
-            return each_step(
-                lambda step: self.mean_loss(step, rows), coefficients, tile
+            # The steps share a centre. Mapping over it would copy the rows for each.
+            def one(step: Fitted) -> Array:
+                shared = step.coefficients._replace(center=coefficients.center[0])
+                return self.mean_loss(step._replace(coefficients=shared), rows, name)
+
+            return tiled_vmap(
+                one, fitted, tile_size(n_bytes(rows.y) * 2 * (rows.n_classes or 1))
             )
+        family = self.objective.family if fitted.family is None else fitted.family
         eta = coefficients.scores(rows.X) + (0 if rows.offset is None else rows.offset)
-        loss = self.objective.family.held_out_loss(mask_rows(rows.live, eta), rows.y)
-        loss = mask_rows(rows.live, loss)
+        if family.constant_curvature:
+            eta, y = mask_rows(rows.live, eta), rows.y
+        else:
+            eta, y = with_live_stand_in(eta, rows.weight), family.response(rows)
+        loss = mask_rows(rows.live, getattr(family, name)(eta, y))
         mean = long_dot(rows.share, jnp.where(jnp.isinf(loss), 0, loss))
         return jnp.where(jnp.isinf(loss).any(axis=0), jnp.inf, mean)
 

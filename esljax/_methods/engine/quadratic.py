@@ -15,7 +15,6 @@ from ..._numerics.tiling import tile_size
 from ..._objective.design import Design, Response, by_one_gram
 from ..._objective.gram import Gram
 from ..._objective.objective import Objective
-from ..._objective.penalty import ScaledPenalty
 from ..._solvers.penalized.elastic_net import SquaredLoss, solve_elastic_net
 from ..._solvers.penalized.hessians import is_tall
 from ..._solvers.solution import Solution
@@ -67,8 +66,8 @@ class SparseQuadratic(Problem):
         unit, shape = design.penalty_unit, response.scale.shape
 
         def solve(y: Array, y_scale: Array, alphas: Array, start: Array) -> Solution:
-            l1, l2 = objective.penalty.at(alphas[:, None], unit)
-            penalty = ScaledPenalty(l1 / y_scale, l2)
+            penalty = objective.penalty.at(alphas[:, None], unit)
+            penalty = penalty._replace(l1=penalty.l1 / y_scale)
             (tol, max_iter), routes = objective.limits, self.data.routes
             return solve_elastic_net(
                 self.loss, y, penalty, start, tol, max_iter, routes
@@ -92,7 +91,8 @@ class SparseQuadratic(Problem):
 
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:
         solve = functools.partial(self._solve, init=None)
-        found = solve(alphas) if self.loss.takes_pivots else from_largest(solve, alphas)
+        unordered = self.loss.takes_pivots(self.objective.penalty.groups)
+        found = solve(alphas) if unordered else from_largest(solve, alphas)
         return self._fitted(found, alphas)
 
     def largest_alpha(self) -> Float[Array, ""]:

@@ -9,11 +9,12 @@ from jaxtyping import Array, Float
 from ..._contract.data import Data
 from ..._contract.run import run_closed_form
 from ..._contract.status import Status
-from ..._numerics.floats import divide, fill, safe_sqrt
-from ..linear.glm import GLMModel
+from ..._numerics.floats import divide, fill, mask_rows, safe_sqrt
+from ..._objective.gaussian import GAUSSIAN
 from ..linear.least_squares import LeastSquaresModel
-from ..linear.logistic import LogisticModel
+from ..survival.model import CoxModel
 from .gaussian import GaussianFit, unexplained
+from .hazards import HazardsFit
 from .inputs import Inference, are_precisions, fitted_sample
 from .likelihood import LikelihoodFit
 
@@ -30,28 +31,38 @@ class Diagnostics(Inference, kind="diagnostics"):
 
 
 def diagnostics(
-    model: Any, X: Any, y: Any, *, sample_weight: Any = None, weighting: str = "repeats"
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    weighting: str = "repeats",
+    offset: Any = None,
+    strata: Any = None,
 ) -> Diagnostics:
-    """Leverage, residuals and Cook's distance, for `ols` or two-class `logistic` fits.
+    """Leverage, residuals and Cook's distance, for `ols`, `glm`, `cox` or two-class `logistic`.
 
     With h the diagonal of the hat matrix, which is never formed, `loo_residual` is
     `residual / (1 − h)` (ESL 7.64). `standardized_residual` divides by `σ̂·√(1 − h)`, and
     `studentized_residual` does so with the row left out of σ̂. Under repeat weights each
-    value is that of one repeat. Logistic fits get the same one-step formulas with
-    Pearson residuals and σ = 1. All are differentiable in the model and the data.
+    value is that of one repeat. Other families get the same one-step formulas with
+    Pearson residuals, and σ² is their dispersion. All are differentiable in the model and data.
+
+    A Cox fit has martingale residuals, deviance residuals as its `standardized_residual`, and
+    Cook's distance from its score residuals. The other fields are NaN.
 
     >>> rows = esl.diagnostics(esl.ols(X, y), X, y)
     >>> print(f"{rows.leverage.sum():.2f}", rows.cooks_distance.shape)
     4.00 (100,)
     """
-    model, sample = fitted_sample(model, X, y, sample_weight)
-    if isinstance(model, GLMModel):
-        raise ValueError("diagnostics takes an ols or logistic fit, not one from glm.")
+    model, sample = fitted_sample(model, X, y, sample_weight, offset, strata)
     if (sample.n_classes or 0) > 2:
         raise ValueError(
             f"diagnostics takes two classes, but the model has {sample.n_classes}."
         )
-    body = _least_squares if sample.n_classes is None else _logistic
+    squared = getattr(model, "_family", GAUSSIAN).constant_curvature
+    body: Any = _least_squares if squared else _likelihood
+    body = _hazards if isinstance(model, CoxModel) else body
     return run_closed_form(body, sample, model, precisions=are_precisions(weighting))
 
 
@@ -64,13 +75,10 @@ def _least_squares(
     copies, precision = (column[:, None] for column in fit.counts)
     standardized = divide(fit.residual, fit.sigma) * jnp.sqrt(precision / rest)
     part = jnp.minimum(copies, 1)
-    # The variance estimate without the observation, over the estimate with it.
-    df_left = jnp.where(fit.df > part, fit.df - part, jnp.nan)
-    variance_left = jnp.maximum(fit.df - part * standardized**2, 0) / df_left
     columns = (
         fit.residual,
         standardized,
-        standardized / jnp.sqrt(variance_left),
+        _studentized(standardized, fit.df, part),
         fit.residual / rest,
         divide(part * standardized**2 * leverage[:, None] / rest, fit.geometry.rank),
     )
@@ -79,17 +87,61 @@ def _least_squares(
     )
 
 
-def _logistic(data: Data, model: LogisticModel, *, precisions: bool) -> Diagnostics:
+def _likelihood(data: Data, model: Any, *, precisions: bool) -> Diagnostics:
     fit = LikelihoodFit.of(data, model, precisions)
-    leverage, residual = fit.leverage(), fit.residual[:, 0]
-    rest = unexplained(leverage, fit.geometry)
-    odds_against = jnp.expm1(fit.family.loss(fit.eta, data.y))
-    standardized = jnp.sign(residual) * safe_sqrt(
-        odds_against * fit.counts.precision / rest
-    )
-    part = jnp.minimum(fit.counts.copies, 1)
-    cooks = divide(part * standardized**2 * leverage / rest, fit.n_coefficients)
-    columns = leverage, residual, standardized, standardized, residual / rest, cooks
+    family, leverage, slope = fit.family, fit.leverage(), fit.residual[:, 0]
+    residual = slope
+    if data.n_classes is None:
+        residual = mask_rows(data.live, fit.y - family.mean(fit.eta))
+    rest, part = unexplained(leverage, fit.geometry), jnp.minimum(fit.counts.copies, 1)
+    squares = mask_rows(data.live, family.pearson_squares(fit.eta, fit.y, data.share))
+    squares = divide(squares * fit.counts.precision, fit.dispersion) / rest
+    standardized = studentized = jnp.sign(residual) * safe_sqrt(squares)
+    if family.free_dispersion:
+        studentized = _studentized(standardized, fit.df, part)
+    # Under Huber's loss an outlier has no leverage, and yet it moves the fit.
+    distance = (fit.Z @ fit.inverse * fit.Z).sum(axis=1) * (
+        slope * fit.counts.precision / rest
+    ) ** 2
+    cooks = divide(part * distance, fit.dispersion * fit.n_coefficients)
+    columns = leverage, residual, standardized, studentized, residual / rest, cooks
     return Diagnostics(
         fit.status, *fill(columns, fit.status >= Status.SEPARATED, math.nan)
     )
+
+
+def _hazards(data: Data, model: CoxModel, *, precisions: bool) -> Diagnostics:
+    fit = HazardsFit.of(data, model, precisions)
+    sets, scores = fit.sets, fit.scores()
+    expected = fit.family.risks(fit.eta, sets).expected
+    martingale = sets.event - expected
+    logs = jnp.log(jnp.where(sets.event & (expected > 0), expected, 1))
+    deviance = jnp.sign(martingale) * safe_sqrt(-2 * (martingale + logs))
+    residual, standardized = (
+        mask_rows(data.live, sets.unsorted(v)) for v in (martingale, deviance)
+    )
+    distance = (
+        (scores @ fit.inverse * scores).sum(axis=1)
+        * fit.counts.left_out
+        * fit.counts.precision
+    )
+    none = jnp.full_like(residual, math.nan)
+    columns = (
+        none,
+        residual,
+        standardized,
+        none,
+        none,
+        divide(distance, fit.geometry.rank),
+    )
+    return Diagnostics(
+        fit.status, *fill(columns, fit.status >= Status.SEPARATED, math.nan)
+    )
+
+
+def _studentized(standardized: Array, df: Array, part: Array) -> Array:
+    # The variance estimate without the observation, over the estimate with it.
+    variance_left = jnp.maximum(df - part * standardized**2, 0) / jnp.where(
+        df > part, df - part, jnp.nan
+    )
+    return standardized / jnp.sqrt(variance_left)

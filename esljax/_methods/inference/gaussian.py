@@ -14,7 +14,7 @@ from ..._numerics.floats import divide, eps, fill, mask_rows
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from .geometry import Geometry
-from .inputs import Counts, model_status
+from .inputs import Counts, cluster_covariance, model_status
 
 # A fit this many standard errors from the optimum was not made on these data.
 OFF_OPTIMUM = 0.1
@@ -110,6 +110,15 @@ class GaussianFit(NamedTuple):
         Each residual is divided by this power of one minus its leverage.
         """
         Z, leverage = self.rows()
+        if "cluster" in self.data.per_row:
+            size = self.data.share * jnp.sqrt(self.df)
+            return tiled_vmap(
+                lambda residual: cluster_covariance(
+                    (size * residual)[:, None] * Z, self.data
+                ),
+                divide(self.residual, self.rms).T,
+                tile_size(n_bytes(Z)),
+            )
         weight = self.data.share * divide(self.counts.precision, self.data.n) * self.df
         if power:
             weight = weight / unexplained(leverage, self.geometry) ** (2 * power)

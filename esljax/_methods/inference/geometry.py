@@ -21,7 +21,7 @@ from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, eps, mask_rows, safe_sqrt
 from ..._numerics.linalg import RESOLVED, cholesky, inverse_root
 from ..._numerics.sums import long_dot
-from ..._objective.gram import Gram
+from ..._objective.gram import Gram, with_ones
 from ..._solvers.least_squares.ridge_problem import RidgeProblem
 from ..._solvers.least_squares.spectrum import decompose
 from ..._solvers.orthogonal.unit_problem import ROUNDINGS
@@ -163,15 +163,27 @@ class Geometry(eqx.Module):
 
     def project(self, data: Data, values: Float[Array, "n t"]) -> Float[Array, "r t"]:
         """The coordinates of the weighted least squares fit to `values`."""
-        weighted = (data.share[:, None] * values).T
-        total = weighted.sum(axis=1)
+        return self.products(data, data.share, values)
 
-        def products(rows: Array, origin: Array) -> Array:
-            offset = origin - self.center - self.remainder
-            return long_dot(weighted, rows) + jnp.outer(total, offset)
+    def products(
+        self, data: Data, weight: Float[Array, "n"], values: Float[Array, "n t"]
+    ) -> Float[Array, "r t"]:
+        """The weighted sums of each coordinate times `values`."""
 
-        slopes = self.with_rows(data, products) / self.scale @ self.root
-        return self._after_intercept(total, slopes).T
+        def sums(rows: Array, origin: Array) -> tuple[Array, Array]:
+            # The weights go with whichever has fewer columns.
+            if values.shape[1] > rows.shape[1]:
+                found = long_dot(with_ones(rows).T * weight, values).T
+                slopes, total = found[:, :-1], found[:, -1]
+            else:
+                weighted = (weight[:, None] * values).T
+                slopes, total = long_dot(weighted, rows), weighted.sum(axis=1)
+            return slopes + jnp.outer(
+                total, origin - self.center - self.remainder
+            ), total
+
+        slopes, total = self.with_rows(data, sums)
+        return self._after_intercept(total, slopes / self.scale @ self.root).T
 
 
 def _by_gram(data: Data, fit_intercept: bool) -> Geometry:

@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.arrays import AnyArray, as_numbers
-from ..._contract.data import Data, Sample, classification_sample, regression_sample
+from ..._contract.data import Data, Sample, regression_sample
 from ..._contract.printing import number, probability
-from ..._contract.run import run_closed_form, run_light
+from ..._contract.run import run_closed_form
 from ..._contract.settings import bounded, switch
 from ..._contract.status import (
     Result,
@@ -28,15 +28,9 @@ from ..._numerics import tails
 from ..._numerics.centering import root_mean_square
 from ..._numerics.floats import divide, eps, fill
 from ..._numerics.linalg import cholesky_inverse, svd
-from ..._numerics.sums import long_dot
-from ..._objective.objective import Objective
-from ..._objective.penalty import Penalty
-from ..engine.fit import fit_model
 from ..linear.least_squares import fit_ols
-from ..linear.logistic import LogisticModel, logistic_objective
 from .gaussian import FIT_ROUNDINGS, GaussianFit, Noise
-from .inputs import Counts, are_precisions
-from .likelihood import informative_geometry, linear_predictor
+from .inputs import are_precisions
 
 # A singular value of a contrast within this many roundings of the largest is zero.
 _ROUNDINGS = 30
@@ -110,7 +104,7 @@ def f_test(
     if (drop is None) == (contrast is None) or (contrast is None and value is not None):
         raise ValueError("Pass either drop, or contrast and optionally its value.")
     if contrast is None:
-        return _run(_nested_f, sample, _dropped(drop, sample), **options)
+        return _run(_nested_f, sample, dropped_columns(drop, sample), **options)
     widths = sample.n_columns + options["fit_intercept"], sample.n_columns
     shapes = dict.fromkeys([*((None, w) for w in widths), *((w,) for w in widths)])
     rows = bounded("contrast", contrast, shapes)
@@ -119,38 +113,7 @@ def f_test(
     return _run(_contrast_f, sample, rows, target, **options)
 
 
-def likelihood_ratio_test(
-    X: Any,
-    y: Any,
-    drop: Any,
-    *,
-    sample_weight: Any = None,
-    weighting: str = "repeats",
-    fit_intercept: bool = True,
-    classes: Any = None,
-    n_classes: int | None = None,
-    tol: Any = None,
-    max_iter: Any = 100,
-) -> HypothesisTest:
-    """Test that the columns in `drop` add nothing to a logistic fit (ESL 4.4.2).
-
-    The statistic is the rise in deviance, and is compared with χ² on `df`: the rank that
-    is lost, times one less than the number of classes. `drop` is as in `f_test`, and the
-    labels and solver settings are as in `logistic`. Separated classes give NaN. The
-    statistic is differentiable in `X` and the weights.
-
-    >>> print(esl.likelihood_ratio_test(X, labels, drop=[0, 1]).p_value < 0.001)
-    True
-    """
-    sample = classification_sample(X, y, sample_weight, classes, n_classes)
-    objective = logistic_objective(sample, None, 0, fit_intercept, False, tol, max_iter)
-    dropped, precisions = _dropped(drop, sample), are_precisions(weighting)
-    return run_light(
-        _likelihood_ratio, sample, dropped, objective, precisions=precisions
-    )
-
-
-def _dropped(drop: Any, sample: Sample) -> AnyArray:
+def dropped_columns(drop: Any, sample: Sample) -> AnyArray:
     """A mask of columns, so that a new choice of them compiles nothing."""
     p, names = sample.n_columns, sample.schema.feature_names or ()
     if is_traced(drop):
@@ -192,11 +155,11 @@ def _position(column: Any, p: int, names: tuple[str, ...]) -> int:
     return named
 
 
-def _without(data: Data, dropped: Bool[Array, "p"]) -> Data:
+def without_columns(data: Data, dropped: Bool[Array, "p"]) -> Data:
     return dataclasses.replace(data, given_X=jnp.where(dropped, 0, data.given_X))
 
 
-def _none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:
+def none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:
     """The masks of the larger and the smaller model, which one loop body fits."""
     return jnp.stack([jnp.zeros_like(dropped), dropped])
 
@@ -205,18 +168,18 @@ def _nested_f(
     data: Data, dropped: Array, *, precisions: bool, fit_intercept: bool
 ) -> HypothesisTest:
     def fit_without(mask: Array) -> tuple[Any, ...]:
-        part = _without(data, mask)
+        part = without_columns(data, mask)
         model = fit_ols(part, fit_intercept=fit_intercept)
         fit = GaussianFit.of(part, model, precisions)
         return fit.residual, fit.noise, fit.geometry.rank, fit.df, fit.status
 
-    residual, noise, rank, df, status = lax.map(fit_without, _none_then(dropped))
+    residual, noise, rank, df, status = lax.map(fit_without, none_then(dropped))
     larger = Noise(*(values[0] for values in noise))
     # The distance between the two fits is RSS₀ − RSS₁, without the cancellation.
     distance = root_mean_square(residual[1] - residual[0], data.share)
     squares = jnp.where(larger.hides(distance), jnp.nan, (distance / larger.error) ** 2)
     squares = squares.reshape(data.y.shape[1:])
-    return _outcome(worst(status), squares, rank[0] - rank[1], df[0], law="F")
+    return outcome(worst(status), squares, rank[0] - rank[1], df[0], law="F")
 
 
 def _contrast_f(
@@ -252,7 +215,7 @@ def _contrast_f(
         & (kept.sum() == count)
     )
     squares = jnp.where(hidden, jnp.nan, squares).reshape(data.y.shape[1:])
-    return _outcome(fit.status, squares, count * testable, fit.df, law="F")
+    return outcome(fit.status, squares, count * testable, fit.df, law="F")
 
 
 def _rank(matrix: Float[Array, "k q"]) -> Int[Array, ""]:
@@ -264,30 +227,7 @@ def _rank(matrix: Float[Array, "k q"]) -> Int[Array, ""]:
     return jnp.sum(singular > _ROUNDINGS * eps(matrix) * singular[0], dtype=jnp.int32)
 
 
-def _likelihood_ratio(
-    data: Data, dropped: Array, objective: Objective, *, precisions: bool
-) -> HypothesisTest:
-    def fit_without(mask: Array) -> tuple[Array, ...]:
-        # A penalty on the zeroed columns changes no fit, and keeps them from being singular.
-        part, penalty = _without(data, mask), Penalty(mask.astype(data.weight.dtype))
-        own = dataclasses.replace(objective, penalty=penalty)
-        model = fit_model(part, own, jnp.ones_like(data.n), None, model=LogisticModel)
-        family, eta = model._family, linear_predictor(part, model)
-        frozen = lax.stop_gradient((part, family, eta))
-        geometry, route = informative_geometry(*frozen, objective.fit_intercept)
-        return family.loss(eta, data.y), geometry.rank, worst(model.status, route)
-
-    loss, rank, status = lax.map(fit_without, _none_then(dropped))
-    rise = long_dot(2 * data.weight, loss[1] - loss[0])
-    odds = jnp.sum(data.counts > 0, dtype=jnp.int32) - 1
-    df, too_few = Counts.of(data, precisions).spare(rank[0])
-    count = odds * (rank[0] - rank[1])
-    return _outcome(
-        worst(status, too_few), jnp.maximum(rise, 0), count, df, law="chi-squared"
-    )
-
-
-def _outcome(
+def outcome(
     status: Array,
     squares: Array,
     count: Array,

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -20,14 +21,16 @@ from ..._contract.linear import Linear
 from ..._contract.model import with_schema
 from ..._contract.settings import Setting, bounded, choice
 from ..._contract.status import Result, Status, flag, is_traced, worst
+from ..._numerics.sums import long_dot
 from ..bases.pipeline import PipelineModel
 from ..linear.glm import GLMModel, family_sample
 from ..linear.least_squares import LeastSquaresModel
 from ..linear.logistic import LogisticModel
+from ..survival.model import CoxModel
 
 _USE_BOOTSTRAP = (
     "Its usual standard errors and p-values would be wrong. Use esljax.bootstrap, or "
-    "refit with ols, or with logistic or glm at alpha=0."
+    "refit with ols, or with logistic, glm or cox at alpha=0."
 )
 
 
@@ -56,17 +59,24 @@ def after_steps(model: Any, X: Any) -> tuple[Any, Any]:
 
 
 def fitted_sample(
-    model: Any, X: Any, y: Any, sample_weight: Any, offset: Any = None
-) -> tuple[LeastSquaresModel | LogisticModel | GLMModel, Sample]:
+    model: Any,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    offset: Any = None,
+    strata: Any = None,
+) -> tuple[Any, Sample]:
     """Check that classical inference applies. The sample takes over the model's schema."""
     warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
     model, X = after_steps(model, X)
     name = type(model).__name__
     if not isinstance(model, Result):
-        raise ValueError(f"model must be a fit from ols, logistic or glm, not {name}.")
-    if not isinstance(model, LeastSquaresModel | LogisticModel | GLMModel):
         raise ValueError(
-            f"A {name} is penalised, selected, or not a single ols, logistic or glm fit. "
+            f"model must be a fit from ols, logistic, glm or cox, not {name}."
+        )
+    if not isinstance(model, LeastSquaresModel | LogisticModel | GLMModel | CoxModel):
+        raise ValueError(
+            f"A {name} is penalised, selected, or not a single ols, logistic, glm or cox fit. "
             + _USE_BOOTSTRAP
         )
     if model.status.ndim:
@@ -77,12 +87,17 @@ def fitted_sample(
         raise ValueError(
             f"This model is penalised, with alpha={alpha:g}. {_USE_BOOTSTRAP}"
         )
+    if isinstance(model, CoxModel):
+        sample = model._sample(X, y, sample_weight, strata, offset)
+        return with_schema(model, Schema()), sample
+    if strata is not None:
+        raise ValueError("strata needs a model from cox.")
     if isinstance(model, GLMModel):
         model._require_offset(offset)
         rows = model._rows(X)
         sample, _ = family_sample(rows, y, sample_weight, model.family, offset)
     elif offset is not None:
-        raise ValueError("offset needs a model from glm.")
+        raise ValueError("offset needs a model from glm or cox.")
     elif isinstance(model, LogisticModel):
         sample = classification_sample(model._rows(X), y, sample_weight, model.classes)
     else:
@@ -113,6 +128,15 @@ def confidence_level(level: Any) -> Setting:
 
 def are_precisions(weighting: Any) -> bool:
     return choice("weighting", weighting, ("repeats", "precision")) == "precision"
+
+
+def cluster_covariance(scores: Float[Array, "n k"], data: Data) -> Float[Array, "k k"]:
+    """G/(G − 1) times the sum of squares of each cluster's total. It is NaN for one cluster."""
+    codes, n = data.per_row["cluster"].astype(jnp.int32), len(scores)
+    totals = jax.ops.segment_sum(scores, codes, n)
+    count = (jax.ops.segment_sum(data.live.astype(jnp.int32), codes, n) > 0).sum()
+    inflation = jnp.where(count > 1, count / jnp.maximum(count - 1, 1), jnp.nan)
+    return inflation.astype(scores.dtype) * long_dot(totals.T, totals)
 
 
 class Counts(NamedTuple):

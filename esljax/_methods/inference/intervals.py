@@ -1,16 +1,22 @@
-"""Intervals about a least squares prediction (ESL 3.2, exercise 3.2)."""
+"""Intervals about a prediction (ESL 3.2, exercise 3.2)."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from ..._contract.data import Data
+from ..._contract.data import Data, require_one_column, row_arrays
+from ..._contract.linear import Linear
 from ..._contract.run import run_closed_form
+from ..._contract.status import Status
 from ..._numerics import tails
-from ..._numerics.floats import mask_rows, safe_sqrt
-from ..linear.least_squares import LeastSquaresModel
+from ..._numerics.floats import finite_rows, mask_rows, safe_sqrt
+from ..._objective.gaussian import GAUSSIAN
+from ..survival.model import CoxModel
 from .gaussian import GaussianFit
+from .hazards import HazardsFit
 from .inputs import (
     Inference,
     after_steps,
@@ -18,6 +24,7 @@ from .inputs import (
     confidence_level,
     fitted_sample,
 )
+from .likelihood import LikelihoodFit
 
 
 class Intervals(Inference, kind="intervals"):
@@ -33,6 +40,13 @@ class Intervals(Inference, kind="intervals"):
 
 class _Queries(NamedTuple):
     rows: Float[Array, "m p"]
+    offset: Float[Array, "m"] | None
+
+    def cleaned(self) -> tuple[Array, Any, Bool[Array, "m"]]:
+        """The rows and their offset, with zeros unless they are finite, and which are."""
+        known = finite_rows(self)
+        rows, offset = jax.tree.map(lambda values: mask_rows(known, values), self)
+        return rows, 0 if offset is None else offset, known
 
 
 def predict_interval(
@@ -44,54 +58,135 @@ def predict_interval(
     sample_weight: Any = None,
     weighting: str = "repeats",
     level: Any = 0.95,
+    offset: Any = None,
+    offset_new: Any = None,
+    strata: Any = None,
 ) -> Intervals:
-    """Pointwise t intervals at the rows of `X_new`, for an `ols` fit to `X` and `y`.
+    """Pointwise intervals at the rows of `X_new`, for an unpenalised fit to `X` and `y`.
 
-    The mean has variance `σ̂²·xᵀ(XᵀWX)⁻¹x` (ESL 3.8), and a new observation, of weight one,
-    adds σ̂². A row that is not finite, or whose mean a rank-deficient design does not
-    determine, gives NaN. Results are differentiable in the model and all the data.
+    For least squares, the mean has variance `σ̂²·xᵀ(XᵀWX)⁻¹x` (ESL 3.8), and a new
+    observation, of weight one, adds σ̂². A row that is not finite, or whose mean a
+    rank-deficient design does not determine, gives NaN. Results are differentiable in the
+    model and all the data.
+
+    For `glm` and two-class `logistic`, the interval for the linear predictor is carried to the
+    mean, or to the probability of `classes[1]`. For `cox` it is for the log hazard ratio
+    against the mean row. These have no `pred_low` and `pred_high`, which are NaN. A model with
+    an `offset` also needs `offset_new`.
 
     >>> bands = esl.predict_interval(esl.ols(X, y), X, y, X[:2])
     >>> print(bands.pred_low < bands.conf_low)
     [ True  True]
     """
-    bare, sample = fitted_sample(model, X, y, sample_weight)
-    if not isinstance(bare, LeastSquaresModel):
+    bare, sample = fitted_sample(model, X, y, sample_weight, offset, strata)
+    if (sample.n_classes or 0) > 2:
         raise ValueError(
-            "predict_interval takes an ols fit. For class probabilities, use "
-            "esljax.bootstrap."
+            "predict_interval takes two classes. For more, use esljax.bootstrap."
+        )
+    if (offset is None) != (offset_new is None):
+        raise ValueError(
+            "offset and offset_new, which is that of X_new, need each other."
         )
     last, X_new = after_steps(model, X_new)
+    rows = last._rows(X_new)
+    shift = row_arrays({"offset_new": offset_new}, len(rows), rows.dtype).get(
+        "offset_new"
+    )
+    require_one_column("offset_new", shift)
+    squared = getattr(bare, "_family", GAUSSIAN).constant_curvature
+    body: Any = _least_squares if squared else _likelihood
     return run_closed_form._replace(padded="m n p")(
-        _intervals,
+        _hazards if isinstance(bare, CoxModel) else body,
         sample,
         bare,
-        _Queries(last._rows(X_new)),
+        _Queries(rows, shift),
         confidence_level(level),
         precisions=are_precisions(weighting),
     )
 
 
-def _intervals(
+def _least_squares(
     data: Data,
-    model: LeastSquaresModel,
+    model: Linear,
     queries: _Queries,
     level: Array,
     *,
     precisions: bool,
 ) -> Intervals:
     fit = GaussianFit.of(data, model, precisions)
-    (X_new,) = queries
-    geometry, finite = fit.geometry, jnp.isfinite(X_new).all(axis=1)
-    X_new, shape = mask_rows(finite, X_new), (len(X_new), *model.level.shape)
+    (X_new, offset, finite), geometry = queries.cleaned(), fit.geometry
+    shape = (len(X_new), *model.level.shape)
     known = finite & geometry.estimable(geometry.deviations(X_new))
     distance = (geometry.coordinates(X_new) ** 2).sum(axis=1)
 
     def error(variance: Array) -> Array:
         return jnp.outer(safe_sqrt(variance), fit.coordinate_error).reshape(shape)
 
-    mean, width = fit.model.output(X_new), tails.t_quantile(1 - level, fit.df)
+    mean, width = fit.model._scores(X_new) + offset, tails.t_quantile(1 - level, fit.df)
     of_mean, of_new = error(distance), error(distance + data.n)
     bounds = [mean + sign * width * e for e in (of_mean, of_new) for sign in (-1, 1)]
     columns = (mask_rows(known, column, jnp.nan) for column in (mean, of_mean, *bounds))
     return Intervals(fit.status, *columns)
+
+
+def _likelihood(
+    data: Data, model: Any, queries: _Queries, level: Array, *, precisions: bool
+) -> Intervals:
+    fit, (X_new, offset, finite) = (
+        LikelihoodFit.of(data, model, precisions),
+        queries.cleaned(),
+    )
+    family, geometry, failed = fit.family, fit.geometry, fit.status >= Status.SEPARATED
+    Z, eta = (
+        geometry.coordinates(X_new),
+        model._without_nan(failed)._scores(X_new) + offset,
+    )
+    error = safe_sqrt(fit.dispersion * (Z @ fit.inverse * Z).sum(axis=1))
+    width = (
+        tails.t_quantile(1 - level, fit.df)
+        if family.free_dispersion
+        else tails.normal_quantile(1 - level)
+    )
+    mean = family.mean if data.n_classes is None else jax.nn.sigmoid
+    known = finite & geometry.estimable(geometry.deviations(X_new)) & ~failed
+    return _carried(mean, eta, error, width, known, fit.status)
+
+
+def _hazards(
+    data: Data, model: CoxModel, queries: _Queries, level: Array, *, precisions: bool
+) -> Intervals:
+    fit, (X_new, offset, finite) = (
+        HazardsFit.of(data, model, precisions),
+        queries.cleaned(),
+    )
+    failed = fit.status >= Status.SEPARATED
+    model = model._without_nan(failed)
+    deviations = (X_new - model.center) * fit.units
+    Z, known = (
+        deviations @ fit.geometry.root,
+        finite & fit.geometry.estimable(deviations) & ~failed,
+    )
+    error, width = (
+        safe_sqrt((Z @ fit.inverse * Z).sum(axis=1)),
+        tails.normal_quantile(1 - level),
+    )
+    return _carried(
+        lambda eta: eta, model._scores(X_new) + offset, error, width, known, fit.status
+    )
+
+
+def _carried(
+    mean: Callable[[Array], Array],
+    eta: Array,
+    error: Array,
+    width: Array,
+    known: Array,
+    status: Array,
+) -> Intervals:
+    """`eta ± width·error`, on the scale of the mean. The link may be falling."""
+    prediction, spread = jax.jvp(mean, (eta,), (error,))
+    ends = jnp.stack([mean(eta - width * error), mean(eta + width * error)])
+    low, high = jnp.where(spread < 0, ends[::-1], ends)
+    none = jnp.full_like(eta, jnp.nan)
+    columns = prediction, jnp.abs(spread), low, high, none, none
+    return Intervals(status, *(mask_rows(known, column, jnp.nan) for column in columns))

@@ -11,12 +11,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.linear import Linear
+from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.floats import (
     diagonal_of,
     divide,
     eps,
-    fill,
     finite,
     mask_rows,
     with_live_stand_in,
@@ -27,34 +27,88 @@ from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.family import Family
 from ..._objective.gram import block_gram
 from ..._solvers.penalized.row_loss import unit_scores
+from ..._solvers.smooth.intercept import null_fit
+from ..engine.separation import damped_inverse
 from .gaussian import FIT_ROUNDINGS, OFF_OPTIMUM, unexplained
 from .geometry import Geometry
-from .inputs import Counts, estimates, model_status
+from .inputs import Counts, cluster_covariance, estimates, model_status
 
 # Past this relative error in a variance, the information is singular.
 _MOST_ERROR = 0.01
 
 
 def linear_predictor(data: Data, model: Linear) -> Float[Array, "n *K"]:
-    """Zero in rows of no weight."""
+    """Rows of no weight get that of the heaviest row."""
     eta = model._scores(jnp.where(data.live[:, None], data.X, model.center))
-    return mask_rows(data.live, eta if data.offset is None else eta + data.offset)
+    return with_live_stand_in(
+        eta if data.offset is None else eta + data.offset, data.weight
+    )
 
 
 def informative_geometry(
-    data: Data, family: Family, eta: Array, fit_intercept: bool
+    data: Data, family: Family, eta: Array, fit_intercept: bool, plain: Any = False
 ) -> tuple[Geometry, Int[Array, ""]]:
     """Rows count by their information. One that is all but certain has none, however extreme."""
-    of_row = _row_information(family, eta)
+    of_row = _row_information(family, eta, family.response(data))
     trace = lax.map(lambda k: of_row(k)[:, k], jnp.arange(eta[0].size)).sum(axis=0)
+    trace = jnp.where(plain, 1, jnp.maximum(trace, 0))
     return Geometry.of(data.reweighted(data.weight * trace), fit_intercept)
 
 
-def _row_information(family: Family, eta: Array) -> Callable[[Any], Array]:
-    """A function of k, which gives row k of each observation's expected information."""
-    times = family.hessian(eta, family.expected_response(eta))
+def _row_information(family: Family, eta: Array, y: Array) -> Callable[[Any], Array]:
+    """A function of k, which gives row k of each observation's information."""
+    times = family.information(eta, y)
     scores, shape = eta.reshape(len(eta), -1), eta.shape
     return lambda k: times(unit_scores(scores, k).reshape(shape)).reshape(len(eta), -1)
+
+
+class Inverse(NamedTuple):
+    """That of an information matrix, and the coefficients that are `unbounded` by separation.
+
+    It is `usable` unless the fit is separated and these could not be told from the rest.
+    """
+
+    matrix: Float[Array, "d d"]
+    unbounded: Bool[Array, "k"]
+    usable: Bool[Array, ""]
+    status: Int[Array, ""]
+
+    @classmethod
+    def of(
+        cls,
+        matrix: Array,
+        kept: Array,
+        T: Float[Array, "k d"],
+        given: Array,
+        routes: Routes,
+    ) -> "Inverse":
+        """The coordinates that are `kept` are orthonormal, and `T` maps them to coefficients."""
+        unit, factor = unit_diagonal(matrix, kept)
+        separated = given == Status.SEPARATED.value
+        inverse = cholesky_inverse(
+            jnp.where(separated, jnp.eye(len(unit), dtype=unit.dtype), unit)
+        )
+        singular = ~(diagonal_of(inverse).max() * eps(unit) < _MOST_ERROR)
+        quick = inverse * factor * factor[:, None], jnp.zeros(len(T), bool)
+
+        def damped() -> tuple[Array, Array]:
+            held, reference = kept & kept[:, None], jnp.diag(kept).astype(unit.dtype)
+            own = jnp.where(held, jnp.where(separated, matrix, reference), 0)
+            return damped_inverse(own, reference, lambda V: (T @ V * T).sum(axis=1))
+
+        (inverse, unbounded), route = routes.join(quick, ~separated, damped)
+        usable = (given < Status.SEPARATED) | unbounded.any()
+        status = worst(route, flag(Status.SINGULAR, singular))
+        return cls(jnp.where(singular, jnp.nan, inverse), unbounded, usable, status)
+
+
+def sandwich_of(
+    influence: Float[Array, "n d"], data: Data, counts: Counts
+) -> Float[Array, "d d"]:
+    """The robust covariance, from how far one observation in each row moves the estimate."""
+    if "cluster" in data.per_row:
+        return cluster_covariance(data.weight[:, None] * influence, data)
+    return long_dot(influence.T * (data.weight * counts.precision), influence)
 
 
 class LikelihoodFit(NamedTuple):
@@ -80,15 +134,19 @@ class LikelihoodFit(NamedTuple):
     n_coefficients: Int[Array, ""]
     df: Float[Array, ""]
     status: Int[Array, ""]
+    unbounded: Bool[Array, "J q"]
+    usable: Bool[Array, ""]
 
     @classmethod
     def of(cls, data: Data, model: Any, precisions: bool, baseline: int = 0) -> Self:
         given = model_status(model)
-        model = fill(model, model.status >= Status.SEPARATED, 0)
+        model = model._without_nan(model.status > Status.SEPARATED)
         family, eta = model._family, linear_predictor(data, model)
-        y = with_live_stand_in(data.y, data.weight)
+        y, separated = family.response(data), given == Status.SEPARATED.value
         data = dataclasses.replace(data, unmasked_y=y)
-        geometry, route = informative_geometry(data, family, eta, model.fit_intercept)
+        geometry, route = informative_geometry(
+            data, family, eta, model.fit_intercept, separated
+        )
         Z = mask_rows(data.live, geometry.coordinates(data.X))
         estimate = estimates(model)
         free = compared = scored = family.scored
@@ -104,57 +162,79 @@ class LikelihoodFit(NamedTuple):
         gradient = family.gradient(eta, y).reshape(len(Z), -1)
         residual = mask_rows(data.live, -gradient[:, others])
 
-        of_row, share = _row_information(family, eta), data.share[:, None]
+        of_row, share = _row_information(family, eta, y), data.share[:, None]
         blocks = block_gram(
             Z, lambda j: share * of_row(others[j])[:, others], len(others)
         )
         kept = (free[:, None] & geometry.used).ravel()
         matrix = blocks.transpose(1, 0, 3, 2).reshape(len(kept), -1)
-        unit, factor = unit_diagonal(matrix, kept)
-        inverse = cholesky_inverse(unit)
-        singular = ~(diagonal_of(inverse).max() * eps(unit) < _MOST_ERROR)
-        inverse = inverse * factor * factor[:, None]
+        T = jnp.kron(jnp.eye(len(others), dtype=Z.dtype), geometry.coefficient_map())
+        inverse, unbounded, usable, inverted = Inverse.of(
+            matrix, kept, T, given, data.routes
+        )
 
         counts, information = Counts.of(data, precisions), of_row(0)[:, 0]
         df, too_few = counts.spare(geometry.rank)
         dispersion = jnp.ones_like(df)
         if family.free_dispersion:
-            pearson = divide(residual[:, 0] ** 2, information)
+            pearson = family.pearson_squares(eta, y, data.share)
             dispersion = long_dot(data.weight, pearson) / df
         score = long_dot(residual.T * data.share, Z).ravel()
         rounding = geometry.accuracy + FIT_ROUNDINGS * eps(score)
         allowed = OFF_OPTIMUM * jnp.sqrt(dispersion / df)
-        allowed += rounding * jnp.sqrt(family.loss_unit(eta, data.share))
+        allowed += rounding * jnp.sqrt(family.loss_unit(eta, y, data.share))
+        if not family.safe_step:
+            allowed += (
+                rounding
+                * jnp.sqrt(long_dot(data.share, information * eta**2))
+                / FIT_ROUNDINGS
+            )
         impossible = (data.live & jnp.isinf(family.held_out_loss(eta, y))).any()
         far = score @ inverse @ score > allowed**2
         astray = flag(Status.NOT_CONVERGED, far | impossible)
-        status = worst(given, route, too_few, astray, flag(Status.SINGULAR, singular))
-        inverse = jnp.where(singular, jnp.nan, divide(inverse, data.n))
+        status = worst(given, route, too_few, astray, inverted)
+        if (right := family.separates(eta, y)) is not None:
+            # If every row is separated, nothing is left to estimate.
+            usable &= ~(separated & (right | ~data.live).all())
+        usable &= ~(separated & far) & (status <= Status.SEPARATED)
+        inverse = divide(inverse, data.n)
         rows = eta, Z, estimate, others, compared, residual, information
         totals = inverse, dispersion, kept.sum(dtype=jnp.int32), df, status
-        return cls(data, counts, family, geometry, *rows, *totals)
+        return cls(
+            data,
+            counts,
+            family,
+            geometry,
+            *rows,
+            *totals,
+            unbounded.reshape(len(others), -1),
+            usable,
+        )
+
+    @property
+    def y(self) -> Array:
+        """With a harmless response in rows of no weight."""
+        assert self.data.unmasked_y is not None
+        return self.data.unmasked_y
 
     def total(self, of_row: Callable[..., Array], eta: Array) -> Float[Array, ""]:
         """The weighted sum of a function of each row's `eta` and response."""
-        values = of_row(eta, self.data.unmasked_y)
+        values = of_row(eta, self.y)
         return long_dot(self.data.weight, mask_rows(self.data.live, values))
 
     def null_deviance(self) -> Float[Array, ""]:
-        data, eta, y = self.data, jnp.zeros_like(self.eta), self.data.y
-        offset = jnp.zeros_like(data.weight) if data.offset is None else data.offset
+        data, eta = self.data, jnp.zeros_like(self.eta)
         if self.geometry.fit_intercept:
-            y = with_live_stand_in(y, data.weight)
-            eta += finite(self.family.null_fit(y, data.share, offset))
-        eta = mask_rows(data.live, (eta.T + offset).T)
+            eta += finite(null_fit(self.family, self.y, data.share, data.offset))
+        if data.offset is not None:
+            eta = with_live_stand_in(eta + data.offset, data.weight)
         return 2 * self.total(self.family.loss, eta)
 
     def sandwich(self, power: float) -> Float[Array, "Jr Jr"]:
         """The robust covariance, with residuals divided by this power of I − H."""
         residual = self._inflated(power) if power else self.residual
         scores = (residual[:, :, None] * self.Z[:, None]).reshape(len(self.Z), -1)
-        influence = scores @ self.inverse
-        weight = self.data.weight * self.counts.precision
-        return long_dot(influence.T * weight, influence)
+        return sandwich_of(scores @ self.inverse, self.data, self.counts)
 
     def leverage(self) -> Float[Array, "n"]:
         """That of one observation in each row, if J is one."""

@@ -10,31 +10,34 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..._contract.data import Data
+from ..._contract.data import Data, Sample
+from ..._contract.folds import row_codes
+from ..._contract.labels import NO_CLASS
 from ..._contract.linear import Linear
-from ..._contract.routes import Routes
 from ..._contract.run import run_closed_form
 from ..._contract.settings import choice
-from ..._contract.status import Status, flag, worst
-from ..._numerics import tails
+from ..._contract.status import Status, flag, is_traced, worst
 from ..._numerics.centering import centered, root_mean_square
-from ..._numerics.floats import divide, fill, safe_sqrt
+from ..._numerics.floats import divide, fill, finite, safe_sqrt
 from ..._objective.gaussian import GAUSSIAN
+from ..survival.model import CoxModel
 from .gaussian import GaussianFit
+from .hazards import HazardsFit
 from .inputs import are_precisions, confidence_level, estimates, fitted_sample
 from .likelihood import LikelihoodFit
-from .table import GLMSummary, Summary
+from .maximum_likelihood import MaximumLikelihood
+from .parameters import parameter_table
+from .table import CoxSummary, GLMSummary, Summary
+from .wald import wald
 
 # The power of one minus its leverage that divides each residual.
-_LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1}
-# So few tails cost little to work out again at each step towards a quantile.
-_FEW_TESTS = 128
+_LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1, "cluster": 0}
 
 
 def summary(
     model: Any,
-    X: Any,
-    y: Any,
+    X: Any = None,
+    y: Any = None,
     *,
     sample_weight: Any = None,
     weighting: str = "repeats",
@@ -42,23 +45,37 @@ def summary(
     level: Any = 0.95,
     baseline: Any = None,
     offset: Any = None,
+    strata: Any = None,
+    groups: Any = None,
 ) -> Summary:
-    """Standard errors, tests and intervals for `ols`, or unpenalised `logistic` or `glm`.
+    """Standard errors, tests and intervals for `ols`, or unpenalised `logistic`, `glm` or `cox`.
 
-    Pass the data, weights and `offset` that `model` was fitted on. `statistic` is the
-    estimate over its standard error: t for least squares (ESL 3.12), and z for Poisson and
-    logistic fits (ESL 4.4.2). Logistic estimates are log odds against the `baseline` class,
-    by default the first. `covariance` is "classical", or "HC0" to "HC3" for a sandwich.
-    Weights are repeats, or inverse variances with `weighting="precision"`.
+    Pass the data, weights, `offset` and `strata` that `model` was fitted on. A result of
+    `maximum_likelihood` needs none. `statistic` is the estimate over its standard error: t
+    where a dispersion is estimated (ESL 3.12), and otherwise z (ESL 4.4.2). Logistic
+    estimates are log odds against the `baseline` class, by default the first.
 
-    A coefficient that the data do not determine is NaN throughout. Results are
-    differentiable in the model, the data and the weights.
+    `covariance` is "classical", "HC0" to "HC3" for a sandwich, or "cluster" with `groups`, an
+    id for each row. Weights are repeats, or inverse variances with `weighting="precision"`.
+
+    A coefficient that the data do not determine, or that separation makes infinite, is NaN
+    throughout. Results are differentiable in the model, the data and the weights.
 
     >>> table = esl.summary(esl.ols(X, y), X, y)
     >>> print(table.terms, table.p_value < 0.001)
     ('intercept', 'x0', 'x1', 'x2') [False  True False  True]
     """
-    model, sample = fitted_sample(model, X, y, sample_weight, offset)
+    if isinstance(model, MaximumLikelihood):
+        if covariance != "classical":
+            raise ValueError('Pass covariance="sandwich" to maximum_likelihood itself.')
+        return parameter_table(model, confidence_level(level))
+    if X is None or y is None:
+        raise ValueError("summary needs the X and y that the model was fitted on.")
+    model, sample = fitted_sample(model, X, y, sample_weight, offset, strata)
+    if (covariance == "cluster") != (groups is not None):
+        raise ValueError('covariance="cluster" and groups= need each other.')
+    if groups is not None:
+        sample = _clustered(sample, groups)
     options: dict[str, Any] = {
         "precisions": are_precisions(weighting),
         "kind": choice("covariance", covariance, ("classical", *_LEVERAGE_POWER)),
@@ -75,10 +92,25 @@ def summary(
             )
         options["baseline"] = 0 if baseline is None else labels.values.index(baseline)
     squared = getattr(model, "_family", GAUSSIAN).constant_curvature
-    body = _least_squares if squared else _likelihood
+    body: Any = _least_squares if squared else _likelihood
+    if isinstance(model, CoxModel):
+        if _LEVERAGE_POWER.get(covariance):
+            raise ValueError(
+                'A Cox fit has no leverage. Use covariance="HC0" or "HC1".'
+            )
+        body = _hazards
     # With more classes, the covariance has a block for each, and padding would lie within it.
     run = run_closed_form._replace(padded="n" if (sample.n_classes or 0) > 2 else "n p")
     return run(body, sample, model, level, **options)
+
+
+def _clustered(sample: Sample, groups: Any) -> Sample:
+    codes = row_codes("groups", groups, sample)
+    if is_traced(codes, sample.weight):
+        return sample.carrying(cluster=jnp.where(codes == NO_CLASS, jnp.nan, codes))
+    if len(np.unique(codes[np.asarray(sample.weight_or_ones) != 0])) < 2:
+        raise ValueError("groups must hold at least two clusters.")
+    return sample.carrying(cluster=codes)
 
 
 def _least_squares(
@@ -92,7 +124,7 @@ def _least_squares(
     units = fit.coordinate_error[:, None] * geometry.units
     known = geometry.estimable_coefficients()
     std_error, covariance = _errors(TS, T, units, known)
-    columns = _wald(estimate, std_error.T, known[:, None], level, df, data.routes)
+    columns = wald(estimate, std_error.T, known[:, None], level, df, data.routes)
     unit_error = jnp.linalg.norm(lax.stop_gradient(T), axis=1) * geometry.units
     noise = known[:, None] & fit.noise.hides(jnp.abs(estimate) / unit_error[:, None])
     for name in ("statistic", "p_value", "log_p_value"):
@@ -139,30 +171,33 @@ def _likelihood(
     family, geometry, n, J = fit.family, fit.geometry, fit.counts.n, len(fit.compared)
     T = jnp.kron(jnp.eye(J, dtype=n.dtype), geometry.coefficient_map())
     S = fit.dispersion * fit.inverse if kind == "classical" else _sandwich(fit, kind)
-    known = fit.compared[:, None] & geometry.estimable_coefficients()
+    known = fit.compared[:, None] & geometry.estimable_coefficients() & ~fit.unbounded
     errors, covariance = _errors(T @ S, T, jnp.tile(geometry.units, J), known.ravel())
     df = fit.df if family.free_dispersion else None
-    columns = _wald(
+    columns = wald(
         fit.estimate, errors.reshape(J, -1).T, known.T, level, df, data.routes
     )
 
     deviance, null = 2 * fit.total(family.loss, fit.eta), fit.null_deviance()
     count = fit.n_coefficients
     slopes = count - model.fit_intercept * fit.compared.sum(dtype=jnp.int32)
-    density = functools.partial(family.log_likelihood, dispersion=fit.dispersion)
+    # R's likelihood takes the mean deviance for the dispersion.
+    dispersion = deviance / data.n if family.free_dispersion else fit.dispersion
+    density = functools.partial(family.log_likelihood, dispersion=dispersion)
+    extra = family.free_dispersion or getattr(family, "estimated", False)
     at_optimum: dict[str, Any] = {
         **{name: value[:, 0] if J == 1 else value for name, value in columns.items()},
         "covariance": covariance,
         "r_squared": 1 - divide(deviance, null),
         "adjusted_r_squared": 1 - divide(deviance + 2 * slopes * fit.dispersion, null),
         "deviance": deviance,
-        **_criteria(fit.total(density, fit.eta), count + family.free_dispersion, n),
+        **_criteria(fit.total(density, fit.eta), count + extra, n),
     }
     undefined = (known.ravel() & ~jnp.isfinite(errors)).any() & (fit.status == 0)
     table: Any = functools.partial(GLMSummary, family=family)
     return (table if baseline is None else Summary)(
         worst(fit.status, flag(Status.NOT_FINITE, undefined)),
-        **fill(at_optimum, fit.status >= Status.SEPARATED, math.nan),
+        **fill(at_optimum, ~fit.usable, math.nan),
         sigma=jnp.sqrt(fit.dispersion),
         null_deviance=null,
         n=n,
@@ -174,8 +209,43 @@ def _likelihood(
     )
 
 
-def _sandwich(fit: GaussianFit | LikelihoodFit, kind: str) -> Array:
-    inflation = fit.counts.n / fit.df if kind == "HC1" else 1
+def _hazards(
+    data: Data, model: CoxModel, level: Array, *, precisions: bool, kind: str
+) -> Summary:
+    fit = HazardsFit.of(data, model, precisions)
+    T, count = fit.geometry.root, fit.geometry.rank
+    S = fit.inverse if kind == "classical" else _sandwich(fit, kind)
+    errors, covariance = _errors(T @ S, T, fit.units, fit.known)
+    deviance, null = fit.deviance(fit.eta), fit.deviance(fit.offset)
+    at_optimum: dict[str, Any] = {
+        **wald(finite(model.coef), errors, fit.known, level, None, data.routes),
+        "covariance": covariance,
+        "r_squared": 1 - divide(deviance, null),
+        "adjusted_r_squared": 1 - divide(deviance + 2 * count, null),
+        "deviance": deviance,
+        # As in R, it is the events that count as observations.
+        **_criteria(-deviance / 2, count, jnp.maximum(fit.sets.deaths.sum(), 1)),
+    }
+    undefined = (fit.known & ~jnp.isfinite(errors)).any() & (fit.status == 0)
+    return CoxSummary(
+        worst(fit.status, flag(Status.NOT_FINITE, undefined)),
+        **fill(at_optimum, ~fit.usable, math.nan),
+        sigma=jnp.ones_like(null),
+        null_deviance=null,
+        n=fit.counts.n,
+        df_residual=fit.df,
+        level=level,
+        covariance_type=kind,
+        fit_intercept=False,
+    )
+
+
+def _sandwich(fit: GaussianFit | LikelihoodFit | HazardsFit, kind: str) -> Array:
+    inflation = (
+        (fit.counts.n - (kind == "cluster")) / fit.df
+        if kind in ("HC1", "cluster")
+        else 1
+    )
     return inflation * fit.sandwich(_LEVERAGE_POWER[kind])
 
 
@@ -191,36 +261,6 @@ def _errors(
         safe_sqrt((TS * T).sum(axis=-1)) * units,
         jnp.where(known & known[:, None], covariance, jnp.nan),
     )
-
-
-def _wald(
-    estimate: Array,
-    std_error: Array,
-    known: Array,
-    level: Array,
-    df: Array | None,
-    routes: Routes,
-) -> dict[str, Array]:
-    """Two-sided tests and intervals, by Student's t, or by the normal law without `df`."""
-    exact = lax.stop_gradient(estimate) * jnp.inf
-    statistic = jnp.where(std_error == 0, exact, divide(estimate, std_error))
-    if df is None:
-        log_p = tails.normal_log_tails(statistic)
-        width = tails.normal_quantile(1 - level)
-    elif routes is Routes.SCREENED and statistic.size <= _FEW_TESTS:
-        log_p, width = tails.t_log_tails_and_quantile(statistic, 1 - level, df)
-    else:
-        log_p, width = tails.t_log_tails(statistic, df), tails.t_quantile(1 - level, df)
-    columns = {
-        "estimate": estimate,
-        "std_error": std_error,
-        "statistic": statistic,
-        "p_value": jnp.exp(log_p),
-        "log_p_value": log_p,
-        "conf_low": estimate - width * std_error,
-        "conf_high": estimate + width * std_error,
-    }
-    return jax.tree.map(lambda column: jnp.where(known, column, jnp.nan), columns)
 
 
 def _criteria(log_likelihood: Array, n_parameters: Array, n: Array) -> dict[str, Array]:

@@ -1,23 +1,28 @@
 """A `Summary`, and its tables as text, HTML and data frames."""
 
+import functools
 import html
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Array, Float
 
 from ..._contract.data import Schema
-from ..._contract.printing import number, one_line, probability
+from ..._contract.printing import name_columns, number, one_line, probability
 from ..._contract.settings import choice
 from ..._contract.status import Status, advice_lines, is_printable, is_readable
 from ..._objective.family import Family
 from ..._objective.gaussian import GAUSSIAN
 from ..._objective.multinomial import MULTINOMIAL
+from ..._objective.risk_sets import Cox
 from .inputs import Inference
+from .wald import overall_f
 
 _COLUMNS = (
     "estimate",
@@ -68,9 +73,50 @@ class Summary(Inference, kind="summary"):
         ),
     }
 
+    def _advice(self, status: Status) -> str:
+        if status != Status.SEPARATED or self.status.ndim:
+            return super()._advice(status)
+        lost = np.isnan(self.estimate).reshape(len(self.terms), -1).any(axis=1)
+        if lost.all():
+            return super()._advice(status)
+        return (
+            "the likelihood has no finite maximum, so the estimates that are NaN are infinite. "
+            "The others are their limits, and can be used."
+            + name_columns(lost, self.terms)
+        )
+
     @property
     def _family(self) -> Family:
         return GAUSSIAN if self.schema.labels is None else MULTINOMIAL
+
+    @property
+    def _heading(self) -> str:
+        return (
+            f"{self._family.title}: n = {self.n:.10g}, {self.df_residual:.10g} residual "
+            f"degrees of freedom, {self.covariance_type} standard errors"
+        )
+
+    @property
+    def f_statistic(self) -> Float[Array, "*t"]:
+        """That of least squares against no slopes at all. With a sandwich, it is Wald's."""
+        return self._overall_test()[0]
+
+    @property
+    def f_p_value(self) -> Float[Array, "*t"]:
+        return jnp.exp(self._overall_test()[1])
+
+    def _overall_test(self) -> tuple[Array, Array, Array]:
+        """F, the logarithm of its tail, and its first degrees of freedom."""
+        if not self._family.constant_curvature:
+            raise AttributeError(
+                "Only least squares has an F test. Use likelihood_ratio_test."
+            )
+        test: Any = functools.partial(overall_f, fit_intercept=self.fit_intercept)
+        for _ in range(self.status.ndim):
+            test = jax.vmap(test)
+        robust = self.covariance_type != "classical"
+        slopes = (self.estimate, self.covariance) if robust else None
+        return test(self.null_deviance, self.deviance, self.n, self.df_residual, slopes)
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -98,6 +144,26 @@ class GLMSummary(Summary, kind="glm_summary"):
     @property
     def _family(self) -> Family:
         return self.family
+
+
+class CoxSummary(Summary, kind="cox_summary"):
+    """Its estimates are log hazard ratios, and its deviances those of the partial likelihood."""
+
+    @property
+    def _family(self) -> Family:
+        return Cox(efron=True)
+
+
+class ParameterSummary(Summary, kind="parameter_summary"):
+    """That of `maximum_likelihood`, which has no null model to be compared with."""
+
+    @property
+    def _family(self) -> Family:
+        return MULTINOMIAL
+
+    @property
+    def _heading(self) -> str:
+        return "Maximum likelihood"
 
 
 class _Table(NamedTuple):
@@ -182,16 +248,14 @@ def _frame(summary: Summary, backend: Any) -> Any:
 
 
 def _parts(summary: Summary) -> list[str | _Table]:
-    kind, labels = summary.covariance_type, summary.schema.labels
-    parts: list[str | _Table] = [
-        f"{summary._family.title}: n = {summary.n:.10g}, {summary.df_residual:.10g} "
-        f"residual degrees of freedom, {kind} standard errors"
-    ]
+    labels = summary.schema.labels
+    parts: list[str | _Table] = [summary._heading]
     if labels is None:
+        overall = _overall_lines(summary) if summary._family.constant_curvature else []
         for k in range(summary.sigma.size):
             caption = f"Response {k}" if summary.sigma.ndim else ""
             parts += [_Table(caption, _coefficients(summary, k))]
-            parts += ["", _measures(summary, k)]
+            parts += ["", _measures(summary, k), *overall[k : k + 1]]
     else:
         others = list(labels.values)
         baseline = others.pop(summary.baseline_index or 0)
@@ -202,6 +266,13 @@ def _parts(summary: Summary) -> list[str | _Table]:
     if not int(summary.status) and np.isnan(summary.estimate).any():
         parts.append("NaN marks a coefficient that these data do not determine.")
     return [*parts, *advice_lines(summary)]
+
+
+def _overall_lines(summary: Summary) -> list[str]:
+    statistic, log_p, count = map(np.ravel, summary._overall_test())
+    df = f"{count[0]:g}, {summary.df_residual:.10g}"
+    pairs = zip(statistic.tolist(), log_p.tolist(), strict=True)
+    return [f"F({df}) = {number(x)}, p = {probability(p)}" for x, p in pairs]
 
 
 def _coefficients(summary: Summary, k: int) -> list[list[str]]:
@@ -223,14 +294,24 @@ def _coefficients(summary: Summary, k: int) -> list[list[str]]:
 
 
 def _measures(summary: Summary, k: int) -> str:
-    shown = {"deviance": summary.deviance, "null deviance": summary.null_deviance}
+    shown: dict[str, Any] = {
+        "deviance": summary.deviance,
+        "null deviance": summary.null_deviance,
+    }
     if summary._family.constant_curvature:
         shown = {
             "sigma": summary.sigma,
             "R-squared": summary.r_squared,
             "adjusted": summary.adjusted_r_squared,
         }
-    shown |= {"AIC": summary.aic, "BIC": summary.bic}
+    elif isinstance(summary, ParameterSummary):
+        shown = {"log likelihood": summary.log_likelihood}
+    elif summary._family.free_dispersion:
+        shown["dispersion"] = np.square(summary.sigma)
+    elif (theta := getattr(summary._family, "theta", None)) is not None:
+        shown["theta"] = theta
+    if summary._family.constant_curvature or not np.isnan(summary.aic).all():
+        shown |= {"AIC": summary.aic, "BIC": summary.bic}
     return ", ".join(
         f"{name} {number(np.ravel(values)[k], 6)}" for name, values in shown.items()
     )

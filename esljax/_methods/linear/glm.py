@@ -1,34 +1,60 @@
 """Generalised linear models, their path and their cross-validation (ESL 4.4, 9.1)."""
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ..._contract.arrays import require
-from ..._contract.data import Sample, regression_sample
+from ..._contract.data import Sample, regression_sample, require_one_column
 from ..._contract.folds import checked_folds
+from ..._contract.labels import as_successes
 from ..._contract.linear import SparseRegressor
 from ..._contract.path import IterativePath
 from ..._contract.settings import choice
-from ..._contract.status import Status, is_traced
-from ..._numerics.sharding import spans_processes
+from ..._contract.status import Status
+from ..._objective.binomial import Binomial
 from ..._objective.family import Family
 from ..._objective.gaussian import GAUSSIAN
+from ..._objective.negative_binomial import NegativeBinomial
 from ..._objective.objective import Objective
 from ..._objective.penalty import Penalty
 from ..._objective.poisson import Poisson
+from ..._objective.tweedie import Gamma, InverseGaussian
 from ..engine.cross_validation import Tuned, fit_tuned
 from ..engine.fit import fit_at, fit_path
 from ..engine.problem import Fitted, PenaltyGrid, Problem
 
-FAMILIES: dict[str, Family] = {"gaussian": GAUSSIAN, "poisson": Poisson()}
+FAMILIES: dict[str, Family] = {
+    "gaussian": GAUSSIAN,
+    "binomial": Binomial(),
+    "poisson": Poisson(),
+    "gamma": Gamma(),
+    "inverse_gaussian": InverseGaussian(),
+    "negative_binomial": NegativeBinomial(),
+}
+_WITH_PARAMETERS = {"tweedie": "Tweedie(power)", "huber": "Huber(delta)"}
 
 
-class GLMModel(SparseRegressor, kind="glm"):
+class OffsetModel(SparseRegressor):
+    """A subclass has the static field `has_offset`."""
+
+    def _require_offset(self, offset: Any) -> None:
+        if self.has_offset and offset is None:  # type: ignore[attr-defined]
+            raise ValueError(
+                "This model was fitted with an offset, so it needs offset= here too. To "
+                "assess it, give offset= to cross_validate, bootstrap or their like, "
+                "and not to the fit alone."
+            )
+
+    def _eta(self, X: Float[Array, "m p"], offset: Any) -> Float[Array, "m"]:
+        self._require_offset(offset)
+        require_one_column("offset", offset)
+        return self._scores(X) + (0 if offset is None else offset)
+
+
+class GLMModel(OffsetModel, kind="glm"):
     """A fit whose mean is `family.mean(X @ coef + intercept + offset)`.
 
     `deviance` is summed over the training rows. `residual` is as for a logistic fit, relative
@@ -44,7 +70,8 @@ class GLMModel(SparseRegressor, kind="glm"):
 
     _remedies = {
         Status.SEPARATED: (
-            "the likelihood has no finite maximum, as when every count in a group is zero. "
+            "the likelihood has no finite maximum, as when every count in a group is zero, "
+            "or every trial a success. "
             "Penalise every column with alpha > 0, or drop those that mark such groups."
         ),
     }
@@ -53,62 +80,61 @@ class GLMModel(SparseRegressor, kind="glm"):
     def _family(self) -> Family:
         return self.family
 
-    def _require_offset(self, offset: Any) -> None:
-        if self.has_offset and offset is None:
-            raise ValueError(
-                "This model was fitted with an offset, so it needs offset= here too. To "
-                "assess it, give offset= to cross_validate, grid_search, tune or bootstrap, "
-                "and not to the fit alone."
-            )
-
     def output(self, X: Float[Array, "m p"], offset: Any = None) -> Float[Array, "m"]:
-        self._require_offset(offset)
-        _require_one_column("offset", offset)
-        return self.family.mean(self._scores(X) + (0 if offset is None else offset))
+        return self.family.mean(self._eta(X, offset))
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "GLMModel":
-        status, coefficients, alpha, n_iter, residual, _ = fitted
+        status, coefficients, alpha, n_iter, residual, _, family = fitted
         data, objective = problem.data, problem.objective
-        deviance = data.n * problem.mean_loss(coefficients, data)
+        if family is None:
+            family = jax.tree.map(
+                lambda leaf: jnp.broadcast_to(leaf, status.shape + leaf.shape),
+                objective.family,
+            )
+        deviance = 2 * data.n * problem.mean_loss(fitted, data, "loss")
         linear = *coefficients, objective.fit_intercept
         fields = *linear, alpha, n_iter, residual, deviance
-        return cls(status, *fields, objective.family, data.offset is not None)
+        return cls(status, *fields, family, data.offset is not None)
 
 
-def _require_one_column(name: str, values: Any) -> None:
-    if values is not None and values.ndim != 1:
-        raise ValueError(f"{name} must have shape (n,), not {values.shape}.")
+def family_of(family: Any) -> Family:
+    if isinstance(family, type) and issubclass(family, Family):
+        raise ValueError(f"family is a class. Call it, as in {family.__name__}().")
+    if isinstance(family, str) and family in _WITH_PARAMETERS:
+        raise ValueError(
+            f"This family has a parameter. Pass esljax.families.{_WITH_PARAMETERS[family]}."
+        )
+    if not isinstance(family, Family):
+        family = FAMILIES[choice("family", family, FAMILIES)]
+    # A bad parameter is named before the response is judged by it.
+    family.checked()
+    return family
 
 
 def family_sample(
     X: Any, y: Any, sample_weight: Any, family: Any, offset: Any
 ) -> tuple[Sample, Family]:
     """Rows whose response is in the family's domain, or else is bad input."""
-    if isinstance(family, type) and issubclass(family, Family):
-        raise ValueError(f"family is a class. Call it, as in {family.__name__}().")
-    if not isinstance(family, Family):
-        family = FAMILIES[choice("family", family, FAMILIES)]
-    sample = regression_sample(X, y, sample_weight).carrying(offset=offset)
-    _require_one_column("y", sample.y)
-    _require_one_column("offset", sample.per_row.get("offset"))
-    response: Any = sample.y
-    if is_traced(response, sample.weight) or spans_processes(response, sample.weight):
-        response = jnp.where(family.in_domain(response), response, jnp.nan)
-        return dataclasses.replace(sample, y=response), family
-    response = np.asarray(response)
-    dead = np.asarray(sample.weight_or_ones) == 0
-    valid = np.asarray(family.in_domain(response)) | ~np.isfinite(response) | dead
-    require("y", response, valid, f"{family.domain} for this family")
-    return sample, family
+    family = family_of(family)
+    numbers = as_successes(y) if isinstance(family, Binomial) else y
+    sample = regression_sample(X, numbers, sample_weight).with_offset(offset)
+    sample = sample if numbers is y else sample.beside("y", y)
+    require_one_column("y", sample.y)
+    return sample.within(family.in_domain, f"{family.domain} for this family"), family
 
 
-def _objective(
-    sample: Sample, family: Family, factor: Any, l1_ratio: Any, *settings: Any
+def glm_objective(
+    sample: Sample,
+    family: Family,
+    factor: Any,
+    l1_ratio: Any,
+    groups: Any,
+    *settings: Any,
 ) -> Objective:
     """mean deviance/2 + alpha·elastic net."""
-    penalty = Penalty.either(sample, factor, l1_ratio)
-    return Objective.checked(sample, family, penalty, *settings)
+    penalty = Penalty.either(sample, factor, l1_ratio).grouped(sample, groups)
+    return Objective.checked(sample, family.checked(), penalty, *settings)
 
 
 def glm(
@@ -121,6 +147,7 @@ def glm(
     l1_ratio: Any = 0,
     sample_weight: Any = None,
     penalty_factor: Any = None,
+    column_groups: Any = None,
     standardize: bool = False,
     fit_intercept: bool = True,
     init: GLMModel | None = None,
@@ -129,22 +156,27 @@ def glm(
 ) -> GLMModel:
     """Minimise `mean deviance/2 + alpha·Σ penalty_factor·(l1_ratio·|b| + (1−l1_ratio)·b²/2)`.
 
-    `X` is (n, p), and `y` is (n,). `family` is "gaussian" or "poisson", or one from
-    `esljax.families`. `offset` (n,) is a known term of the linear predictor, such as the
-    logarithm of an exposure. A model fitted with one needs it in `predict(X, offset=)`,
-    which gives the mean.
+    `X` is (n, p), and `y` is (n,). `family` is "gaussian", "binomial", "poisson", "gamma",
+    "inverse_gaussian" or "negative_binomial", or one from `esljax.families`. `offset` (n,)
+    is a known term of the linear predictor, such as the logarithm of an exposure. A model
+    fitted with one needs it in `predict(X, offset=)`, which gives the mean. With
+    `column_groups`, an id for each column, the L1 term is the group lasso's
+    Σ √size·‖penalty_factor·b‖ (ESL 3.8.4).
 
     The Gaussian family is solved as `ridge` or `elastic_net` is, and the others as
     `logistic` is, with the same defaults for `tol` and `max_iter`. The fit is
-    differentiable in the data, the offset, the weights and all three penalty arguments.
+    differentiable in the data, the offset, the weights, the family's parameters and all
+    three penalty arguments.
 
     >>> counts = jax.random.poisson(jax.random.key(0), jnp.exp(2 + X[:, 0]))
     >>> print(esl.glm(X, counts, family="poisson").coef.round() + 0)
     [1. 0. 0.]
     """
     sample, family = family_sample(X, y, sample_weight, family, offset)
-    settings = penalty_factor, l1_ratio, fit_intercept, standardize, tol, max_iter
-    objective = _objective(sample, family, *settings)
+    penalty, limits = (penalty_factor, l1_ratio, column_groups), (tol, max_iter)
+    objective = glm_objective(
+        sample, family, *penalty, fit_intercept, standardize, *limits
+    )
     return fit_at(GLMModel, sample, objective, alpha, init)
 
 
@@ -160,6 +192,7 @@ def glm_path(
     alpha_min_ratio: Any = None,
     sample_weight: Any = None,
     penalty_factor: Any = None,
+    column_groups: Any = None,
     standardize: bool = False,
     fit_intercept: bool = True,
     tol: Any = None,
@@ -175,8 +208,10 @@ def glm_path(
     0 (10, 100)
     """
     sample, family = family_sample(X, y, sample_weight, family, offset)
-    settings = penalty_factor, l1_ratio, fit_intercept, standardize, tol, max_iter
-    objective = _objective(sample, family, *settings)
+    penalty, limits = (penalty_factor, l1_ratio, column_groups), (tol, max_iter)
+    objective = glm_objective(
+        sample, family, *penalty, fit_intercept, standardize, *limits
+    )
     grid = PenaltyGrid.checked(alphas, n_alphas, alpha_min_ratio)
     return fit_path(IterativePath, GLMModel, sample, objective, grid)
 
@@ -200,6 +235,7 @@ def glm_cv(
     alpha_min_ratio: Any = None,
     sample_weight: Any = None,
     penalty_factor: Any = None,
+    column_groups: Any = None,
     standardize: bool = False,
     fit_intercept: bool = True,
     tol: Any = None,
@@ -214,8 +250,10 @@ def glm_cv(
     (100,)
     """
     sample, family = family_sample(X, y, sample_weight, family, offset)
-    settings = penalty_factor, l1_ratio, fit_intercept, standardize, tol, max_iter
-    objective = _objective(sample, family, *settings)
+    penalty, limits = (penalty_factor, l1_ratio, column_groups), (tol, max_iter)
+    objective = glm_objective(
+        sample, family, *penalty, fit_intercept, standardize, *limits
+    )
     grid = PenaltyGrid.checked(alphas, n_alphas, alpha_min_ratio)
     split = checked_folds(sample, folds, key, n_folds, stratify, groups, forward, gap)
     return fit_tuned(GLMModel, sample, objective, grid, split)

@@ -28,7 +28,7 @@ class SparseModel(SparseRegressor, kind="sparse"):
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "SparseModel":
-        status, coefficients, *rest, _ = fitted
+        status, coefficients, *rest, _, _ = fitted
         return cls(status, *coefficients, problem.objective.fit_intercept, *rest)
 
 

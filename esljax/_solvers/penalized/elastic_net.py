@@ -24,7 +24,7 @@ from ..._numerics.tiling import reduce_rows
 from ..._objective.design import Design
 from ..._objective.penalty import ScaledPenalty
 from ..solution import Solution
-from .hessians import Columns, Dense, is_tall
+from .hessians import Columns, Dense, is_tall, plus_group_term
 from .pivoting import MOST_PIVOTS, by_pivoting
 from .proximal import EXACT_COLUMNS, Quadratic, minimize, relative_violation
 from .support import Settled, settle
@@ -71,10 +71,10 @@ class SquaredLoss(NamedTuple):
         Z = jnp.where(share > 0, Z / scale[:, None], 0)
         return cls(design, Columns.of(Z * jnp.sqrt(share)))
 
-    @property
-    def takes_pivots(self) -> bool:
+    def takes_pivots(self, groups: Any) -> bool:
         """Whether the quick route is taken, which needs no order among the penalties."""
-        return self.cross is not None and len(self.cross) <= EXACT_COLUMNS
+        few = self.cross is not None and len(self.cross) <= EXACT_COLUMNS
+        return few and groups is None
 
     def products(self, y: Float[Array, "n"]) -> Float[Array, "p"]:
         """ZᵀWy, without a gradient."""
@@ -136,11 +136,11 @@ def solve_elastic_net(
 ) -> Solution:
     """The stacked solutions, for a `penalty` whose weights are (steps, p)."""
     frozen, start, tol, max_iter = lax.stop_gradient((penalty, start, tol, max_iter))
-    if loss.takes_pivots:
+    if loss.takes_pivots(penalty.groups):
         found, reliable = _pivoted(loss, frozen, start, tol, max_iter)
         return found._replace(status=jax.vmap(routes.status)(reliable))
     found = _descend(loss.hessian, loss.products(y), frozen, start, tol, max_iter)
-    if y.dtype == jnp.float32:
+    if y.dtype == jnp.float32 and penalty.groups is None:
         needed = (tol < _WORKING_PRECISION) & _is_correlated(loss.hessian)
         needed &= ~_has_enough_ridge(loss.hessian, frozen.l2)
         settled = functools.partial(
@@ -163,16 +163,19 @@ def _at_minimum(
     loss: SquaredLoss, y: Array, penalty: ScaledPenalty, point: Float[Array, "steps p"]
 ) -> Float[Array, "steps p"]:
     frozen = lax.stop_gradient(penalty)
-    support, signs = frozen.support(point), jnp.sign(point)
+    support = jax.vmap(ScaledPenalty.support)(frozen, point)
 
     def gradient(b: Array) -> Array:
-        return loss.gradient(y, b) + penalty.l2 * b + penalty.l1 * signs
+        slope = jax.vmap(ScaledPenalty.l1_slope)(penalty, b, point)
+        return loss.gradient(y, b) + penalty.l2 * b + slope
+
+    def solve(step: tuple[ScaledPenalty, Array, Array, Array]) -> Array:
+        (l1, l2, groups), b, keep, rhs = step
+        hessian = plus_group_term(loss.hessian.plus_diagonal(l2), groups, b, l1)
+        return hessian.solve(keep, rhs)
 
     def inverse(rhs: Array) -> Array:
-        return lax.map(
-            lambda step: loss.hessian.plus_diagonal(step[0]).solve(*step[1:]),
-            (frozen.l2, support, rhs),
-        )
+        return lax.map(solve, (frozen, lax.stop_gradient(point), support, rhs))
 
     return implicit_on_support(point, support, gradient, inverse)
 
@@ -207,7 +210,7 @@ def _descend(
     max_iter: Array,
 ) -> Solution:
     single = len(penalties.l1) == 1
-    if isinstance(hessian, Columns) and not single:
+    if isinstance(hessian, Columns) and not single and penalties.groups is None:
         hessian = hessian.with_rough_copy()
     finest = jnp.maximum(tol / _OVERSHOOT, _OVERSHOOT * eps(tol))
     aim = jnp.minimum(tol, finest) if single else tol
@@ -215,7 +218,12 @@ def _descend(
 
     def solve(penalty: ScaledPenalty, guess: Any, _: Any) -> tuple[Any, Solution]:
         problem = Quadratic(
-            hessian.plus_diagonal(penalty.l2), linear, penalty.l1, aim, max_iter
+            hessian.plus_diagonal(penalty.l2),
+            linear,
+            penalty.l1,
+            aim,
+            max_iter,
+            penalty.groups,
         )
         point = minimize(problem, guess[0], None if single else guess[1], exact=exact)
         found = Solution.judged(point.b, point.n_iter, problem.residual(point), tol)
@@ -249,7 +257,7 @@ def _settled(
     loss: SquaredLoss, y: Array, penalty: ScaledPenalty, tol: Array, found: Solution
 ) -> Solution:
     """Finish each step that converged, and check it against the rows themselves."""
-    (l1, l2), (gradient, squares) = penalty, loss.by_residuals(y, found.point)
+    (l1, l2, _), (gradient, squares) = penalty, loss.by_residuals(y, found.point)
 
     def finish(step: tuple[Array, ...]) -> Settled:
         b, gradient, lasso, ridge, noise = step

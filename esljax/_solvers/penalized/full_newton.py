@@ -1,8 +1,8 @@
 """The quick route to the minimum of a smooth `RowLoss`: full Newton steps (ESL 4.26).
 
 Most fits need no line search, damping or test for separation, which are most of what
-`proximal_newton` has to compile. This takes the same steps, and stops by the same rule. The
-loss is convex, so a point at which it stops is the minimum, however it was reached.
+`proximal_newton` has to compile. This takes the same steps, and stops by the same rule. A
+point at which it stops is a minimum, however it was reached.
 """
 
 from typing import NamedTuple
@@ -34,14 +34,25 @@ class _State(NamedTuple):
 
 
 def full_newton(
-    loss: RowLoss, start: Theta, tol: Array, max_iter: Array | int
+    loss: RowLoss,
+    start: Theta,
+    tol: Array,
+    max_iter: Array | int,
+    guess: Scores | None = None,
 ) -> tuple[Solution, Bool[Array, ""]]:
-    """Also says whether the solution can be relied on. The Hessian must be dense."""
+    """Also says whether the solution can be relied on. The Hessian must be dense.
+
+    With a `guess`, the first step takes the loss's derivatives at those scores.
+    """
     movable = loss.movable.ravel()
 
     def advance(state: _State) -> _State:
         theta, scores, n_iter, _ = state
-        gradient, hessian = loss.gradient(theta, scores, True), loss.hessian(scores)
+        at = scores if guess is None else jnp.where(n_iter == 0, guess, scores)
+        gradient = loss.frozen_gradient(
+            theta, at, None if guess is None else at - scores
+        )
+        hessian = loss.hessian(at)
         assert isinstance(hessian, Dense)
         unit, factor = unit_diagonal(hessian.matrix, movable)
         root = frozen_inverse_root(unit)
@@ -52,9 +63,8 @@ def full_newton(
         # A column without curvature is left out of the step, and must not pass for solved.
         inflation = jnp.where(movable & (factor == 0), jnp.inf, root**2).sum()
         steepest, decrement = jnp.abs(gradient).max(), jnp.linalg.norm(whitened)
-        measures = jnp.stack(
-            [steepest, decrement, relative_move(move, scores), inflation]
-        )
+        change = relative_move(move if guess is None else scores + move - at, at)
+        measures = jnp.stack([steepest, decrement, change, inflation])
         return _State(theta + step, scores + move, n_iter + 1, measures)
 
     def converged(state: _State) -> Array:

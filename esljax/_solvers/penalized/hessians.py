@@ -20,6 +20,7 @@ from ..._numerics.linalg import (
     unit_diagonal,
 )
 from ..._numerics.tiling import n_bytes
+from ..._objective.groups import Groups
 
 # Up to this many columns, a Gram matrix is cheap whatever the number of rows.
 _FEW_COLUMNS = 32
@@ -168,6 +169,13 @@ class Columns:
         largest = min(d, _MAX_CAPACITY, n + max(n // 4, 16))
         return (largest // 3, largest) if largest >= _WIDE_BLOCKS_FROM else (largest,)
 
+    @property
+    def group_capacities(self) -> tuple[int, ...]:
+        """A group lasso has up to n groups, and so more columns."""
+        d, n = self.columns.shape
+        multiples = (1, 2, 4) if n >= _WIDE_BLOCKS_FROM else (4,)
+        return tuple(sorted({min(d, _MAX_CAPACITY, k * n) for k in multiples}))
+
     def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
         fitted = row_times(vector, self.columns)
         return times_column(self.columns, fitted) + self.ridge * vector
@@ -233,3 +241,28 @@ class Columns:
 
 
 Hessian = Dense | Operator | Columns
+
+
+def plus_group_term(
+    hessian: Hessian, groups: Groups | None, b: Array, l1: Array
+) -> Hessian:
+    """With the curvature of Σ‖l1·b‖ added, which is none along each group's own direction."""
+    if groups is None:
+        return hessian
+    norms = groups.norms(l1 * b)
+    across, along = divide(l1**2, norms), divide(groups.slope(b, l1), safe_sqrt(norms))
+    # Written so that a group of one gets exactly none.
+    own = across * divide(
+        jnp.maximum(groups.sums((l1 * b) ** 2) - (l1 * b) ** 2, 0), norms**2
+    )
+    if isinstance(hessian, Dense):
+        together = groups.codes[:, None] == groups.codes
+        term = jnp.where(together, -along[:, None] * along, 0)
+        term = jnp.where(jnp.eye(len(b), dtype=bool), own, term)
+        return Dense.of(hessian.matrix + term)
+
+    def times(vector: Array) -> Array:
+        others = groups.sums(along * vector) - along * vector
+        return hessian.times(vector) + own * vector - along * others
+
+    return Operator(times, hessian.diagonal + own)

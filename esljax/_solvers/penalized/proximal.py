@@ -2,21 +2,24 @@
 
 Accelerated proximal gradient (FISTA; Beck and Teboulle, 2009) finds the support cheaply,
 but is slow on correlated columns. Newton steps on that support finish exactly. The two
-alternate, and a large problem is solved on a working set of its columns.
+alternate, and a large problem is solved on a working set of its columns. The group lasso
+is solved in the same way.
 """
 
 import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import batch_max, only_if, select
 from ..._numerics.floats import divide, safe_sqrt
+from ..._objective.groups import Groups
 from ..._objective.penalty import soft_threshold, violation
-from .hessians import Columns, Dense, Hessian, Operator
+from .hessians import Columns, Dense, Hessian, Operator, plus_group_term
 
 # The relative accuracy of a Newton step that is found by conjugate gradients.
 NEWTON_ACCURACY = 1e-4
@@ -41,9 +44,11 @@ def gradient_scale(b: Array, diagonal: Array) -> Float[Array, ""]:
     return 1 + jnp.sqrt(b @ (diagonal * b))
 
 
-def relative_violation(b: Array, gradient: Array, l1: Array, diagonal: Array) -> Array:
+def relative_violation(
+    b: Array, gradient: Array, l1: Array, diagonal: Array, groups: Groups | None = None
+) -> Array:
     """The worst `violation`, in columns of unit curvature and relative to `gradient_scale`."""
-    worst = divide(violation(b, gradient, l1), safe_sqrt(diagonal)).max()
+    worst = divide(violation(b, gradient, l1, groups), safe_sqrt(diagonal)).max()
     return worst / gradient_scale(b, diagonal)
 
 
@@ -56,13 +61,16 @@ class Quadratic:
     l1: Float[Array, "d"]
     tol: Float[Array, ""]
     max_iter: Array
+    groups: Groups | None = None
 
     def at(self, b: Array, n_iter: Array) -> Iterate:
         return Iterate(b, self.hessian.times(b) - self.linear, n_iter)
 
     def residual(self, point: Iterate) -> Float[Array, ""]:
         diagonal = self.hessian.diagonal
-        return relative_violation(point.b, point.gradient, self.l1, diagonal)
+        return relative_violation(
+            point.b, point.gradient, self.l1, diagonal, self.groups
+        )
 
     def unfinished(self, point: Iterate) -> Bool[Array, ""]:
         return (self.residual(point) > self.tol) & (point.n_iter < self.max_iter)
@@ -94,7 +102,8 @@ def _alternate(
         point = _accelerate(problem, state[0], budget)
         slow = point.n_iter >= state[0].n_iter + budget
         needed = exact is True or (slow & problem.unfinished(point)) | exact
-        point = only_if(needed, lambda: _newton_on_support(problem, point), point)
+        newton = _newton_on_support if problem.groups is None else _newton_on_groups
+        point = only_if(needed, lambda: newton(problem, point), point)
         return point, problem.unfinished(point)
 
     unfinished = (
@@ -120,16 +129,22 @@ def _accelerate(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
     """FISTA with restarts. The step size adapts to the curvature that it meets."""
     hessian = problem.hessian
     times = hessian.roughly_times if isinstance(hessian, Dense) else hessian.times
-    diagonal = hessian.diagonal
+    diagonal, groups = hessian.diagonal, problem.groups
+    size = gradient_scale(start.b, diagonal)
+    diagonal = diagonal if groups is None else groups.metric(diagonal, problem.l1)
     inverse_diagonal = divide(1, diagonal)
     last = jnp.minimum(start.n_iter + budget, problem.max_iter)
     # A step this short shows that the residual is small, and costs nothing to measure.
-    short = (problem.tol * gradient_scale(start.b, diagonal)) ** 2
+    short = (problem.tol * size) ** 2
 
     def advance(state: _Momentum) -> _Momentum:
         ahead = state.point + state.age / (state.age + 3) * state.velocity
         step = inverse_diagonal / state.lipschitz
-        b = soft_threshold(ahead[0] - step * ahead[1], step * problem.l1)
+        b = ahead[0] - step * ahead[1]
+        if groups is None:
+            b = soft_threshold(b, step * problem.l1)
+        else:
+            b = groups.shrink(b, step, problem.l1)
         move = b - ahead[0]
         change = times(move)
         curvature, length, progress = (
@@ -197,12 +212,62 @@ def _newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
     return lax.while_loop(unfinished, advance, (start, drops == 0, drops))[0]
 
 
+def _newton_on_groups(problem: Quadratic, start: Iterate) -> Iterate:
+    """Likewise, but a group's norm is not linear, so the steps are repeated until they settle."""
+    l1, groups, diagonal = problem.l1, problem.groups, problem.hessian.diagonal
+    assert groups is not None
+    State = tuple[Iterate, Array, Array]
+
+    def advance(state: State) -> State:
+        point, _, count = state
+        b, support = point.b, groups.support(point.b, l1)
+        hessian = plus_group_term(problem.hessian, groups, b, l1)
+        slope = point.gradient + groups.slope(b, l1)
+        direction = -hessian.step(support, slope, NEWTON_ACCURACY)
+        # The share of its length that each group loses along its own direction.
+        loss = -divide(groups.sums(l1**2 * b * direction), groups.sums((l1 * b) ** 2))
+        loss = jnp.where(l1 > 0, loss, 0)
+        most = jnp.maximum(loss.max(), 1)
+        ends = jnp.stack(
+            [
+                jnp.where(loss >= 1, 0, b + direction),
+                jnp.where(loss >= most, 0, b + direction / most),
+                b + direction / (4 * most),
+            ]
+        )
+
+        def gain(end: Array) -> tuple[Array, Iterate]:
+            new = problem.at(end, point.n_iter)
+            smooth = (b - end) @ (point.gradient + new.gradient) / 2
+            return smooth - groups.change(b, end, l1), new
+
+        gains, tried = lax.map(gain, ends)
+        # Near the solution, rounding hides the gain of a step that is sure to descend.
+        sure = (groups.norms(l1 * direction) <= groups.norms(l1 * b) / 100).all()
+        best = jnp.where(sure, 0, gains.argmax())
+        better = sure | (gains[best] > 0)
+        new = select(better, jax.tree.map(lambda leaf: leaf[best], tried), point)
+        kept = jnp.where(groups.support(new.b, l1), new.gradient, 0)
+        left = relative_violation(new.b, kept, l1, diagonal, groups)
+        return new, better & (left > problem.tol), count + 1
+
+    count = jnp.zeros_like(start.n_iter)
+    end, _, count = lax.while_loop(
+        lambda state: state[1] & (state[2] < _MOST_ITERATIVE_DROPS),
+        advance,
+        (start, count == 0, count),
+    )
+    return end._replace(n_iter=end.n_iter + count)
+
+
 def _by_working_sets(
     problem: Quadratic, hessian: Dense | Columns, start: Iterate, exact: bool
 ) -> Iterate:
     """Solve on the most promising columns, check all of them, and repeat."""
     capacities, root = hessian.capacities, safe_sqrt(hessian.diagonal)
-    wide = isinstance(hessian, Columns)
+    wide, groups = isinstance(hessian, Columns), problem.groups
+    if groups is not None and isinstance(hessian, Columns):
+        capacities = hessian.group_capacities
 
     def on_block(
         capacity: int, point: Iterate, score: Array, stalled: Array
@@ -214,6 +279,7 @@ def _by_working_sets(
             hessian=hessian.block(index),
             linear=problem.linear[index],
             l1=problem.l1[index],
+            groups=None if groups is None else groups.take(index),
         )
         first = block.at(point.b[index], point.n_iter)
         # The block's rounding can pass a point that the whole fails. The whole decides.
@@ -240,6 +306,9 @@ def _by_working_sets(
         point, _, stalled = state
         excess = divide(jnp.abs(point.gradient) - problem.l1, root)
         active = point.b != 0
+        if groups is not None:
+            excess = groups.pressure(point.gradient, problem.l1) - 1
+            active = groups.support(point.b, problem.l1)
         score = jnp.where(active, jnp.inf, jnp.where(root > 0, excess, -jnp.inf))
         entering = (~active & (excess > 0)).sum()
         wanted = active.sum() + jnp.minimum(entering, 8 + active.sum() // 8)

@@ -7,6 +7,7 @@ along which the scores grow while the loss hardly falls.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -38,8 +39,8 @@ _PATIENCE, _PATIENCE_IF_PENALIZED = 15, 45
 _STALE = 1e-3
 # However loose the tolerance, scores that change by this share have not settled.
 _MOVING = 0.01
-# A step of recession moves some score this far, with a Newton decrement this small.
-_RECESSION_MOVE, _RECESSION_DECREMENT = 0.5, 0.01
+# A step of recession has a Newton decrement this small.
+_RECESSION_DECREMENT = 0.01
 # One thing is negligible beside another that is this many times as large.
 _DWARFS = 10
 # The relative accuracy of a step. Far from the solution an exact one is wasted effort.
@@ -80,18 +81,20 @@ def proximal_newton(
 
     def step_from(state: _State, _: Array) -> Step:
         theta, scores = state.theta, state.scores
-        stale = ~(state.moved_since_matrix < _STALE)
+        stale = ~(state.moved_since_matrix < _STALE * bool(loss.family.safe_step))
         gradient, hessian = (
-            loss.gradient(theta, scores, True),
+            loss.frozen_gradient(theta, scores),
             _hessian(loss, state, stale),
         )
-        steepest = violation(theta, gradient, l1).max()
+        steepest = violation(theta, gradient, l1, loss.penalty.groups).max()
         step = _direction(loss, hessian, theta, gradient, steepest)
         move = loss.A @ step
         decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
         residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
         moving = is_moving(relative_move(move, scores), tol)
-        recedes = (decrement < _RECESSION_DECREMENT) & (largest > _RECESSION_MOVE)
+        recedes = (decrement < _RECESSION_DECREMENT) & (
+            largest > loss.family.recession_step
+        )
 
         def after(length: Array) -> _State:
             return _State(
@@ -107,7 +110,7 @@ def proximal_newton(
                 + length * largest,
             )
 
-        l1_change = (l1 * (jnp.abs(theta + step) - jnp.abs(theta))).sum()
+        l1_change = loss.penalty.l1_change(theta, theta + step)
         return Step(
             after,
             lambda length: loss.value(theta + length * step, scores + length * move),
@@ -129,7 +132,7 @@ def proximal_newton(
     last, n_iter = newton_raphson(step_from, finished, first, max_iter)
     status = _verdict(loss, unpenalized, last, routes)
     found = Solution(last.theta, n_iter, last.residual, status)
-    if not loss.has_l1 or start.dtype != jnp.float32:
+    if not loss.has_l1 or start.dtype != jnp.float32 or loss.penalty.groups:
         return found
     needed = (found.status == 0) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
     return only_if(needed, lambda: _settled(loss, found), found)
@@ -175,7 +178,8 @@ def _direction(
         tol = jnp.maximum(accuracy * steepest / scale, 4 * eps(flat))
         linear = hessian.times(flat) - slope
         limit = jnp.full_like(tol, _MAX_INNER_STEPS)
-        problem = Quadratic(hessian, linear, _flat_l1(loss), tol, limit)
+        groups = jax.tree.map(jnp.ravel, loss.penalty.groups)
+        problem = Quadratic(hessian, linear, _flat_l1(loss), tol, limit, groups)
         exact = theta.size <= EXACT_COLUMNS
         return minimize(problem, flat, slope, exact=exact).b - flat
 

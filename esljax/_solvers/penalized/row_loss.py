@@ -21,7 +21,7 @@ from ..._numerics.sums import column_sums, gram, long_dot
 from ..._objective.family import Family
 from ..._objective.gram import block_gram, rough_gram
 from ..._objective.penalty import ScaledPenalty
-from .hessians import Columns, Dense, Hessian, Operator, is_tall
+from .hessians import Columns, Dense, Hessian, Operator, is_tall, plus_group_term
 
 # Above these sizes, products with the Hessian are cheaper than forming it.
 _DENSE_COLUMNS = 2048
@@ -35,16 +35,18 @@ class RowLoss(eqx.Module):
     """Σ share·family.loss(Aθ + offset, y) + penalty(θ), for θ with a column per score.
 
     The penalty has a weight for each row of θ. Entries that are not `movable` stay zero.
+    Where the family's `eta` has units, scores are in multiples of `eta_unit`.
     """
 
     family: Family
     A: Float[Array, "n q"]
-    y: Array
+    y: Any
     offset: Float[Array, "n"] | None
     share: Float[Array, "n"]
     penalty: ScaledPenalty
     movable: Bool[Array, "q K"]
     has_l1: bool = eqx.field(static=True)
+    eta_unit: Float[Array, ""] | None = None
 
     def every(self, stride: int) -> "RowLoss":
         """On one row in `stride`, which stands for them all."""
@@ -55,26 +57,45 @@ class RowLoss(eqx.Module):
     def scores(self, theta: Theta) -> Scores:
         return self.A @ theta + (0 if self.offset is None else self.offset[:, None])
 
-    def _data_loss(self, scores: Scores) -> Float[Array, ""]:
-        return long_dot(self.share, self.family.loss(_as_eta(scores), self.y))
+    def _per_score(self, values: Array, power: int = 1) -> Array:
+        return values if self.eta_unit is None else values * self.eta_unit**power
+
+    def eta(self, scores: Scores) -> Float[Array, "n *K"]:
+        return self._per_score(scores[:, 0] if scores.shape[1] == 1 else scores)
+
+    def slopes(self, scores: Scores) -> Scores:
+        """The gradient in the scores."""
+        each = self.family.gradient(self.eta(scores), self.y).reshape(scores.shape)
+        return self._per_score(self.share)[:, None] * each
 
     def value(self, theta: Theta, scores: Scores | None = None) -> Float[Array, ""]:
         scores = self.scores(theta) if scores is None else scores
-        return self._data_loss(scores) + self.penalty.value(theta)
+        each = self.family.loss(self.eta(scores), self.y)
+        return long_dot(self.share, each) + self.penalty.value(theta)
 
-    def gradient(self, theta: Theta, scores: Scores, frozen: bool = False) -> Theta:
-        """That of the smooth part: all but the L1 term. If `frozen`, it has no derivative."""
-        slopes = jax.grad(self._data_loss)(scores)
-        sums = column_sums if frozen else long_dot
-        gradient = sums(slopes.T, self.A).T + self.penalty.l2 * theta
-        return jnp.where(self.movable, gradient, 0)
+    def gradient(self, theta: Theta, scores: Scores) -> Theta:
+        """That of the smooth part: all but the L1 term."""
+        return self._in_theta(theta, long_dot(self.slopes(scores).T, self.A))
+
+    def frozen_gradient(
+        self, theta: Theta, scores: Scores, gap: Scores | None = None
+    ) -> Theta:
+        """With no derivative. A `gap` is how far the scores are from θ's, to first order."""
+        slopes = self.slopes(scores)
+        if gap is not None:
+            slopes -= self._weighted_rows(scores)[1][:, None] * gap
+        return self._in_theta(theta, column_sums(slopes.T, self.A))
+
+    def _in_theta(self, theta: Theta, sums: Float[Array, "K q"]) -> Theta:
+        return jnp.where(self.movable, sums.T + self.penalty.l2 * theta, 0)
 
     def is_separated(self, scores: Scores) -> Bool[Array, ""]:
         """Whether these scores prove that there is no minimum."""
         no = jnp.zeros_like(scores[0, 0], bool)
 
         def every_row() -> Array:
-            right = self.family.separates(_as_eta(scores), self.y)
+            own = scores if self.offset is None else scores - self.offset[:, None]
+            right = self.family.separates(self.eta(own), self.y)
             return no if right is None else (right | (self.share == 0)).all()
 
         return only_if(self.penalty.free.all() & self.movable.any(), every_row, no)
@@ -103,7 +124,7 @@ class RowLoss(eqx.Module):
 
     def row_hessians(self, scores: Scores) -> Callable[[Scores], Scores]:
         """The product with the Hessian in the scores."""
-        return jax.linearize(jax.grad(self._data_loss), scores)[1]
+        return jax.linearize(self.slopes, scores)[1]
 
     def curvature_along(self, scores: Scores, step: Theta, move: Scores) -> Array:
         """stepᵀ·H·step, for a step that changes the scores by `move`."""
@@ -115,21 +136,41 @@ class RowLoss(eqx.Module):
         own = self.share[:, None] * self.family.curvatures(scores, self.y)
         return long_dot(own.T, self.A**2).T + self.penalty.l2
 
+    def _weighted_rows(
+        self, scores: Scores
+    ) -> tuple[Float[Array, "n q"], Float[Array, "n"]]:
+        """For one score, the rows and weights whose Gram matrix a Newton step takes."""
+        weight = self.family.working_weight(self.eta(scores), self.y)
+        return self.A, self._per_score(self.share, 2) * weight
+
+    def exact_hessian(self, scores: Scores) -> Hessian:
+        """`hessian`, with nothing added to make a step descend."""
+        working = self.hessian(scores)
+        if self.family.strictly_convex:
+            return working
+        A, l2, times = self.A, self.penalty.l2[:, 0], self.row_hessians(scores)
+        if self.dense:
+            images = jax.vmap(lambda column: times(column[:, None])[:, 0])(A.T)
+            return Dense.of(long_dot(images, A)).plus_diagonal(l2)
+        return Operator(
+            lambda v: times(A @ v[:, None])[:, 0] @ A + l2 * v, working.diagonal
+        )
+
     def hessian(self, scores: Scores, rough: bool = False) -> Hessian:
         """The Hessian in flattened θ, plus a term that makes it regular along the gauge.
 
         If `rough`, it need only be good enough for a Newton step.
         """
         A, l2, (q, K) = self.A, self.penalty.l2, self.movable.shape
-        times, ridge = self.row_hessians(scores), jnp.broadcast_to(l2, (q, K)).ravel()
+        ridge = jnp.broadcast_to(l2, (q, K)).ravel()
         if K == 1:
-            weight = times(jnp.ones_like(scores))[:, 0]
+            rows, weight = self._weighted_rows(scores)
             if self.dense:
-                return Dense.of(
-                    (rough_gram if rough else gram)(A, weight)
-                ).plus_diagonal(ridge)
-            return Columns.of(A.T * safe_sqrt(weight)).plus_diagonal(ridge)
+                matrix = (rough_gram if rough else gram)(rows, weight)
+                return Dense.of(matrix).plus_diagonal(ridge)
+            return Columns.of(rows.T * safe_sqrt(weight)).plus_diagonal(ridge)
 
+        times = self.row_hessians(scores)
         # Each class fixes the gauge in proportion to its own curvature. If they did so
         # equally, the rounding of the common classes would swamp one that is nearly separated.
         diagonal, gauged = self.diagonal(scores), self._gauged.astype(A.dtype)
@@ -155,8 +196,8 @@ class RowLoss(eqx.Module):
 
     def at_minimum(self, theta: Theta) -> Theta:
         """θ, with the derivatives of the minimum that it is."""
-        frozen, l1 = lax.stop_gradient(self), self.penalty.l1
-        support = self.movable & self.penalty.support(theta)
+        frozen = lax.stop_gradient(self)
+        support = self.movable & frozen.penalty.support(theta)
         scores = frozen.scores(theta)
         # Any weight would fix the gauge. One of the Hessian's size costs no digits.
         weight: Any = 0
@@ -165,20 +206,24 @@ class RowLoss(eqx.Module):
 
         def gradient(value: Theta) -> Theta:
             smooth = self.gradient(value, self.scores(value))
-            return smooth + l1 * jnp.sign(theta) + weight * self.gauge(value)
+            return (
+                smooth
+                + self.penalty.l1_slope(value, theta)
+                + weight * self.gauge(value)
+            )
 
         def inverse(rhs: Theta) -> Theta:
             along = frozen.gauge(rhs)
-            hessian, across = frozen.hessian(scores), (rhs - along).ravel()
+            hessian, across = frozen.exact_hessian(scores), (rhs - along).ravel()
+            l1, _, groups = jax.tree.map(jnp.ravel, frozen.penalty)
+            hessian = plus_group_term(
+                hessian, groups, lax.stop_gradient(theta).ravel(), l1
+            )
             solved = hessian.solve(support.ravel(), across).reshape(rhs.shape)
             on_gauge = divide(along, weight + frozen.penalty.l2)
             return solved - frozen.gauge(solved) + on_gauge
 
         return implicit_on_support(theta, support, gradient, inverse)
-
-
-def _as_eta(scores: Scores) -> Float[Array, "n *K"]:
-    return scores[:, 0] if scores.shape[1] == 1 else scores
 
 
 def unit_scores(scores: Scores, k: Int[Array, ""]) -> Scores:

@@ -1,0 +1,187 @@
+"""A negative binomial fit whose theta is estimated too.
+
+It takes turns between the coefficients and theta, as glm.nb does (Venables and Ripley, 2002).
+The two are nearly orthogonal, so a few turns are enough. Theta is held as its logarithm.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._contract.data import Data
+from ..._contract.linear import Coefficients
+from ..._contract.status import Status
+from ..._numerics.derivatives import implicit
+from ..._numerics.floats import divide
+from ..._numerics.sharding import varying_alike
+from ..._numerics.sums import long_dot
+from ..._objective.negative_binomial import NegativeBinomial
+from ..._objective.objective import Objective
+from ..._solvers.penalized.row_loss import Theta
+from ..._solvers.solution import Solution
+from .likelihood import Likelihood
+from .problem import Fitted, Problem, from_largest
+
+# At this many times the mean count, theta adds nothing to the variance.
+_POISSON_RATIO = 1e6
+_SMALLEST_THETA = 1e-8
+_MOST_TURNS, _MOST_STEPS, _LONGEST_STEP = 50, 60, 3
+# So large a penalty leaves only the columns that are free of it.
+_HUGE_ALPHA = 1e15
+
+
+class _Search(NamedTuple):
+    log_theta: Float[Array, ""]
+    low: Float[Array, ""]
+    high: Float[Array, ""]
+    step: Float[Array, ""]
+    n_steps: Array
+
+
+class Overdispersed(Problem):
+    """`first` is the problem at a theta of one. `mean` is that of the counts."""
+
+    first: Likelihood
+    mean: Float[Array, ""]
+
+    @classmethod
+    def of(cls, data: Data, objective: Objective) -> "Overdispersed":
+        assert isinstance(given := objective.family, NegativeBinomial)
+        family = NegativeBinomial(
+            jnp.ones_like(data.n), link=given.link, estimated=True
+        )
+        first = Likelihood.of(data, dataclasses.replace(objective, family=family))
+        mean = lax.stop_gradient(long_dot(data.share, first.loss.y))
+        return cls(data, objective, first, mean)
+
+    @property
+    def _largest(self) -> Float[Array, ""]:
+        return jnp.log(_POISSON_RATIO * jnp.maximum(self.mean, 1))
+
+    def _family(self, log_theta: Array) -> NegativeBinomial:
+        return jax.tree.map(lambda _: jnp.exp(log_theta), self.first.loss.family)
+
+    def _at(self, log_theta: Array) -> Likelihood:
+        loss = dataclasses.replace(self.first.loss, family=self._family(log_theta))
+        return dataclasses.replace(self.first, loss=loss)
+
+    def _score(self, log_theta: Array, point: Theta) -> Float[Array, ""]:
+        loss = self.first.loss
+        each = self._family(log_theta).theta_score(loss.eta(loss.scores(point)), loss.y)
+        return long_dot(self.data.share, each)
+
+    def _has_settled(self, log_theta: Array, change: Array) -> Array:
+        """A change in theta counts by its effect on the variance."""
+        effect = jnp.abs(change) * self.mean / (self.mean + jnp.exp(log_theta))
+        return ~(effect > self.objective.limits[0]) & ~(jnp.abs(change) > 0.1)
+
+    def _best_theta(self, start: Array, point: Theta) -> Array:
+        """By Newton's method, kept within a bracket."""
+
+        def advance(state: _Search) -> _Search:
+            at, low, high, _, count = state
+            score, slope = jax.jvp(
+                lambda t: self._score(t, point), (at,), (jnp.ones_like(at),)
+            )
+            low, high = jnp.where(score > 0, at, low), jnp.where(score > 0, high, at)
+            # Theta times the score is nearly linear in 1/theta, and may have no root.
+            ratio = jnp.minimum(divide(score, -(slope + score)), 0.99)
+            step = jnp.where(slope + score < 0, -jnp.log1p(-ratio), jnp.sign(score))
+            new = jnp.minimum(
+                at + jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), self._largest
+            )
+            new = jnp.where((new >= low) & (new <= high), new, (low + high) / 2)
+            return _Search(new, low, high, new - at, count + 1)
+
+        low, high = jnp.log(jnp.full_like(start, _SMALLEST_THETA)), self._largest
+        return lax.while_loop(
+            lambda s: (
+                ~self._has_settled(s.log_theta, s.step) & (s.n_steps < _MOST_STEPS)
+            ),
+            advance,
+            varying_alike(
+                _Search(start, low, high, jnp.ones_like(start), jnp.int32(0))
+            ),
+        ).log_theta
+
+    def _solve(self, alpha: Array, start: Theta, log_theta: Array) -> Solution:
+        """The point holds the coefficients and log theta. Nothing may carry a gradient."""
+        State = tuple[Solution, Array, Array, Array]
+
+        def turn(state: State) -> State:
+            last, log_theta, _, count = state
+            found = self._at(log_theta).solve(alpha, last.point, self.first.null)
+            best = self._best_theta(log_theta, found.point)
+            found = found._replace(n_iter=found.n_iter + last.n_iter)
+            return found, best, self._has_settled(best, best - log_theta), count + 1
+
+        zero = jnp.int32(0)
+        first = (
+            Solution(start, zero, jnp.zeros_like(log_theta), zero),
+            log_theta,
+            zero != 0,
+            zero,
+        )
+        found, log_theta, settled, _ = lax.while_loop(
+            lambda s: (
+                ~s[2] & (s[3] < _MOST_TURNS) & (s[0].status < Status.TOO_FEW_ROWS)
+            ),
+            turn,
+            varying_alike(first),
+        )
+        found = found.flagged(Status.NOT_CONVERGED, ~settled)
+        return found._replace(point=(found.point, log_theta))
+
+    def _moving_theta(self, alpha: Array, point: Theta, found: Array) -> Array:
+        """Log theta, with the derivatives of the root of its profile score."""
+        held = (found >= self._largest) | (self.mean <= 0)
+
+        def equation(log_theta: Array) -> Array:
+            best = self._at(log_theta).penalized(alpha).at_minimum(point)
+            return jnp.where(held, log_theta, self._score(log_theta, best))
+
+        return implicit(found, equation)
+
+    def _theta(self, alpha: Array, found: Solution) -> Array:
+        return self.data.routes.with_derivative_of(
+            Overdispersed._moving_theta, found.point[1], self, alpha, *found.point
+        )
+
+    def _fitted(self, alpha: Array, found: Solution) -> Fitted:
+        log_theta = self._theta(alpha, found)
+        fitted = self._at(log_theta).fitted(alpha, found._replace(point=found.point[0]))
+        return fitted._replace(family=self._family(log_theta))
+
+    def fit(self, alpha: Float[Array, ""], init: Coefficients | None) -> Fitted:
+        frozen, penalty, init = lax.stop_gradient((self, alpha, init))
+        start = frozen.first.start(penalty, init)
+        start = frozen.first.null if start is None else start
+        return self._fitted(
+            alpha, frozen._solve(penalty, start, jnp.zeros_like(frozen.mean))
+        )
+
+    def path(self, alphas: Float[Array, "steps"]) -> Fitted:
+        frozen = lax.stop_gradient(self)
+
+        def advance(last: tuple[Theta, Array], alpha: Array) -> tuple[Array, Solution]:
+            found = frozen._solve(alpha, *last)
+            return found.point, found
+
+        def solve_all(alphas: Array) -> Solution:
+            first = varying_alike((frozen.first.null, jnp.zeros_like(frozen.mean)))
+            return lax.scan(advance, first, alphas)[1]  # type: ignore[arg-type]
+
+        found = from_largest(solve_all, lax.stop_gradient(alphas))
+        return lax.map(
+            jax.checkpoint(lambda pair: self._fitted(*pair)), (alphas, found)
+        )
+
+    def largest_alpha(self) -> Float[Array, ""]:
+        frozen, huge = lax.stop_gradient(self), jnp.full_like(self.mean, _HUGE_ALPHA)
+        found = frozen._solve(huge, frozen.first.null, jnp.zeros_like(huge))
+        problem = self._at(self._theta(huge, found))
+        return dataclasses.replace(problem, null=found.point[0]).largest_alpha()

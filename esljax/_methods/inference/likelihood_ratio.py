@@ -1,0 +1,154 @@
+"""The test of a smaller model against a larger one by their likelihoods (ESL 4.4.2)."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from ..._contract.compiling import program
+from ..._contract.data import Data, classification_sample
+from ..._contract.run import run_light
+from ..._contract.status import report, worst
+from ..._numerics.floats import divide
+from ..._numerics.sums import long_dot
+from ..._objective.objective import Objective
+from ..._objective.penalty import Penalty
+from ..._objective.risk_sets import Cox
+from ..engine.fit import fit_model
+from ..linear.glm import GLMModel, family_sample, glm_objective
+from ..linear.logistic import LogisticModel, logistic_objective
+from ..survival.cox import cox_objective
+from ..survival.inputs import survival_sample
+from ..survival.model import CoxModel
+from .hazards import HazardsFit
+from .hypotheses import (
+    HypothesisTest,
+    dropped_columns,
+    none_then,
+    outcome,
+    without_columns,
+)
+from .inputs import Counts, are_precisions
+from .likelihood import informative_geometry, linear_predictor
+from .maximum_likelihood import MaximumLikelihood
+
+
+def likelihood_ratio_test(
+    X: Any,
+    y: Any,
+    drop: Any = None,
+    *,
+    family: Any = None,
+    offset: Any = None,
+    strata: Any = None,
+    ties: str = "efron",
+    sample_weight: Any = None,
+    weighting: str = "repeats",
+    fit_intercept: bool = True,
+    classes: Any = None,
+    n_classes: int | None = None,
+    tol: Any = None,
+    max_iter: Any = 100,
+) -> HypothesisTest:
+    """Test that the columns in `drop` add nothing to a fit (ESL 4.4.2).
+
+    The fit is `logistic` by default, `cox` with `family="cox"`, or else `glm` with that
+    `family`, and takes that function's arguments. `drop` is as in `f_test`. The statistic is the
+    rise in deviance, over the larger model's dispersion. It is compared with χ² on `df`: the
+    rank that is lost, times one less than the number of classes. Separation gives NaN. The
+    statistic is differentiable in the data and the weights.
+
+    Two nested results of `maximum_likelihood` may be passed in place of `X` and `y`.
+
+    >>> print(esl.likelihood_ratio_test(X, labels, drop=[0, 1]).p_value < 0.001)
+    True
+    """
+    if isinstance(X, MaximumLikelihood) and isinstance(y, MaximumLikelihood):
+        X._require_single()
+        y._require_single()
+        return report(_between(*sorted((X, y), key=lambda fit: -len(fit.covariance))))
+    if drop is None:
+        raise ValueError("drop must name at least one column.")
+    settings, is_cox = (
+        (False, tol, max_iter),
+        isinstance(family, str) and family == "cox",
+    )
+    if strata is not None and not is_cox:
+        raise ValueError('strata needs family="cox".')
+    if is_cox:
+        sample, _ = survival_sample(X, y, sample_weight, strata, offset)
+        objective = cox_objective(sample, ties, None, 0, None, *settings)
+    elif family is not None:
+        sample, family = family_sample(X, y, sample_weight, family, offset)
+        objective = glm_objective(
+            sample, family, None, 0, None, fit_intercept, *settings
+        )
+    elif offset is not None:
+        raise ValueError('offset needs a family, such as family="binomial".')
+    else:
+        sample = classification_sample(X, y, sample_weight, classes, n_classes)
+        objective = logistic_objective(sample, None, 0, fit_intercept, *settings)
+    dropped, precisions = dropped_columns(drop, sample), are_precisions(weighting)
+    return run_light(_nested, sample, dropped, objective, precisions=precisions)
+
+
+def fit_with_zeros(
+    data: Data, zeros: Bool[Array, "p"], objective: Objective, init: Any = None
+) -> Any:
+    """The unpenalised fit, with these columns taken to be zero."""
+    # A penalty on such columns changes no fit, and keeps them from being singular.
+    own = dataclasses.replace(
+        objective, penalty=Penalty(zeros.astype(data.weight.dtype))
+    )
+    kind: Any = GLMModel if data.n_classes is None else LogisticModel
+    kind = CoxModel if isinstance(objective.family, Cox) else kind
+    model = fit_model(
+        without_columns(data, zeros), own, jnp.ones_like(data.n), init, model=kind
+    )
+    return dataclasses.replace(model, alpha=jnp.zeros_like(model.alpha))
+
+
+def _nested(
+    data: Data, dropped: Array, objective: Objective, *, precisions: bool
+) -> HypothesisTest:
+    def fit_without(mask: Array) -> tuple[Array, ...]:
+        part, model = without_columns(data, mask), fit_with_zeros(data, mask, objective)
+        if isinstance(model, CoxModel):
+            fit = HazardsFit.of(part, model, precisions)
+            loss = fit.sets.unsorted(fit.family.loss(fit.eta, fit.sets))
+            return loss, jnp.zeros_like(data.n), fit.geometry.rank, fit.status
+        family, eta = model._family, linear_predictor(part, model)
+        y, frozen = family.response(data), lax.stop_gradient((part, family, eta))
+        geometry, route = informative_geometry(*frozen, objective.fit_intercept)
+        # With theta estimated in each, only the likelihoods can be compared.
+        loss = (
+            family.held_out_loss(eta, y) / 2
+            if getattr(family, "estimated", False)
+            else family.loss(eta, y)
+        )
+        pearson = jnp.zeros_like(data.n)
+        if family.free_dispersion:
+            pearson = long_dot(data.weight, family.pearson_squares(eta, y, data.share))
+        return loss, pearson, geometry.rank, worst(model.status, route)
+
+    loss, pearson, rank, status = lax.map(fit_without, none_then(dropped))
+    rise = jnp.maximum(long_dot(2 * data.weight, loss[1] - loss[0]), 0)
+    df, too_few = Counts.of(data, precisions).spare(rank[0])
+    if objective.family.free_dispersion:
+        rise = jnp.where(pearson[0] > 0, divide(rise * df, pearson[0]), jnp.nan)
+    odds = (
+        1 if data.n_classes is None else jnp.sum(data.counts > 0, dtype=jnp.int32) - 1
+    )
+    return outcome(
+        worst(status, too_few), rise, odds * (rank[0] - rank[1]), df, law="chi-squared"
+    )
+
+
+@program()
+def _between(larger: MaximumLikelihood, smaller: MaximumLikelihood) -> HypothesisTest:
+    rise = jnp.maximum(2 * (larger.log_likelihood - smaller.log_likelihood), 0)
+    count = jnp.int32(len(larger.covariance) - len(smaller.covariance))
+    status, unknown = worst(larger.status, smaller.status), jnp.full_like(rise, jnp.nan)
+    return outcome(status, rise, count, unknown, law="chi-squared")

@@ -1,0 +1,128 @@
+"""Quantile regression (Koenker and Bassett, 1978; ESL 10.6)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..._contract.data import Data, regression_sample, require_one_column
+from ..._contract.linear import (
+    Coefficients,
+    LinearRegressor,
+    SparseRegressor,
+    warm_start,
+)
+from ..._contract.run import run_optimized
+from ..._contract.settings import bounded, design_options, nonnegative, step_limit
+from ..._contract.status import Status
+from ..._numerics.floats import mask_rows
+from ..._objective.design import Design
+from ..._objective.penalty import Penalty
+from ..._solvers.constrained.check_loss import CheckLoss
+
+# Each step inverts a matrix with a row and a column for each column of X.
+_MOST_COLUMNS = 1000
+
+
+class QuantileModel(SparseRegressor, kind="quantile"):
+    """A linear model of one `quantile` of the response.
+
+    `n_iter` counts simplex steps. `residual` is the steepest relative descent that is left.
+    """
+
+    alpha: Float[Array, ""]
+    quantile: Float[Array, ""]
+    n_iter: Int[Array, ""]
+    residual: Float[Array, ""]
+
+    _remedies = {Status.NOT_CONVERGED: "not converged. Raise max_iter, or use float64."}
+
+
+def quantile_regression(
+    X: Any,
+    y: Any,
+    *,
+    quantile: Any = 0.5,
+    alpha: Any = 0.0,
+    sample_weight: Any = None,
+    penalty_factor: Any = None,
+    standardize: bool = False,
+    fit_intercept: bool = True,
+    init: LinearRegressor | None = None,
+    max_iter: Any = None,
+) -> QuantileModel:
+    """Minimise `mean r·(quantile − [r < 0]) + alpha·Σ penalty_factor·|b|` in the residuals r.
+
+    `X` is (n, p), with at most 1,000 columns, and `y` is (n,). The solution is exact: it
+    passes through as many rows as it has nonzero coefficients. If there are several, as on
+    collinear columns, it is one of them. `max_iter` defaults to 100 for each coefficient.
+
+    The fit is differentiable in `X` and `y`. It is a step function of `quantile`, `alpha` and
+    the weights, so those derivatives are zero.
+
+    >>> model = esl.quantile_regression(X, y, quantile=0.9)
+    >>> print(0.86 <= (y < model.predict(X)).mean() <= 0.94)
+    True
+    """
+    sample = regression_sample(X, y, sample_weight)
+    require_one_column("y", sample.y)
+    if (p := sample.n_columns) > _MOST_COLUMNS:
+        raise ValueError(
+            f"quantile_regression takes at most {_MOST_COLUMNS:,} columns, not {p:,}. Select "
+            "some first, or use glm with families.Huber, which takes any number."
+        )
+    return run_optimized(
+        _fit,
+        sample,
+        bounded("quantile", quantile, low=0, high=1, open_below=True, open_above=True),
+        nonnegative("alpha", alpha),
+        Penalty.elastic_net(sample, penalty_factor, 1.0),
+        warm_start(init, sample),
+        step_limit(100 * (p + 1) if max_iter is None else max_iter),
+        **design_options(fit_intercept, standardize),
+    )
+
+
+def _median(data: Data) -> Float[Array, ""]:
+    """An origin for the response that no outlier can move."""
+    y, share = lax.sort(lax.stop_gradient((data.y, data.share)), num_keys=1)
+    return y[(jnp.cumsum(share) >= 0.5).argmax()]
+
+
+def _fit(
+    data: Data,
+    quantile: Array,
+    alpha: Array,
+    penalty: Penalty,
+    init: Coefficients | None,
+    max_iter: Array,
+    *,
+    fit_intercept: bool,
+    standardize: bool,
+) -> QuantileModel:
+    design, p = (
+        Design.about_bulk(data, fit_intercept, standardize, data.share),
+        data.X.shape[1],
+    )
+    A, origin = design.Z_and_ones, _median(data) * fit_intercept
+    # The penalty on a coefficient is the loss of one more row, whose response is zero.
+    l1 = jnp.pad(penalty.at(alpha, design.penalty_unit).l1, (0, fit_intercept * 1))
+    start = jnp.zeros_like(l1)
+    if init is not None:
+        given = design.pack(init._replace(level=init.level - origin))[:, 0]
+        start = jnp.where(l1 > 0, 0, lax.stop_gradient(given))
+    loss = CheckLoss(
+        jnp.vstack([A, jnp.eye(len(l1), dtype=A.dtype)]),
+        jnp.append(mask_rows(data.live, data.y - origin), start),
+        jnp.append(quantile * data.share, l1),
+        jnp.append((1 - quantile) * data.share, l1),
+    )
+    (basis, fitted), n_iter, residual, status = lax.stop_gradient(loss).solve(
+        lax.stop_gradient(max_iter)
+    )
+    theta = jnp.where(fitted[len(A) :], start, loss.at(basis))
+    found = design.in_user_units(theta[:p], theta[p] if fit_intercept else 0, origin)
+    return QuantileModel(
+        status, *found, fit_intercept, alpha, quantile, n_iter, residual
+    )

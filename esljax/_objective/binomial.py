@@ -1,0 +1,108 @@
+"""Proportions of successes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import log_ndtr, logit, ndtr, ndtri
+from jaxtyping import Array, Bool, Float
+
+from .._contract.kinds import saved_as
+from .._contract.settings import choice
+from .._numerics.sums import long_dot
+from .family import Family
+from .multinomial import CLEAR_LEAD, softplus
+
+# Below the first, 1 − exp(−exp(eta)) is a short series. Past the second, it is one.
+_CLOGLOG_RANGE = -8, 40
+
+
+class _Link(NamedTuple):
+    """`logs` gives those of the chances of a success and of a failure."""
+
+    mean: Callable[[Array], Array]
+    logs: Callable[[Array], tuple[Array, Array]]
+    eta: Callable[[Array], Array]
+
+
+def _cloglog_logs(eta: Array) -> tuple[Array, Array]:
+    low, high = _CLOGLOG_RANGE
+    rate = jnp.exp(jnp.minimum(eta, high))
+    failure = jnp.exp(-rate)
+    likely = jnp.log1p(-jnp.where(eta > 0, failure, 0))
+    unlikely = jnp.log(-jnp.expm1(-jnp.where(eta < low, 1, rate)))
+    rare = eta - rate / 2 + jnp.minimum(rate, 1) ** 2 / 24
+    return jnp.where(eta > 0, likely, jnp.where(eta < low, rare, unlikely)), -rate
+
+
+_LINKS = {
+    "logit": _Link(
+        jax.nn.sigmoid, lambda eta: (-softplus(-eta), -softplus(eta)), logit
+    ),
+    "probit": _Link(ndtr, lambda eta: (log_ndtr(eta, 7), log_ndtr(-eta, 7)), ndtri),
+    "cloglog": _Link(
+        lambda eta: -jnp.expm1(_cloglog_logs(eta)[1]),
+        _cloglog_logs,
+        lambda mean: jnp.log(-jnp.log1p(-mean)),
+    ),
+}
+
+
+@saved_as("binomial_family")
+class Binomial(Family):
+    """A label, or a proportion whose weight is its number of trials.
+
+    `link` is "logit", "probit" or "cloglog". Of two labels, the one that sorts last is the
+    success.
+    """
+
+    link: str = eqx.field(static=True, default="logit")
+
+    domain = (
+        "one of two labels, or a proportion from 0 to 1 with trials as sample_weight,"
+    )
+    free_dispersion = False
+    strictly_convex = True
+
+    def __check_init__(self) -> None:
+        choice("link", self.link, _LINKS)
+
+    @property
+    def safe_step(self) -> float:
+        return 1.0 if self.link == "logit" else 0.1
+
+    @property
+    def recession_step(self) -> float:
+        """A lighter tail than the logistic one is reached in shorter steps."""
+        return 0.5 if self.link == "logit" else 0.05
+
+    def loss(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
+        inside = (y > 0) & (y < 1)
+        p = jnp.where(inside, y, 0.5)
+        entropy = jnp.where(inside, -p * jnp.log(p) - (1 - p) * jnp.log1p(-p), 0)
+        return -self.log_likelihood(eta, y, None) - entropy
+
+    def mean(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
+        return _LINKS[self.link].mean(eta)
+
+    def log_likelihood(
+        self, eta: Array, y: Array, dispersion: Any
+    ) -> Float[Array, "n"]:
+        """That of one trial."""
+        success, failure = _LINKS[self.link].logs(eta)
+        return y * success + (1 - y) * failure
+
+    def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
+        if offset is not None:
+            return None
+        successes, failures = long_dot(share, y), long_dot(share, 1 - y)
+        total = successes + failures
+        return _LINKS[self.link].eta(successes / jnp.where(total > 0, total, 1))
+
+    def in_domain(self, y: Any) -> Any:
+        return (y >= 0) & (y <= 1)
+
+    def separates(self, eta: Array, y: Array) -> Bool[Array, "n"]:
+        return ((y == 1) & (eta > CLEAR_LEAD)) | ((y == 0) & (eta < -CLEAR_LEAD))

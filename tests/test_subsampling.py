@@ -1,0 +1,83 @@
+"""Half samples, and stability selection over them."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from checks import linear_data
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import Lasso
+
+import esljax as esl
+from esljax import extend
+
+KEY = jax.random.key(0)
+
+
+class Weights(extend.Regressor):
+    coef: jax.Array
+    n_features = 1
+
+    def output(self, X):
+        return X[:, 0]
+
+
+def weights_of(X, y, sample_weight):
+    return Weights(jax.numpy.int32(0), jax.numpy.asarray(sample_weight))
+
+
+def halves(n, count, **options):
+    found = esl.bootstrap(
+        weights_of, np.ones(n), np.ones(n), KEY, count, method="subsample", **options
+    )
+    return np.asarray(found.samples)
+
+
+def test_halves_repeat_no_row_and_keep_groups_whole():
+    live = np.arange(41) > 0
+    drawn = halves(41, 400, sample_weight=live)
+    assert set(drawn.ravel()) == {0, 1}
+    assert_array_equal(drawn.sum(axis=1), 20)
+    assert_allclose(drawn.mean(axis=0), live / 2, atol=0.1)
+    assert_allclose(
+        halves(41, 400, sample_weight=8.0 * live)[:, 1:].var(), 2, rtol=0.05
+    )
+    pairs = halves(40, 400, groups=np.arange(40) // 2).reshape(400, 20, 2)
+    assert_array_equal(pairs[..., 0], pairs[..., 1])
+    assert_array_equal(pairs.sum(axis=(1, 2)), 20)
+
+
+def test_the_spread_of_halves_is_the_standard_error():
+    X, y, _ = linear_data(400, 3)
+    found = esl.bootstrap(esl.ols, X, y, KEY, 1000, method="subsample")
+    assert_allclose(
+        found.std_error,
+        sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC0").bse[1:],
+        rtol=0.08,
+    )
+
+
+def test_stability_selection_counts_the_supports_of_those_halves():
+    X, y, _ = linear_data(80, 11)
+    alphas, frame = [0.05, 0.8, 0.3], pd.DataFrame(X).add_prefix("gene")
+    found = esl.stability_selection(
+        partial(esl.lasso_path, alphas=alphas), frame, y, KEY, 30, max_selected=3
+    )
+    supports = np.array(
+        [
+            [Lasso(a, tol=1e-12).fit(X[w > 0], y[w > 0]).coef_ != 0 for a in alphas]
+            for w in halves(80, 30)
+        ]
+    )
+    assert_allclose(found.path_probability, supports.mean(axis=0))
+    entered = np.logical_or.accumulate(supports[:, [1, 2, 0]], axis=1)
+    early = (entered & (entered.sum(axis=2, keepdims=True) <= 3)).any(axis=1)
+    assert_allclose(found.probability, early.mean(axis=0))
+    assert_allclose(found.expected_false(0.75), early.sum(axis=1).mean() ** 2 / 5.5)
+    assert found.selected(0.75)[1]
+    assert "gene1" in str(found)
+    with pytest.raises(ValueError, match="threshold"):
+        found.selected(0.5)
