@@ -49,6 +49,10 @@ def test_constant_and_separating_markers_are_flagged_and_harm_no_others(x32):
 @pytest.mark.parametrize("name", ["Poisson", exhaustive("Gamma")])
 def test_score_tests_in_chunks_match_the_formula(name, monkeypatch):
     monkeypatch.setattr("esljax._methods.inference.scan._HOST_BYTES", 200 * 4 * 4)
+    monkeypatch.setattr("esljax._methods.inference.score_test.tile_size", lambda _: 2)
+    monkeypatch.setattr(
+        "esljax._numerics.tiling.tile_size", lambda size: 3 if size > 99 else 70
+    )
     rng = np.random.default_rng(0)
     X, G = (
         rng.normal(size=(200, 2)).astype("f4"),

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import shared
 import statsmodels.api as sm
+from checks import linear_data
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import equations, largest_array
 

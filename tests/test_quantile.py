@@ -34,12 +34,12 @@ def test_the_solution_is_exact_with_exact_zeros(shape):
 
 @pytest.mark.parametrize("dtype", [float, "f4"])
 def test_ties_collinear_columns_and_outliers_reach_the_minimum(dtype):
-    for seed in range(24):
+    for seed in [*range(24), 39, 55, 87, 179]:
         X, y, weight = linear_data(300, 6, seed)
         X, y = (X.mean(axis=0) < X) * 1.0, y.round() * (seed != 5)
         X[:, 5] = [X[:, 5], X[:, 0], 1, 1 - X[:, 1]][seed % 4]
         y[0] += 1e7 * (seed % 3 == 0)
-        quantile, alpha = [0.5, 0.25, 0.9][seed % 3], 0.01 * (seed > 16)
+        quantile, alpha = [0.5, 0.25, 0.9][seed % 3], 0.01 * (seed % 24 > 16)
         weight = weight.round() if seed % 2 else np.ones(300)
         options = {"quantile": quantile, "alpha": alpha}
         peer = QuantileRegressor(**options).fit(X, y, weight / weight.mean())

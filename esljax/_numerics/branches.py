@@ -79,15 +79,17 @@ def only_where(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) 
             found = each(mapped)
         else:
             start = jax.vmap(lambda m: eqx.combine(m, shared)[2])(mapped)
-            found = _in_groups(each, mapped, args[0], start, group)
+            found = in_groups(each, mapped, args[0], start, group)
         return found, jax.tree.map(lambda _: True, found)
 
     return chosen(*lax.stop_gradient((needed, program.consts, otherwise)))
 
 
-def _in_groups(
+def in_groups(
     each: Callable[[Any], T], members: Any, needed: Array, start: T, group: int
 ) -> T:
+    """`start`, with the members in need recomputed by `each`, `group` at a time."""
+
     def advance(state: tuple[Array, T]) -> tuple[Array, T]:
         needed, found = state
         _, some = lax.top_k(needed.astype(jnp.float32), group)

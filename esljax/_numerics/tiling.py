@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from .floats import mask_rows
 from .sharding import row_shards
 
 T = TypeVar("T")
+
+_SHORT_TILE = 128
 
 
 def on_cpu() -> bool:
@@ -76,24 +79,62 @@ def tiled_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
     return map_tiles(jax.vmap(function), items, size)
 
 
+def _over_columns(function: Callable[[Any, int], T], m: int, size: int) -> T:
+    """Join `function(start, size)` along its last axis. The last tile overlaps the one before."""
+    count = math.ceil(m / size)
+    size = math.ceil(m / count)
+    one = jax.checkpoint(lambda start: function(start, size), prevent_cse=False)
+
+    def joined(tiles: Array) -> Array:
+        first = lax.collapse(jnp.moveaxis(tiles[:-1], 0, -2), tiles.ndim - 2)
+        return jnp.concatenate([first[..., : m - size], tiles[-1]], axis=-1)
+
+    return jax.tree.map(
+        joined, lax.map(one, jnp.minimum(jnp.arange(count) * size, m - size))
+    )
+
+
 def map_columns(function: Callable[[Array], T], matrix: Array, size: int) -> T:
     """`map_tiles` over the columns of a matrix, with no transposed or padded copy of it."""
     if (m := matrix.shape[1]) <= size:
         return function(matrix)
-    count = math.ceil(m / size)
-    size = math.ceil(m / count)
-    # The last tile overlaps the one before.
-    starts = jnp.minimum(jnp.arange(count) * size, m - size)
-    one = jax.checkpoint(
-        lambda start: function(lax.dynamic_slice_in_dim(matrix, start, size, axis=1)),
-        prevent_cse=False,
+    return _over_columns(
+        lambda at, size: function(lax.dynamic_slice_in_dim(matrix, at, size, 1)),
+        m,
+        size,
     )
-    return jax.tree.map(
-        lambda out: jnp.concatenate(
-            [lax.collapse(out[:-1], 0, 2)[: m - size], out[-1]]
-        ),
-        lax.map(one, starts),
-    )
+
+
+def column_sums_by_tiles(
+    function: Callable[[Array, Any, Array], T],
+    matrix: Array,
+    by_row: PyTree,
+    by_column: Array,
+) -> T:
+    """`function` of a tile and the parts beside it, summed down a matrix that is large both ways.
+
+    A tile is short and wide, so that it is read in long runs. Zeros `by_row` must add nothing.
+    """
+    n, m = matrix.shape
+    width = min(m, tile_size(2 * _SHORT_TILE * matrix.itemsize))
+    height = min(n, tile_size(2 * width * matrix.itemsize))
+
+    def of_columns(first: Array, width: int) -> T:
+        def term(top: Array) -> T:
+            start = jnp.minimum(top, n - height)
+            unseen = start + jnp.arange(height) >= top
+            rows = jax.tree.map(
+                lambda a: mask_rows(unseen, lax.dynamic_slice_in_dim(a, start, height)),
+                by_row,
+            )
+            tile = lax.dynamic_slice(matrix, (start, first), (height, width))
+            return function(
+                tile, rows, lax.dynamic_slice_in_dim(by_column, first, width)
+            )
+
+        return _accumulate(term, jnp.arange(0, n, height), jnp.add, by_row)
+
+    return _over_columns(of_columns, m, width)
 
 
 def row_tile(rows: PyTree, least: int = 1) -> int:
@@ -134,11 +175,16 @@ def reduce_rows(
         unseen = start + jnp.arange(size) >= index * size
         return function(tile, jnp.where(unseen, tile_weight, 0))
 
+    return _accumulate(term, jnp.arange(count), combine, rows)
+
+
+def _accumulate(
+    term: Callable[[Array], T], indices: Array, combine: Any, data: PyTree
+) -> T:
     def add_term(total: T, index: Array) -> tuple[T, None]:
         return jax.tree.map(combine, total, term(index)), None
 
-    indices = jnp.arange(count)
-    return lax.scan(add_term, _zeros(term, indices[0], rows), indices)[0]
+    return lax.scan(add_term, _zeros(term, indices[0], data), indices)[0]
 
 
 def _zeros(function: Callable[[Any], T], argument: Any, data: PyTree) -> T:

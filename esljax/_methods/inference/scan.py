@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ..._contract.arrays import (
     as_matrix,
@@ -33,25 +33,19 @@ from ..._contract.status import (
     worst,
 )
 from ..._numerics import tails
-from ..._numerics.branches import only_if
-from ..._numerics.floats import divide, eps, finite, heaviest_row, mask_rows, safe_sqrt
-from ..._numerics.sums import long_dot
+from ..._numerics.floats import divide, finite, safe_sqrt
 from ..._numerics.tiling import map_columns, n_bytes, tile_size
 from ..._objective.binomial import Binomial
 from ..._objective.family import Family
 from ..._objective.objective import Objective
 from ..linear.glm import GLMModel, family_of, glm_objective
-from .geometry import Geometry
-from .inputs import Counts
-from .likelihood import LikelihoodFit, linear_predictor
+from ..linear.least_squares import fit_ols
+from .likelihood import LikelihoodFit
 from .likelihood_ratio import fit_with_zeros
+from .score_test import ScoreTest, finite_candidates
 
 # Candidates on the host go to the device this many bytes at a time.
 _HOST_BYTES = 2**27
-# A candidate that keeps less of its variance than this is projected row by row.
-_LEAST_KEPT = 0.01
-# One that keeps fewer roundings of its size than this lies in the span of X.
-_ROUNDINGS = 100
 
 _run = Runner().unreported
 
@@ -155,7 +149,8 @@ def association_scan(
 
     if responses.ndim == 1:
         return for_response(responses, observed)
-    return jax.tree.map(jnp.transpose, batched(for_response, 1)(responses, observed))
+    by_response = (jnp.asarray(values).T for values in (responses, observed))
+    return jax.tree.map(jnp.transpose, batched(for_response)(*by_response))
 
 
 def _observed(rows: Sample, responses: Any, family: Family) -> tuple[Any, Any]:
@@ -187,127 +182,46 @@ def _chunk(columns: Any, start: int, size: int, dtype: np.dtype) -> Any:
     )
 
 
-def _null_fit(data: Data, objective: Objective, *, empty: bool) -> GLMModel:
+def _null_fit(data: Data, objective: Objective, *, empty: bool) -> Any:
+    if objective.family.constant_curvature:
+        return fit_ols(data.less_offset(), fit_intercept=objective.fit_intercept)
     return fit_with_zeros(data, jnp.full(data.X.shape[1], empty), objective)
 
 
 def _scan(
     data: Data,
     objective: Objective,
-    null: GLMModel,
+    null: Any,
     columns: Array,
     *,
     wald: bool,
     empty: bool,
 ) -> Scan:
-    status = null.status
-    null = null._without_nan(status > Status.SEPARATED)
-    family, exact = null.family, null.family.constant_curvature
-    scores = _ScoreTest.of(data, null)
-    objective = dataclasses.replace(objective, family=family)
+    given, null = null.status, null._without_nan(null.status > Status.SEPARATED)
+    family, scores = getattr(null, "family", objective.family), ScoreTest.of(data, null)
+    if wald and not family.constant_curvature:
+        objective = dataclasses.replace(objective, family=family)
 
-    def on_tile(tile: Array) -> tuple[Array, ...]:
-        tile = tile.astype(data.weight.dtype)
-        known = jnp.isfinite(tile)
-        bad = flag(Status.BAD_INPUT, (data.live[:, None] & ~known).any(axis=0))
-        tile = jnp.where(known, tile, 0)
-        if wald and not exact:
+        def on_tile(tile: Array) -> tuple[Array, ...]:
+            tile, bad = finite_candidates(tile, data)
             refit = functools.partial(_refitted, data, objective, null, empty)
-            *found, own = jax.vmap(refit, 1)(tile)
-        else:
-            *found, own = scores.test(tile, wald)
-        return *found, jnp.maximum(own, bad)
+            *found, status = jax.vmap(refit, 1)(tile)
+            return *found, jnp.maximum(status, bad)
 
-    each = n_bytes(data.given_X) if wald and not exact else n_bytes(data.weight) // 2
-    estimate, error, own = map_columns(on_tile, columns, tile_size(each))
-    statistic, (df, too_few) = (
-        divide(estimate, error),
-        scores.counts.spare(scores.geometry.rank + 1),
-    )
-    by_t = wald and family.free_dispersion
+        estimate, error, status = map_columns(
+            on_tile, columns, tile_size(n_bytes(data.given_X))
+        )
+    else:
+        estimate, error, status = scores.test(columns, wald)
+    df, too_few = scores.counts.spare(scores.geometry.rank + 1)
+    statistic, by_t = divide(estimate, error), wald and family.free_dispersion
     log_p = (
         tails.t_log_tails(statistic, df) if by_t else tails.normal_log_tails(statistic)
     )
-    own = jnp.maximum(own, worst(status, scores.status, too_few))
-    own = or_not_finite(own, (error > 0) & jnp.isfinite(statistic))
+    status = jnp.maximum(status, worst(given, scores.status, too_few))
+    status = or_not_finite(status, (error > 0) & jnp.isfinite(statistic))
     fields = statistic, jnp.exp(log_p), log_p, estimate, error
-    return Scan(own, *(jnp.where(own == 0, field, jnp.nan) for field in fields))
-
-
-class _ScoreTest(NamedTuple):
-    """The null fit as a weighted least squares problem, whose response is the working residual."""
-
-    data: Data
-    counts: Counts
-    geometry: Geometry
-    slopes: Float[Array, "n"]
-    own_score: Float[Array, "r"]
-    pearson: Float[Array, ""] | None
-    status: Int[Array, ""]
-
-    @classmethod
-    def of(cls, data: Data, null: GLMModel) -> "_ScoreTest":
-        family, eta, y = (
-            null.family,
-            linear_predictor(data, null),
-            null.family.response(data),
-        )
-        information = jnp.maximum(family.information(eta, y)(jnp.ones_like(eta)), 0)
-        weighted = data.reweighted(data.weight * information)
-        geometry, status = Geometry.of(weighted, null.fit_intercept)
-        slopes = divide(-data.weight * family.gradient(eta, y), weighted.n)
-        # This is not quite zero, since the null fit has a tolerance.
-        own_score = geometry.products(data, slopes, jnp.ones_like(slopes)[:, None])[
-            :, 0
-        ]
-        pearson = None
-        if family.free_dispersion:
-            pearson = long_dot(data.weight, family.pearson_squares(eta, y, data.share))
-        return cls(
-            weighted,
-            Counts.of(data, False),
-            geometry,
-            slopes,
-            own_score,
-            pearson,
-            status,
-        )
-
-    def test(
-        self, tile: Float[Array, "n c"], refit: bool
-    ) -> tuple[Array, Array, Array]:
-        """With `refit`, the dispersion is that of least squares with the candidate in."""
-        data, geometry, share = self.data, self.geometry, self.data.share
-        origin = heaviest_row(tile, share) * geometry.fit_intercept
-        tile = mask_rows((self.slopes != 0) | data.live, tile - origin)
-        along = geometry.project(data, tile)
-        squares = long_dot(share, tile**2)
-        variance = squares - (along**2).sum(axis=0)
-        score = long_dot(self.slopes, tile) - self.own_score @ along
-
-        def by_rows() -> tuple[Array, Array]:
-            rest = tile - geometry.coordinates(data.X) @ along
-            again = geometry.project(data, rest)
-            left = long_dot(share, rest**2) - (again**2).sum(axis=0)
-            return left, long_dot(self.slopes, rest) - self.own_score @ again
-
-        cancels = (variance < _LEAST_KEPT * squares).any()
-        variance, score = only_if(cancels, by_rows, (variance, score))
-        singular = (
-            variance
-            <= (_ROUNDINGS * eps(share)) ** 2 * squares + (eps(share) * origin) ** 2
-        )
-        variance = jnp.where(singular, 1, variance)
-        estimate, dispersion = score / variance, 1
-        if self.pearson is not None:
-            explained = data.n * score * estimate if refit else 0
-            df, _ = self.counts.spare(geometry.rank + refit)
-            dispersion = (self.pearson - explained) / df  # type: ignore[assignment]
-        return (
-            estimate,
-            safe_sqrt(divide(dispersion, data.n * variance)),
-            flag(Status.SINGULAR, singular),
-        )
+    return Scan(status, *(jnp.where(status == 0, field, jnp.nan) for field in fields))
 
 
 def _refitted(

@@ -11,11 +11,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._numerics.branches import in_groups
 from ..._numerics.floats import eps, mask_rows
 from ..._numerics.tiling import map_tiles, on_cpu, tile_size, tiled_vmap
 from .neighbors_boxes import Boxes
@@ -91,7 +91,8 @@ def search(points: Points, queries: Queries, k: int, metric: str) -> Int[Array, 
     else:
         return map_tiles(direct, queries, tile)
     # A GPU waits for the host at each trip, and has the room for a whole tile.
-    return _retry(direct, queries, found, proven, _CPU_RETRY if on_cpu() else tile)
+    size = min(_CPU_RETRY if on_cpu() else tile, len(found))
+    return in_groups(direct, queries, ~proven, found, size)
 
 
 def _boxes_pay(n: int, n_queries: int, k: int) -> bool:
@@ -232,25 +233,6 @@ class _Screen(NamedTuple):
 def _shrunk_norms(X: Float[Array, "... p"]) -> Float[Array, "..."]:
     slack = (2 * X.shape[-1] + 16) * eps(X)
     return (1 - slack) * (X * X).sum(axis=-1)
-
-
-def _retry(
-    direct: Callable[[Queries], Array],
-    queries: Queries,
-    found: Array,
-    proven: Array,
-    size: int,
-) -> Int[Array, "m k"]:
-    """Search again for the queries that are not proven, and for no others."""
-    size = min(size, len(found))
-
-    def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        found, done = state
-        _, some = lax.top_k((~done).astype(jnp.float32), size)
-        exact = direct(jax.tree.map(lambda part: part[some], queries))
-        return found.at[some].set(exact), done.at[some].set(True)
-
-    return lax.while_loop(lambda state: ~state[1].all(), again, (found, proven))[0]
 
 
 def _on_a_line(points: Points, at: Float[Array, "m"], k: int) -> Int[Array, "m k"]:

@@ -19,8 +19,10 @@ from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
 from ..solution import Solution
 
-# A residual, an entry of the tableau or a slope is zero within this many of its roundings.
+# A residual or a slope is zero within this many of its roundings.
 _ROUNDINGS = 2
+# So is an entry of the tableau within this many. As a pivot, it would make the basis singular.
+_LEAST_PIVOT = 30
 
 
 class Vertex(NamedTuple):
@@ -53,7 +55,9 @@ class CheckLoss(NamedTuple):
         # How each fitted value moves with that of each row in the basis.
         tableau = A @ inverse
         lengths = jnp.linalg.norm(A, axis=1)
-        blur = rounding * jnp.outer(lengths, jnp.linalg.norm(inverse, axis=0))
+        blur = (
+            _LEAST_PIVOT * eps(y) * jnp.outer(lengths, jnp.linalg.norm(inverse, axis=0))
+        )
         outside = jnp.ones_like(y, bool).at[basis].set(False)
         tableau = jnp.where(outside[:, None] & (jnp.abs(tableau) > blur), tableau, 0)
 

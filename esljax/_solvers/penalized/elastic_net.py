@@ -24,7 +24,8 @@ from ..._numerics.tiling import reduce_rows
 from ..._objective.design import Design
 from ..._objective.penalty import ScaledPenalty
 from ..solution import Solution
-from .hessians import Columns, Dense, is_tall, plus_group_term
+from .group_hessians import plus_group_term
+from .hessians import Columns, Dense, is_tall
 from .pivoting import MOST_PIVOTS, by_pivoting
 from .proximal import EXACT_COLUMNS, Quadratic, minimize, relative_violation
 from .support import Settled, settle
@@ -210,7 +211,7 @@ def _descend(
     max_iter: Array,
 ) -> Solution:
     single = len(penalties.l1) == 1
-    if isinstance(hessian, Columns) and not single and penalties.groups is None:
+    if isinstance(hessian, Columns) and not single:
         hessian = hessian.with_rough_copy()
     finest = jnp.maximum(tol / _OVERSHOOT, _OVERSHOOT * eps(tol))
     aim = jnp.minimum(tol, finest) if single else tol

@@ -16,7 +16,7 @@ from ..._numerics.linalg import frozen_inverse_root, rounding_level, unit_diagon
 from ..._numerics.sharding import varying_alike
 from ..solution import Solution
 from .hessians import Dense
-from .proximal_newton import is_moving, relative_move
+from .proximal_newton import is_moving
 from .row_loss import RowLoss, Scores, Theta
 
 # An ordinary fit takes fewer steps. In this many, scores that grow for ever still show it.
@@ -29,7 +29,7 @@ class _State(NamedTuple):
     theta: Theta
     scores: Scores
     n_iter: Int[Array, ""]
-    # The gradient's, the decrement's and the scores' distance from rest, and the condition.
+    # The largest gradient, the decrement, whether the scores still move, and the condition.
     measures: Float[Array, "4"]
 
 
@@ -63,13 +63,13 @@ def full_newton(
         # A column without curvature is left out of the step, and must not pass for solved.
         inflation = jnp.where(movable & (factor == 0), jnp.inf, root**2).sum()
         steepest, decrement = jnp.abs(gradient).max(), jnp.linalg.norm(whitened)
-        change = relative_move(move if guess is None else scores + move - at, at)
-        measures = jnp.stack([steepest, decrement, change, inflation])
+        moving = is_moving(move if guess is None else scores + move - at, at, tol)
+        measures = jnp.stack([steepest, decrement, moving, inflation])
         return _State(theta + step, scores + move, n_iter + 1, measures)
 
     def converged(state: _State) -> Array:
-        steepest, decrement, change, _ = state.measures
-        return (jnp.maximum(steepest, decrement) <= tol) & ~is_moving(change, tol)
+        steepest, decrement, moving, _ = state.measures
+        return (jnp.maximum(steepest, decrement) <= tol) & (moving == 0)
 
     far = jnp.full(4, jnp.inf, start.dtype)
     last = lax.while_loop(

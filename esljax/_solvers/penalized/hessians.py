@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,6 @@ from ..._numerics.linalg import (
     unit_diagonal,
 )
 from ..._numerics.tiling import n_bytes
-from ..._objective.groups import Groups
 
 # Up to this many columns, a Gram matrix is cheap whatever the number of rows.
 _FEW_COLUMNS = 32
@@ -28,6 +28,8 @@ _FEW_COLUMNS = 32
 _MAX_CAPACITY = 2048
 # Below these sizes, a smaller working set saves less than it costs to compile.
 _DENSE_BLOCKS_FROM, _WIDE_BLOCKS_FROM = 384, 96
+# The working sets of a wide group lasso, in columns for each row.
+_GROUP_BLOCKS = 2, 4, 7
 # A matrix this small stays in the cache, so a rough copy of it would save nothing.
 _CACHED_BYTES = 2**19
 # Conjugate gradients may take many more steps for a derivative than for a Newton step.
@@ -87,7 +89,7 @@ class Dense:
         return Dense(self.gram[index][:, index], self.squares[index], self.ridge[index])
 
     def gradient(
-        self, index: Int[Array, "m"], b: Array, linear: Array, _l1: Array
+        self, index: Int[Array, "m"], b: Array, linear: Array, _enters: Any
     ) -> Array:
         """`times(b) − linear`, for a `b` that is zero outside `index`."""
         return row_times(b[index], self.gram[index]) + self.ridge * b - linear
@@ -173,17 +175,25 @@ class Columns:
     def group_capacities(self) -> tuple[int, ...]:
         """A group lasso has up to n groups, and so more columns."""
         d, n = self.columns.shape
-        multiples = (1, 2, 4) if n >= _WIDE_BLOCKS_FROM else (4,)
-        return tuple(sorted({min(d, _MAX_CAPACITY, k * n) for k in multiples}))
+        return tuple(
+            k * n for k in _GROUP_BLOCKS if _WIDE_BLOCKS_FROM <= k * n <= d // 2
+        )
+
+    def subset(self, index: Int[Array, "m"]) -> "Columns":
+        return Columns(self.columns[index], self.squares[index], self.ridge[index])
 
     def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
         fitted = row_times(vector, self.columns)
         return times_column(self.columns, fitted) + self.ridge * vector
 
     def gradient(
-        self, index: Int[Array, "m"], b: Array, linear: Array, l1: Array
+        self,
+        index: Int[Array, "m"],
+        b: Array,
+        linear: Array,
+        enters: Callable[[Array], Array],
     ) -> Array:
-        """As for `Dense`. An entry that is safely below its `l1` may be only rough."""
+        """As for `Dense`. It may be only rough in columns that surely do not enter."""
         chosen = self.columns[index]
         fitted, rest = b[index] @ chosen, self.ridge * b - linear
 
@@ -195,7 +205,7 @@ class Columns:
         rough = times_column(self.rough, fitted.astype(self.rough.dtype)) + rest
         lengths = safe_sqrt(self.squares) * jnp.linalg.norm(fitted)
         error = (len(fitted) + 2) * eps(self.rough) * lengths
-        doubtful = (jnp.abs(rough) + error > l1).at[index].set(False).any()
+        doubtful = enters(jnp.abs(rough) + error).at[index].set(False).any()
         return only_if(
             doubtful, exact, rough.at[index].set(chosen @ fitted + rest[index])
         )
@@ -241,28 +251,3 @@ class Columns:
 
 
 Hessian = Dense | Operator | Columns
-
-
-def plus_group_term(
-    hessian: Hessian, groups: Groups | None, b: Array, l1: Array
-) -> Hessian:
-    """With the curvature of Σ‖l1·b‖ added, which is none along each group's own direction."""
-    if groups is None:
-        return hessian
-    norms = groups.norms(l1 * b)
-    across, along = divide(l1**2, norms), divide(groups.slope(b, l1), safe_sqrt(norms))
-    # Written so that a group of one gets exactly none.
-    own = across * divide(
-        jnp.maximum(groups.sums((l1 * b) ** 2) - (l1 * b) ** 2, 0), norms**2
-    )
-    if isinstance(hessian, Dense):
-        together = groups.codes[:, None] == groups.codes
-        term = jnp.where(together, -along[:, None] * along, 0)
-        term = jnp.where(jnp.eye(len(b), dtype=bool), own, term)
-        return Dense.of(hessian.matrix + term)
-
-    def times(vector: Array) -> Array:
-        others = groups.sums(along * vector) - along * vector
-        return hessian.times(vector) + own * vector - along * others
-
-    return Operator(times, hessian.diagonal + own)

@@ -19,7 +19,8 @@ from ..._numerics.branches import batch_max, only_if, select
 from ..._numerics.floats import divide, safe_sqrt
 from ..._objective.groups import Groups
 from ..._objective.penalty import soft_threshold, violation
-from .hessians import Columns, Dense, Hessian, Operator, plus_group_term
+from .group_hessians import plus_group_term, wide_step
+from .hessians import Columns, Dense, Hessian, Operator
 
 # The relative accuracy of a Newton step that is found by conjugate gradients.
 NEWTON_ACCURACY = 1e-4
@@ -72,6 +73,12 @@ class Quadratic:
             point.b, point.gradient, self.l1, diagonal, self.groups
         )
 
+    def enters(self, gradient: Array) -> Bool[Array, "d"]:
+        """Which coefficients this gradient would move from zero."""
+        if self.groups is None:
+            return jnp.abs(gradient) > self.l1
+        return self.groups.pressure(gradient, self.l1) > 1
+
     def unfinished(self, point: Iterate) -> Bool[Array, ""]:
         return (self.residual(point) > self.tol) & (point.n_iter < self.max_iter)
 
@@ -97,6 +104,8 @@ def _alternate(
     # About as many gradient steps as cost one factorisation. A wide problem's support
     # is nearly singular, so there they only have to find it.
     budget = min(max(len(start.b) // (12 if wide else 4), _FEWEST_STEPS), _MOST_STEPS)
+    if wide and problem.groups is not None:
+        budget = _FEWEST_STEPS
 
     def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         point = _accelerate(problem, state[0], budget)
@@ -221,9 +230,12 @@ def _newton_on_groups(problem: Quadratic, start: Iterate) -> Iterate:
     def advance(state: State) -> State:
         point, _, count = state
         b, support = point.b, groups.support(point.b, l1)
-        hessian = plus_group_term(problem.hessian, groups, b, l1)
         slope = point.gradient + groups.slope(b, l1)
-        direction = -hessian.step(support, slope, NEWTON_ACCURACY)
+        if isinstance(problem.hessian, Columns):
+            direction = -wide_step(problem.hessian, groups, b, l1, slope)
+        else:
+            hessian = plus_group_term(problem.hessian, groups, b, l1)
+            direction = -hessian.step(support, slope, NEWTON_ACCURACY)
         # The share of its length that each group loses along its own direction.
         loss = -divide(groups.sums(l1**2 * b * direction), groups.sums((l1 * b) ** 2))
         loss = jnp.where(l1 > 0, loss, 0)
@@ -266,8 +278,14 @@ def _by_working_sets(
     """Solve on the most promising columns, check all of them, and repeat."""
     capacities, root = hessian.capacities, safe_sqrt(hessian.diagonal)
     wide, groups = isinstance(hessian, Columns), problem.groups
+    block_of: Any = hessian.block
+    everything: Hessian = hessian.whole()
     if groups is not None and isinstance(hessian, Columns):
-        capacities = hessian.group_capacities
+        capacities, block_of, everything = (
+            hessian.group_capacities,
+            hessian.subset,
+            hessian,
+        )
 
     def on_block(
         capacity: int, point: Iterate, score: Array, stalled: Array
@@ -276,7 +294,7 @@ def _by_working_sets(
         _, index = lax.top_k(score.astype(jnp.float32), capacity)
         block = dataclasses.replace(
             problem,
-            hessian=hessian.block(index),
+            hessian=block_of(index),
             linear=problem.linear[index],
             l1=problem.l1[index],
             groups=None if groups is None else groups.take(index),
@@ -288,11 +306,11 @@ def _by_working_sets(
         first = first._replace(gradient=first.gradient + gap)
         solved = _alternate(block, first, stalled | exact, wide)
         b = jnp.zeros_like(point.b).at[index].set(solved.b, unique_indices=True)
-        gradient = hessian.gradient(index, b, problem.linear, problem.l1)
+        gradient = hessian.gradient(index, b, problem.linear, problem.enters)
         return Iterate(b, gradient, solved.n_iter)
 
     def on_all(point: Iterate, _score: Array, _stalled: Array) -> Iterate:
-        whole = dataclasses.replace(problem, hessian=hessian.whole())
+        whole = dataclasses.replace(problem, hessian=everything)
         return _alternate(whole, whole.at(point.b, point.n_iter), exact, wide)
 
     branches: list[Any] = [
@@ -312,7 +330,7 @@ def _by_working_sets(
         score = jnp.where(active, jnp.inf, jnp.where(root > 0, excess, -jnp.inf))
         entering = (~active & (excess > 0)).sum()
         wanted = active.sum() + jnp.minimum(entering, 8 + active.sum() // 8)
-        level = (wanted > jnp.array(capacities)).sum()
+        level = (wanted > jnp.array(capacities, int)).sum()
         point = lax.switch(batch_max(level), branches, point, score, stalled)
         stalled = point.n_iter == state[0].n_iter
         point = point._replace(n_iter=jnp.maximum(point.n_iter, state[0].n_iter + 1))

@@ -91,7 +91,7 @@ def proximal_newton(
         move = loss.A @ step
         decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
         residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
-        moving = is_moving(relative_move(move, scores), tol)
+        moving = is_moving(move, scores, tol)
         recedes = (decrement < _RECESSION_DECREMENT) & (
             largest > loss.family.recession_step
         )
@@ -138,12 +138,9 @@ def proximal_newton(
     return only_if(needed, lambda: _settled(loss, found), found)
 
 
-def relative_move(move: Scores, scores: Scores) -> Float[Array, ""]:
-    return (jnp.abs(move) / (1 + jnp.abs(scores))).max()
-
-
-def is_moving(change: Float[Array, ""], tol: Array) -> Bool[Array, ""]:
-    return change > jnp.minimum(jnp.sqrt(tol), _MOVING)
+def is_moving(move: Scores, scores: Scores, tol: Array) -> Bool[Array, ""]:
+    share = jnp.minimum(jnp.sqrt(tol), _MOVING)
+    return (jnp.abs(move) > share * (1 + jnp.abs(scores))).any()
 
 
 def _hessian(loss: RowLoss, state: _State, stale: Array) -> Hessian:

@@ -21,7 +21,8 @@ from ..._numerics.sums import column_sums, gram, long_dot
 from ..._objective.family import Family
 from ..._objective.gram import block_gram, rough_gram
 from ..._objective.penalty import ScaledPenalty
-from .hessians import Columns, Dense, Hessian, Operator, is_tall, plus_group_term
+from .group_hessians import plus_group_term
+from .hessians import Columns, Dense, Hessian, Operator, is_tall
 
 # Above these sizes, products with the Hessian are cheaper than forming it.
 _DENSE_COLUMNS = 2048

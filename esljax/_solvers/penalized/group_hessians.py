@@ -1,0 +1,84 @@
+"""The Hessian of a group lasso on its support.
+
+The term Σ‖l1·b‖ adds diag(across) − Σ along·alongᵀ over the groups, which has no curvature in
+a group's own direction.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from ..._numerics.floats import divide, safe_sqrt
+from ..._numerics.jax_versions import row_times, times_column
+from ..._numerics.linalg import damped_cholesky, unit_diagonal
+from ..._numerics.sums import symmetric_product
+from ..._objective.groups import Groups
+from .hessians import Columns, Dense, Hessian, Operator
+
+
+def plus_group_term(
+    hessian: Hessian, groups: Groups | None, b: Array, l1: Array
+) -> Hessian:
+    """With the curvature of Σ‖l1·b‖ added, which is none along each group's own direction."""
+    if groups is None:
+        return hessian
+    norms = groups.norms(l1 * b)
+    across, along = divide(l1**2, norms), divide(groups.slope(b, l1), safe_sqrt(norms))
+    # Written so that a group of one gets exactly none.
+    own = across * divide(
+        jnp.maximum(groups.sums((l1 * b) ** 2) - (l1 * b) ** 2, 0), norms**2
+    )
+    if isinstance(hessian, Dense):
+        together = groups.codes[:, None] == groups.codes
+        term = jnp.where(together, -along[:, None] * along, 0)
+        term = jnp.where(jnp.eye(len(b), dtype=bool), own, term)
+        return Dense.of(hessian.matrix + term)
+
+    def times(vector: Array) -> Array:
+        others = groups.sums(along * vector) - along * vector
+        return hessian.times(vector) + own * vector - along * others
+
+    return Operator(times, hessian.diagonal + own)
+
+
+def wide_step(
+    hessian: Columns, groups: Groups, b: Array, l1: Array, rhs: Float[Array, "d"]
+) -> Float[Array, "d"]:
+    """A Newton step on the support, by Woodbury's identity twice: over the rows, then the groups.
+
+    A free column counts as a group of one. Groups past the n-th keep all of `across`, which
+    only shortens the step.
+    """
+    columns, (d, n) = hessian.columns, hessian.columns.shape
+    norms, free = groups.norms(l1 * b), l1 == 0
+    kept: Bool[Array, "d"] = free | (norms > 0)
+    across = jnp.where(free, hessian.squares, divide(l1**2, norms))
+    share = jnp.where(free, 1, divide(l1 * b, norms))
+    inverse = jnp.where(kept, divide(1, across + hessian.ridge), 0)
+    radial = inverse * share * safe_sqrt(across)
+
+    owner = jnp.where(free, jnp.arange(d), groups.codes + d)
+    used = jnp.zeros(2 * d, bool).at[owner].max(inverse > 0)
+    place = jnp.where(inverse > 0, jnp.cumsum(used)[owner] - 1, n)
+
+    def by_group(values: Array) -> Array:
+        return jax.ops.segment_sum(values, place, n)
+
+    kernel = symmetric_product(columns * safe_sqrt(inverse)[:, None]) + jnp.eye(
+        n, dtype=b.dtype
+    )
+    unit, scale = unit_diagonal(kernel)
+    lower = damped_cholesky(unit)
+    images = jnp.vstack(
+        [by_group(columns * radial[:, None]), row_times(inverse * rhs, columns)]
+    )
+    whitened = solve_triangular(lower, (images * scale).T, lower=True)
+    images, fitted = whitened[:, :-1], whitened[:, -1]
+    matrix = images.T @ images + jnp.diag(by_group(share**2 * hessian.ridge * inverse))
+    unit, factor = unit_diagonal(matrix)
+    wanted = by_group(radial * rhs) - fitted @ images
+    lengths = factor * cho_solve((damped_cholesky(unit), True), factor * wanted)
+    fitted = scale * solve_triangular(lower.T, fitted + images @ lengths, lower=False)
+    own = lengths.at[place].get(mode="fill", fill_value=0)
+    return inverse * (rhs - times_column(columns, fitted)) + radial * own
