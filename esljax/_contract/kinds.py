@@ -15,7 +15,7 @@ _REGISTERED: dict[str, type] = {}
 _NAMES: dict[type, str] = {}
 class_of, kind_of = collections.ChainMap(KINDS, _REGISTERED).get, _NAMES.get
 
-# The metadata of a static field that the first files of its kind lack. They get its default.
+# The metadata of a field that the first files of its kind lack. They get its default.
 ADDED = {"added": True}
 
 

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln, log_ndtr, ndtri
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .derivatives import implicit, with_derivative_of
-from .floats import eps
+from .floats import eps, safe_sqrt
 
 # Past this exponent, 1 is negligible beside the exponential, which float32 still holds.
 _LARGE_EXPONENT = 60
@@ -224,15 +224,32 @@ def t_quantile(p: Any, df: Any) -> Array:
     return jnp.exp(_log_quantile(_log_f_law, *_floats(p, 1, df)) / 2)
 
 
-def t_log_tails_and_quantile(x: Array, p: Array, df: Array) -> tuple[Array, Array]:
+def _as_t(t: Array, f: Float[Array, "k"], count: Array) -> tuple[Array, Array]:
+    """The sizes of t statistics and then the roots of F ones, with each one's first df."""
+    x = jnp.concatenate([jnp.abs(t).ravel(), safe_sqrt(f)])
+    return x, jnp.where(np.arange(len(x)) < t.size, 1, count)
+
+
+def t_and_f_log_tails(
+    t: Array, f: Float[Array, "k"], count: Array, df: Array
+) -> tuple[Array, Array]:
+    """Both at once, so that the law is compiled once."""
+    x, first = _as_t(t, f, count)
+    tail = _log_upper(_log_f_law, x, lambda x: 2 * jnp.log(x), first, df)
+    return tail[: t.size].reshape(t.shape), tail[t.size :]
+
+
+def t_and_f_tails_and_quantile(
+    t: Array, f: Float[Array, "k"], count: Array, p: Array, df: Array
+) -> tuple[Array, Array, Array]:
     """For a quick route: one loop repeats work, but compiles the law once. No derivatives."""
-    x, p, *dfs = _floats(jnp.abs(x), p, 1, df)
-    start = jnp.append(2 * jnp.log(_off_edges(x)), jnp.zeros_like(p))
-    moves, (upper, target) = jnp.arange(len(start)) == x.size, _smaller_tail(p)
-    halves = [df / 2 for df in dfs]
+    x, first = (jnp.append(values, 1) for values in _as_t(t, f, count))
+    moves, (upper, target) = np.arange(len(x)) == len(x) - 1, _smaller_tail(p)
+    halves = [first / 2, df / 2]
+    start = 2 * jnp.log(_off_edges(x))
     z, tail = _newton(_log_f_law, start, upper | ~moves, target, halves, moves)
-    quantile = jnp.exp(_with_extremes(p, z[-1]) / 2)
-    return _with_edges(x, tail[:-1].reshape(x.shape)), quantile
+    tail, quantile = _with_edges(x, tail), jnp.exp(_with_extremes(p, z[-1]) / 2)
+    return tail[: t.size].reshape(t.shape), tail[t.size : -1], quantile
 
 
 @jax.jit

@@ -56,11 +56,6 @@ class Groups:
         """Above one, the loss's gradient moves a group away from zero."""
         return self.norms(divide(gradient, l1))
 
-    def thresholds(self, b: Array, gradient: Array, l1: Array) -> Array:
-        """The weights under which a plain lasso has the same optimality conditions here."""
-        at_zero = divide(jnp.abs(gradient), self.pressure(gradient, l1))
-        return jnp.where(self.support(b, l1), jnp.abs(self.slope(b, l1)), at_zero)
-
     def metric(self, diagonal: Array, l1: Array) -> Array:
         """The least curvatures, above `diagonal`, under which `shrink` is the proximal step."""
         largest = self._pooled(jax.ops.segment_max, divide(diagonal, l1**2))

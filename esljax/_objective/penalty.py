@@ -20,6 +20,9 @@ from .groups import Groups
 _LEAST_L1_RATIO = 1e-3
 # A grid starts this many roundings high, so that rounding lets no column in.
 _MARGIN = 64
+# Among correlated columns, a group that is left out by a hair can have a large coefficient. So
+# its violation counts this many times.
+_ENTRY_WEIGHT = 10
 
 
 @jax.tree_util.register_dataclass
@@ -157,6 +160,11 @@ def violation(
     b: Array, gradient: Array, l1: Array, groups: Groups | None = None
 ) -> Array:
     """How far each entry is from its optimality condition, given the smooth part's gradient."""
-    l1 = l1 if groups is None else groups.thresholds(b, gradient, l1)
-    at_zero = jnp.maximum(jnp.abs(gradient) - l1, 0)
-    return jnp.where(b == 0, at_zero, jnp.abs(gradient + l1 * jnp.sign(b)))
+    if groups is None:
+        at_zero = jnp.maximum(jnp.abs(gradient) - l1, 0)
+        return jnp.where(b == 0, at_zero, jnp.abs(gradient + l1 * jnp.sign(b)))
+    excess = 1 - 1 / jnp.maximum(groups.pressure(gradient, l1), 1)
+    at_zero = _ENTRY_WEIGHT * excess * jnp.abs(gradient)
+    return jnp.where(
+        groups.support(b, l1), jnp.abs(gradient + groups.slope(b, l1)), at_zero
+    )

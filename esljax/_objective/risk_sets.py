@@ -25,6 +25,7 @@ from .._numerics.running_sums import (
     segment_totals,
     segments_of,
 )
+from .._numerics.sums import long_dot
 from .family import Family
 
 T = TypeVar("T")
@@ -65,7 +66,8 @@ class RiskSets(NamedTuple):
         )
         event, weight, ties = keys[-1] % 2 == 1, data.weight[order], segments_of(*keys)
         last = jnp.append(ties[1:] != ties[:-1], True)
-        deaths = jnp.where(last & event, running_sums(weight, ties), 0)
+        totals = only_if(~last.all(), lambda: running_sums(weight, ties), weight)
+        deaths = jnp.where(last & event, totals, 0)
         return cls(
             order, weight, event, ties, None if strata is None else keys[0], deaths
         )
@@ -158,14 +160,35 @@ class Cox(Family):
         expected = each * (remaining_sums(hazard, sets.strata) - spared)
         return Risks(each, shift, total, hazard, expected)
 
+    def _logs(self, risks: Risks, sets: RiskSets, lazy: bool) -> Float[Array, "n"]:
+        """The term at each time over its weight of events, in the rows that hold `deaths`."""
+        logs = jnp.log(jnp.where(sets.deaths > 0, risks.total, 1)) + risks.shift
+
+        def efron() -> Array:
+            _, m, d = self.tied(sets, risks.each, risks.total)
+            return logs + _efron_term(m, d) / d
+
+        return self.if_tied(sets, lazy, efron, logs)
+
     def terms(self, eta: Float[Array, "n"], sets: RiskSets) -> Float[Array, "n"]:
         """For each event, its part of the term at its time."""
-        each, shift, total, *_ = self.risks(eta, sets)
-        logs = jnp.log(jnp.where(sets.deaths > 0, total, 1)) + shift
-        if self.efron:
-            _, m, d = self.tied(sets, each, total)
-            logs += _efron_term(m, d) / d
-        return sets.to_events(logs)
+        return sets.to_events(self._logs(self.risks(eta, sets), sets, False))
+
+    def total_loss(
+        self, eta: Float[Array, "n"], sets: RiskSets, lazy: bool = False
+    ) -> Float[Array, ""]:
+        """Minus the log partial likelihood."""
+        eta = eta - sets.stratum_means(eta)
+        logs = self._logs(self.risks(eta, sets, lazy), sets, lazy)
+        return long_dot(sets.deaths, logs) - long_dot(sets.weight * sets.event, eta)
+
+    def baseline(
+        self, eta: Float[Array, "n"], sets: RiskSets, lazy: bool = False
+    ) -> Float[Array, "n"]:
+        """The cumulative hazard at each row's time, where `eta` is zero."""
+        means = sets.stratum_means(eta)
+        risks = self.risks(eta - means, sets, lazy)
+        return remaining_sums(risks.hazard, sets.strata) * jnp.exp(-risks.shift - means)
 
     def loss(self, eta: Float[Array, "n"], y: Any) -> Float[Array, "n"]:
         return jnp.where(y.event, self.terms(eta, y) - eta, 0)

@@ -32,13 +32,6 @@ def sorted_scores(
     return mask_rows(data.live, eta)[sets.order]
 
 
-def partial_loss(
-    family: Cox, eta: Float[Array, "n"], sets: RiskSets
-) -> Float[Array, ""]:
-    """Minus the log partial likelihood."""
-    return long_dot(sets.weight, family.loss(eta - sets.stratum_means(eta), sets))
-
-
 class Survival(Likelihood):
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "Survival":
@@ -95,8 +88,7 @@ class Survival(Likelihood):
             step = step._replace(center=path.coefficients.center[0])
             pairs = (both, sets), (fold.train, part.loss.y)
             larger, smaller = (
-                partial_loss(family, sorted_scores(step, *pair), pair[1])
-                for pair in pairs
+                family.total_loss(sorted_scores(step, *pair), pair[1]) for pair in pairs
             )
             return 2 * divide(larger - smaller, fold.held.n)
 

@@ -13,7 +13,7 @@ from ..._numerics.sums import long_dot
 from ..._objective.objective import Objective
 from ..._objective.penalty import Penalty
 from ..._objective.risk_sets import Cox, RiskSets
-from ..engine.survival import Survival, partial_loss
+from ..engine.survival import Survival
 from ..survival.model import CoxModel
 from .gaussian import FIT_ROUNDINGS, OFF_OPTIMUM
 from .geometry import Geometry
@@ -100,7 +100,7 @@ class HazardsFit(NamedTuple):
         )
 
     def deviance(self, eta: Float[Array, "n"]) -> Float[Array, ""]:
-        return 2 * partial_loss(self.family, eta, self.sets)
+        return 2 * self.family.total_loss(eta, self.sets)
 
     def scores(self) -> Float[Array, "n r"]:
         """Each row's part of the score, in the order of the data."""

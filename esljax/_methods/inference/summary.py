@@ -28,7 +28,7 @@ from .likelihood import LikelihoodFit
 from .maximum_likelihood import MaximumLikelihood
 from .parameters import parameter_table
 from .table import CoxSummary, GLMSummary, Summary
-from .wald import wald
+from .wald import robust_f, wald
 
 # The power of one minus its leverage that divides each residual.
 _LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1, "cluster": 0}
@@ -124,15 +124,24 @@ def _least_squares(
     units = fit.coordinate_error[:, None] * geometry.units
     known = geometry.estimable_coefficients()
     std_error, covariance = _errors(TS, T, units, known)
-    columns = wald(estimate, std_error.T, known[:, None], level, df, data.routes)
+    y = centered(data.y.reshape(len(data.y), -1), data.share, model.fit_intercept)
+    spread, first = root_mean_square(y.values, data.share), int(model.fit_intercept)
+    left = jnp.where(spread > 0, divide(fit.rms, spread) ** 2, jnp.nan)
+    count = (geometry.rank - first).astype(df.dtype)
+    overall = divide((divide(spread, fit.rms) ** 2 - 1) * df, count)
+    overall = jnp.where((count > 0) & (fit.rms > 0), overall, jnp.nan)
+    if kind != "classical":
+        wald_f = jax.vmap(robust_f)(estimate[first:].T, covariance[:, first:, first:])
+        overall = jnp.where(known[first:].sum() == count, wald_f, jnp.nan)
+    tested = overall, jnp.maximum(count, 1)
+    columns = wald(
+        estimate, std_error.T, known[:, None], level, df, data.routes, tested
+    )
     unit_error = jnp.linalg.norm(lax.stop_gradient(T), axis=1) * geometry.units
     noise = known[:, None] & fit.noise.hides(jnp.abs(estimate) / unit_error[:, None])
     for name in ("statistic", "p_value", "log_p_value"):
         columns[name] = jnp.where(noise, jnp.nan, columns[name])
 
-    y = centered(data.y.reshape(len(data.y), -1), data.share, model.fit_intercept)
-    spread = root_mean_square(y.values, data.share)
-    left = jnp.where(spread > 0, divide(fit.rms, spread) ** 2, jnp.nan)
     measures = {
         "sigma": fit.sigma,
         "r_squared": 1 - left,
@@ -142,6 +151,8 @@ def _least_squares(
         # As in R, σ counts as a parameter.
         **_criteria(fit.log_likelihood, geometry.rank + 1, n),
         "covariance": covariance,
+        "f_statistic": overall,
+        "f_log_p_value": columns.pop("f_log_p_value"),
     }
     overflowed = (known & ~jnp.isfinite(std_error)).any()
     undefined = (spread == 0).any() | noise.any() | overflowed

@@ -1,19 +1,18 @@
 """A `Summary`, and its tables as text, HTML and data frames."""
 
-import functools
 import html
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Array, Float
 
 from ..._contract.data import Schema
+from ..._contract.kinds import ADDED
 from ..._contract.printing import name_columns, number, one_line, probability
 from ..._contract.settings import choice
 from ..._contract.status import Status, advice_lines, is_printable, is_readable
@@ -22,7 +21,6 @@ from ..._objective.gaussian import GAUSSIAN
 from ..._objective.multinomial import MULTINOMIAL
 from ..._objective.risk_sets import Cox
 from .inputs import Inference
-from .wald import overall_f
 
 _COLUMNS = (
     "estimate",
@@ -39,7 +37,8 @@ class Summary(Inference, kind="summary"):
     """Coefficients, intercept first, and the measures of a fit. Print it for a table.
 
     The first seven arrays have a column for each of t responses, or for each class but
-    the baseline if there are more than two.
+    the baseline if there are more than two. Least squares also has `f_statistic`, which tests
+    all its slopes at once. With a sandwich covariance, that is Wald's statistic.
     """
 
     estimate: Float[Array, "q *t"]
@@ -65,6 +64,8 @@ class Summary(Inference, kind="summary"):
     fit_intercept: bool = eqx.field(static=True)
     baseline_index: int | None = eqx.field(static=True, default=None)
     schema: Schema = eqx.field(static=True, default=Schema(), repr=False)
+    f_statistic: Float[Array, "*t"] | None = eqx.field(default=None, metadata=ADDED)
+    f_log_p_value: Float[Array, "*t"] | None = eqx.field(default=None, metadata=ADDED)
 
     _remedies = {
         Status.NOT_FINITE: (
@@ -97,26 +98,8 @@ class Summary(Inference, kind="summary"):
         )
 
     @property
-    def f_statistic(self) -> Float[Array, "*t"]:
-        """That of least squares against no slopes at all. With a sandwich, it is Wald's."""
-        return self._overall_test()[0]
-
-    @property
-    def f_p_value(self) -> Float[Array, "*t"]:
-        return jnp.exp(self._overall_test()[1])
-
-    def _overall_test(self) -> tuple[Array, Array, Array]:
-        """F, the logarithm of its tail, and its first degrees of freedom."""
-        if not self._family.constant_curvature:
-            raise AttributeError(
-                "Only least squares has an F test. Use likelihood_ratio_test."
-            )
-        test: Any = functools.partial(overall_f, fit_intercept=self.fit_intercept)
-        for _ in range(self.status.ndim):
-            test = jax.vmap(test)
-        robust = self.covariance_type != "classical"
-        slopes = (self.estimate, self.covariance) if robust else None
-        return test(self.null_deviance, self.deviance, self.n, self.df_residual, slopes)
+    def f_p_value(self) -> Float[Array, "*t"] | None:
+        return None if self.f_log_p_value is None else jnp.exp(self.f_log_p_value)
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -251,7 +234,7 @@ def _parts(summary: Summary) -> list[str | _Table]:
     labels = summary.schema.labels
     parts: list[str | _Table] = [summary._heading]
     if labels is None:
-        overall = _overall_lines(summary) if summary._family.constant_curvature else []
+        overall = _overall_lines(summary)
         for k in range(summary.sigma.size):
             caption = f"Response {k}" if summary.sigma.ndim else ""
             parts += [_Table(caption, _coefficients(summary, k))]
@@ -269,10 +252,17 @@ def _parts(summary: Summary) -> list[str | _Table]:
 
 
 def _overall_lines(summary: Summary) -> list[str]:
-    statistic, log_p, count = map(np.ravel, summary._overall_test())
-    df = f"{count[0]:g}, {summary.df_residual:.10g}"
-    pairs = zip(statistic.tolist(), log_p.tolist(), strict=True)
-    return [f"F({df}) = {number(x)}, p = {probability(p)}" for x, p in pairs]
+    if summary.f_statistic is None or summary.f_log_p_value is None:
+        return []
+    df = float(summary.df_residual)
+    count = round(float(summary.n) - df) - summary.fit_intercept
+    pairs = zip(
+        np.ravel(summary.f_statistic), np.ravel(summary.f_log_p_value), strict=True
+    )
+    return [
+        f"F({count}, {df:.10g}) = {number(x)}, p = {probability(float(p))}"
+        for x, p in pairs
+    ]
 
 
 def _coefficients(summary: Summary, k: int) -> list[list[str]]:

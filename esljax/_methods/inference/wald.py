@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from ..._contract.compiling import program
 from ..._contract.routes import Routes
 from ..._numerics import tails
-from ..._numerics.floats import divide
+from ..._numerics.floats import divide, finite
 from ..._numerics.linalg import RESOLVED, inverse_root, rounding_level, unit_diagonal
 
 # So few tails cost little to work out again at each step towards a quantile.
@@ -22,17 +21,27 @@ def wald(
     level: Array,
     df: Array | None,
     routes: Routes,
+    overall: tuple[Array, Array] | None = None,
 ) -> dict[str, Array]:
-    """Two-sided tests and intervals, by Student's t, or by the normal law without `df`."""
+    """Two-sided tests and intervals, by Student's t, or by the normal law without `df`.
+
+    `overall` is an F statistic and its first degrees of freedom. Its tail is "f_log_p_value".
+    """
     exact = lax.stop_gradient(estimate) * jnp.inf
     statistic = jnp.where(std_error == 0, exact, divide(estimate, std_error))
+    f_tail = None
     if df is None:
         log_p = tails.normal_log_tails(statistic)
         width = tails.normal_quantile(1 - level)
-    elif routes is Routes.SCREENED and statistic.size <= _FEW_TESTS:
-        log_p, width = tails.t_log_tails_and_quantile(statistic, 1 - level, df)
-    else:
+    elif overall is None:
         log_p, width = tails.t_log_tails(statistic, df), tails.t_quantile(1 - level, df)
+    elif routes is Routes.SCREENED and statistic.size <= _FEW_TESTS:
+        log_p, f_tail, width = tails.t_and_f_tails_and_quantile(
+            statistic, *overall, 1 - level, df
+        )
+    else:
+        log_p, f_tail = tails.t_and_f_log_tails(statistic, *overall, df)
+        width = tails.t_quantile(1 - level, df)
     columns = {
         "estimate": estimate,
         "std_error": std_error,
@@ -42,35 +51,17 @@ def wald(
         "conf_low": estimate - width * std_error,
         "conf_high": estimate + width * std_error,
     }
-    return jax.tree.map(lambda column: jnp.where(known, column, jnp.nan), columns)
+    columns = jax.tree.map(lambda column: jnp.where(known, column, jnp.nan), columns)
+    return columns if f_tail is None else columns | {"f_log_p_value": f_tail}
 
 
-@program()
-def overall_f(
-    total: Array,
-    residual: Array,
-    n: Array,
-    df: Array,
-    robust: tuple[Array, Array] | None,
-    *,
-    fit_intercept: bool,
-) -> tuple[Array, Array, Array]:
-    """From sums of squares, or from the `robust` estimates and covariance. See `Summary`."""
-    count = jnp.round(n - df) - fit_intercept
-    squares = (total - residual) / residual * df
-    if robust is not None:
-        first = int(fit_intercept)
-
-        def by_wald(estimate: Array, covariance: Array) -> Array:
-            unit, factor = unit_diagonal(covariance[first:, first:])
-            root = inverse_root(unit)
-            resolved = (root**2).sum() * RESOLVED * rounding_level(unit) < 1
-            return jnp.where(
-                resolved, jnp.square((factor * estimate[first:]) @ root).sum(), jnp.nan
-            )
-
-        squares = jnp.vectorize(by_wald, signature="(q),(q,q)->()")(
-            robust[0].T, robust[1]
-        )
-    statistic = jnp.where(count > 0, jnp.maximum(divide(squares, count), 0), jnp.nan)
-    return statistic, tails.f_log_tail(statistic, jnp.maximum(count, 1), df), count
+def robust_f(
+    slopes: Float[Array, "p"], covariance: Float[Array, "p p"]
+) -> Float[Array, ""]:
+    """Wald's statistic over its degrees of freedom. Too few clusters leave it undefined."""
+    unit, factor = unit_diagonal(finite(covariance))
+    size = (inverse_root(lax.stop_gradient(unit)) ** 2).sum()
+    resolved = size * RESOLVED * rounding_level(unit) < 1
+    root = inverse_root(jnp.where(resolved, unit, jnp.eye(len(unit), dtype=unit.dtype)))
+    squares = jnp.square((factor * slopes) @ root).sum()
+    return jnp.where(resolved, divide(squares, (factor > 0).sum()), jnp.nan)

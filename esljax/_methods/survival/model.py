@@ -17,11 +17,10 @@ from ..._contract.model import with_schema
 from ..._contract.run import run_optimized
 from ..._contract.status import Status, is_traced
 from ..._numerics.floats import fill, finite
-from ..._numerics.running_sums import remaining_sums
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.risk_sets import Cox, RiskSets
 from ..engine.problem import Fitted
-from ..engine.survival import partial_loss, sorted_scores
+from ..engine.survival import sorted_scores
 from ..linear.glm import OffsetModel
 from .concordance import concordance
 from .inputs import stratum_codes, survival_sample
@@ -150,10 +149,9 @@ class CoxModel(OffsetModel, kind="cox"):
 
         def described(step: Coefficients) -> tuple[Array, ...]:
             eta = sorted_scores(step._replace(center=center), data, sets)
-            means = sets.stratum_means(eta)
-            risks = family.risks(eta - means, sets)
-            baseline = remaining_sums(risks.hazard, sets.strata) * jnp.exp(
-                -risks.shift - means
+            quick = _curve(family, *lax.stop_gradient((eta, sets)), lazy=True)
+            loss, baseline = data.routes.with_derivative_of(
+                _curve, quick, family, eta, sets
             )
             codes = data.per_row.get("strata", jnp.zeros_like(sets.order)).astype(
                 jnp.int32
@@ -162,7 +160,7 @@ class CoxModel(OffsetModel, kind="cox"):
                 lax.stop_gradient(data.y[:, 0]),
                 jnp.where(data.live, codes, _NO_STRATUM),
             )
-            return -partial_loss(family, eta, sets), *rows, sets.unsorted(baseline)
+            return -loss, *rows, baseline
 
         if status.ndim:
             found = tiled_vmap(
@@ -177,6 +175,14 @@ class CoxModel(OffsetModel, kind="cox"):
         )
         fields: Any = *coefficients, False, alpha, n_iter, residual, *found, *static
         return cls(status, *fields)
+
+
+def _curve(
+    family: Cox, eta: Array, sets: RiskSets, lazy: bool = False
+) -> tuple[Array, Array]:
+    return family.total_loss(eta, sets, lazy), sets.unsorted(
+        family.baseline(eta, sets, lazy)
+    )
 
 
 class _Index(eqx.Module):

@@ -92,7 +92,7 @@ def negative_binomial(problem):
         return share @ (gain + (mean - y) / (mean + theta))
 
     theta = (
-        1e12 if score(10) > 0 else np.exp(optimize.brentq(score, -6, 10, xtol=1e-13))
+        1e12 if score(10) > 0 else np.exp(optimize.brentq(score, -3, 10, xtol=1e-13))
     )
     return [queries @ coefficients(theta)]
 
