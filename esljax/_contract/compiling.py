@@ -239,7 +239,9 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs
     found = padding.trimmed(found, chosen.outputs.get("axes"), np.asarray)
     if on_host := [leaf for leaf in found if isinstance(leaf, np.ndarray)]:
         # A jit moves them in a fifth of the time, but there are too many row counts for it.
-        few_shapes = task.plan.brief and not batch.levels and "m" not in padding.lengths
+        few_shapes = (
+            task.plan.brief and not batch.levels and not chosen.outputs["by_row"]
+        )
         moved = iter(_to_device(on_host) if few_shapes else jax.device_put(on_host))
         found = [next(moved) if isinstance(x, np.ndarray) else x for x in found]
     return found, chosen.outputs["levels"], chosen.outputs["structure"]

@@ -136,6 +136,8 @@ def _member(
         outputs["status"] = [leaf is result.status for leaf in found].index(True)
     if unpadded:
         outputs["axes"] = axes_of(result, signature.return_annotation)
+    names = {name for axes in outputs.get("axes", ()) for _, name in axes.names}
+    outputs["by_row"] = bool(names & {"m", "n"})
     return found
 
 
