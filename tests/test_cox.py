@@ -140,6 +140,8 @@ def test_bad_input_is_named_and_fails_alone(model):
     ]:
         with pytest.raises(ValueError, match=message):
             esl.cox(X, y)
+    with pytest.raises(ValueError, match="cox_cv"):
+        esl.cross_validate(esl.cox, X, Y, 3)
     with pytest.raises(ValueError, match="needs strata"):
         model.survival(X, 1)
     with pytest.raises(ValueError, match="among.*is c"):

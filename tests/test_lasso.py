@@ -162,3 +162,11 @@ def test_cross_validation_matches_glmnet():
 )
 def test_hard_input(name):
     shared.assert_hard_input(esl.lasso, f"lasso_{name}")
+
+
+def test_a_wide_path_that_is_screened_in_float32_is_exact():
+    X, y, _ = linear_data(40, 2000)
+    X[:, 1000:] = X[:, :1000] * (1 + 1e-8)
+    path = esl.lasso_path(X, y, n_alphas=8)
+    gradient = np.asarray(y - path.predict(X)) @ X / len(X)
+    assert_allclose(np.abs(gradient).max(axis=1), path.alphas, rtol=0, atol=5e-9)

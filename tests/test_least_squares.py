@@ -132,3 +132,14 @@ def test_many_weight_vectors_in_chunks_with_a_few_rank_deficient():
         peer = LinearRegression().fit(X, y, sample_weight=weights[i])
         assert_allclose(models.coef[i], peer.coef_, atol=1e-10)
         assert_allclose(models.intercept[i], peer.intercept_, atol=1e-10)
+
+
+def test_a_first_response_far_from_the_rest_costs_no_digits():
+    """It is the origin of the quick route, whether or not it has any weight."""
+    X, y, weight = linear_data(300, 130)
+    y[0], weight[0] = 1e9, 0
+    expected = LinearRegression().fit(X[1:], y[1:], weight[1:]).coef_
+    for dtype, atol in [(float, 1e-11), ("f4", 1e-4)]:
+        assert_allclose(
+            esl.ols(X.astype(dtype), y, sample_weight=weight).coef, expected, atol=atol
+        )

@@ -140,6 +140,10 @@ def score(
         choice("loss", loss or "log_loss", ("log_loss",))
         log_density = model.log_density(X, **per_row)
         return -log_density.astype(X.dtype), log_density
+    if hasattr(model, "concordance"):
+        raise ValueError(
+            "A Cox fit has no loss for a single row. Use cox_cv, or concordance."
+        )
     if not is_classifier(model):
         predicted = model.predict(X, **per_row)
         return regression_loss(loss, target, predicted).astype(X.dtype), predicted

@@ -33,6 +33,8 @@ def describe(result: Any, outcome: str) -> list[str]:
     shown = {field.name for field in dataclasses.fields(result)} | _CHEAP
     if _attribute(result, "coef") is not None:
         shown |= _CHEAP_IF_LINEAR
+    if _attribute(result, "fit_intercept") is False:
+        shown.discard("intercept")
     if _attribute(result, "n_failed") is not None and result.n_failed.any():
         shown.add("n_failed")
     batch = result.status.shape

@@ -34,6 +34,8 @@ _CERTAIN = 10
 class CoxModel(OffsetModel, kind="cox"):
     """`predict` gives the log hazard ratio against the mean row, `center`.
 
+    No intercept is fitted, and `intercept` is only the constant that this centring adds.
+
     For each training row, `baseline` is the cumulative hazard of that mean row, at the row's
     time in `times` and in its stratum. `log_likelihood` is the partial one.
     """
