@@ -37,7 +37,7 @@ def test_every_result_is_short_alone_and_in_a_large_batch(name):
     if isinstance(result, Result):
         assert str(batch).startswith("Batch of 200 ")
         for text in map(str, (result, batch)):
-            lines = [line for line in text.splitlines() if "BAD_INPUT in" not in line]
+            lines = [line for line in text.splitlines() if " in member" not in line]
             assert len(lines) <= 20
             assert max(map(len, lines)) <= 120
             assert "Array" not in text
