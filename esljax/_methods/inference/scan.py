@@ -13,6 +13,7 @@ from ..._contract.arrays import (
     as_matrix,
     as_numbers,
     cast,
+    require,
     warn_if_misaligned,
     working_dtype,
 )
@@ -114,13 +115,17 @@ def association_scan(
     rows = unlabelled_sample(X, sample_weight).with_offset(offset)
     require_rows("y", responses, rows)
     require_rows("candidates", columns, rows)
-    responses, observed = _observed(rows, responses, family)
+    responses = cast(responses, rows.dtype)
+    _raise_if_bad(rows, responses, family)
     limits = fit_intercept, False, tol, max_iter
     objective = glm_objective(rows, family, None, 0, None, *limits)
 
-    def for_response(y: Any, present: Any) -> Scan:
-        weight = present if rows.weight is None else present * rows.weight
-        sample = dataclasses.replace(rows, y=y, weight=weight)
+    def for_response(y: Any) -> Scan:
+        present = y == y
+        weight = present.astype(rows.dtype) * (
+            1 if rows.weight is None else rows.weight
+        )
+        sample = _in_domain(dataclasses.replace(rows, y=y, weight=weight), family)
         null = _run(_null_fit, sample, objective, empty=empty)
         if not is_traced(null.status) and (code := int(null.status)):
             warn("The null model is " + ": ".join(explain(null, code)))
@@ -148,26 +153,23 @@ def association_scan(
         )
 
     if responses.ndim == 1:
-        return for_response(responses, observed)
-    by_response = (jnp.asarray(values).T for values in (responses, observed))
-    return jax.tree.map(jnp.transpose, batched(for_response)(*by_response))
+        return for_response(responses)
+    return jax.tree.map(jnp.transpose, batched(for_response, 1)(jnp.asarray(responses)))
 
 
-def _observed(rows: Sample, responses: Any, family: Family) -> tuple[Any, Any]:
-    """The responses, with a harmless value where they are missing, and a weight that says where."""
-    responses = cast(responses, rows.dtype)
-    where = jnp.where if is_traced(responses) else np.where
-    responses = responses if is_traced(responses) else np.asarray(responses)
-    present = responses == responses
-    sample = dataclasses.replace(rows, y=where(present, responses, 1))
-    sample = sample.within(family.in_domain, f"{family.domain} for this family")
-    weight = present.astype(rows.dtype)
-    if not is_traced(weight, rows.weight):
-        used = weight.reshape(len(weight), -1).max(axis=1) * np.asarray(
-            rows.weight_or_ones
-        )
-        dataclasses.replace(sample, weight=used).raise_if_bad()
-    return sample.y, weight
+def _in_domain(sample: Sample, family: Family) -> Sample:
+    return sample.within(family.in_domain, f"{family.domain} for this family")
+
+
+def _raise_if_bad(rows: Sample, responses: Any, family: Family) -> None:
+    """A row in which every response is missing may hold anything."""
+    if is_traced(responses, rows.weight):
+        return
+    y = np.asarray(responses)
+    used = (y == y).reshape(len(y), -1).any(axis=1) * np.asarray(rows.weight_or_ones)
+    dataclasses.replace(rows, weight=used).raise_if_bad()
+    require("y", y, ~(np.isinf(y).T & (used != 0)).T, "finite or missing")
+    _in_domain(dataclasses.replace(rows, y=y), family)
 
 
 def _chunk(columns: Any, start: int, size: int, dtype: np.dtype) -> Any:
