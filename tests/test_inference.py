@@ -284,7 +284,8 @@ def test_diagnostics_form_no_hat_matrix_and_keep_standard_arithmetic():
     def rows(X, y):
         return infer(esl.diagnostics, X, y, w=None)
 
-    assert largest_array(rows, X, y) <= 5000 * 4
+    # The fit holds the columns, a column of ones and the response in one array.
+    assert largest_array(rows, X, y) <= 5000 * (3 + 2)
     program = equations(jax.make_jaxpr(rows)(X, y).jaxpr)
     products = [e for e in program if e.primitive.name == "dot_general"]
     assert all("HIGHEST" in str(e.params["precision"]) for e in products)

@@ -93,13 +93,13 @@ def test_diagnostics_match_statsmodels():
     close(rows.cooks_distance, expected.cooks_distance[0])
 
 
-def test_separated_classes_get_no_p_value():
+def test_a_separating_column_gets_no_p_value():
     X, y = made_up()
     X[:, 1] = (y == 1) & (np.arange(N) < 50)
     with pytest.warns(esl.FitWarning, match="SEPARATED"):
         table = infer(esl.summary, X, y)
     assert table.status == esl.Status.SEPARATED
-    assert np.isnan(table.p_value).all()
+    assert np.flatnonzero(np.isnan(table.p_value)).tolist() == [2]
 
 
 def test_duplicate_columns_are_nan_and_harm_no_others():
