@@ -179,7 +179,3 @@ class Family(eqx.Module):
     def hessian(self, eta: Float[Array, "n *K"], y: Array) -> Callable[[Array], Array]:
         """The product of each row's Hessian with a change in its `eta`."""
         return jax.linearize(lambda eta: self.gradient(eta, y), eta)[1]
-
-    def curvatures(self, eta: Float[Array, "n K"], y: Array) -> Float[Array, "n K"]:
-        """The diagonal of each row's Hessian, where a row has several linear predictors."""
-        raise NotImplementedError

@@ -63,7 +63,10 @@ class Multinomial(Family):
         return jax.nn.softmax(class_scores(eta, self.present))
 
     def curvatures(self, eta: Float[Array, "n K"], y: Array) -> Float[Array, "n K"]:
-        """p·(1 − p). For the likeliest class, 1 − p would cancel, so the rest are summed."""
+        """The diagonal of each row's Hessian, p·(1 − p).
+
+        For the likeliest class, 1 − p would cancel, so the rest are summed.
+        """
         p = self.mean(eta)
         rest = jnp.where(p > 0.75, 0, p).sum(axis=1, keepdims=True)
         return p * jnp.where(p > 0.75, rest, 1 - p)

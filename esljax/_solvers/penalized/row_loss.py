@@ -20,6 +20,7 @@ from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.sums import column_sums, gram, long_dot
 from ..._objective.family import Family
 from ..._objective.gram import block_gram, rough_gram
+from ..._objective.multinomial import Multinomial
 from ..._objective.penalty import ScaledPenalty
 from .group_hessians import plus_group_term
 from .hessians import Columns, Dense, Hessian, Operator, is_tall
@@ -133,7 +134,8 @@ class RowLoss(eqx.Module):
         return (move * self.row_hessians(scores)(move)).sum() + ridge
 
     def diagonal(self, scores: Scores) -> Theta:
-        """That of the Hessian in θ, for K > 1."""
+        """That of the Hessian in θ, for K > 1, which only many classes have."""
+        assert isinstance(self.family, Multinomial)
         own = self.share[:, None] * self.family.curvatures(scores, self.y)
         return long_dot(own.T, self.A**2).T + self.penalty.l2
 
