@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
-import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import PyTree
 
 from .._contract.batching import batched
 from .._contract.compiling import one_off_batches
-from .._contract.status import is_traced
+from .._numerics.eager import on_numpy
 from .._numerics.sharding import replicated
 
 P = ParamSpec("P")
@@ -67,7 +66,4 @@ def _unplaced(value: Any) -> Any:
     """Concrete arrays as NumPy's. A dict keeps its order, which a grid's axes follow."""
     if isinstance(value, dict):
         return collections.OrderedDict({k: _unplaced(v) for k, v in value.items()})
-    if not isinstance(value, jax.Array) or is_traced(value):
-        return value
-    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return value if is_key else np.asarray(value)
+    return on_numpy(value)

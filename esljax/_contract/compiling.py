@@ -24,15 +24,17 @@ from .._numerics.eager import (
     innermost_vmap,
     is_differentiated,
     is_staging,
+    on_numpy,
     without_derivatives,
 )
 from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
 from .._numerics.sharding import is_spread, spans_processes
+from .._numerics.threads import in_threads, part_size, parts_of
 from .._numerics.tiling import on_cpu
 from .arrays import cast
 from .padding import SMALL_ENTRIES, Padding
-from .programs import Form, Plan, Task, member_for, program_for
+from .programs import Form, Plan, Program, Task, member_for, program_for
 from .routes import NEEDS_CARE, Routes
 
 # Up to this many entries, a fit that is not optimised still keeps up with scikit-learn's.
@@ -137,7 +139,7 @@ def _is_few_refits(plan: Plan, batch: Batch, shapes: tuple[Any, ...]) -> bool:
 
 def _in_turn(task: Task, batch: Batch) -> _Outputs:
     """By the program of a single fit, which the fit on all rows needs anyway."""
-    on_host = batch._replace(values=[*map(_on_numpy, batch.values)])
+    on_host = batch._replace(values=[on_numpy(_as_compiled(x)) for x in batch.values])
     each = [
         call(
             task.function,
@@ -152,14 +154,6 @@ def _in_turn(task: Task, batch: Batch) -> _Outputs:
     )
     levels = tuple(Level(n, (True,) * len(found)) for n, _ in batch.levels)
     return jax.device_put(found), levels, structure
-
-
-def _on_numpy(leaf: Any) -> Any:
-    """Slicing a JAX array would compile. A random key has no other form."""
-    if not isinstance(leaf, jax.Array):
-        return _as_compiled(leaf)
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return leaf if is_key else np.asarray(leaf)
 
 
 def _passes(task: Task, batch: Batch) -> bool:
@@ -228,8 +222,7 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs
         shared = (False,) * len(padding.lengths)
         levels = tuple(Level(size, mapped + shared) for size, mapped in batch.levels)
         batch, form = batch._replace(levels=levels), form._replace(levels=levels)
-    chosen = program_for(task, form, batch.values)
-    found = chosen.jitted(batch.values)
+    chosen, found = _over_cores(task, form, batch)
     if form.routes is not Routes.BOTH and "status" in chosen.outputs:
         doubtful = np.asarray(found[chosen.outputs["status"]]) == NEEDS_CARE
         if doubtful.any():
@@ -244,7 +237,22 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs
         )
         moved = iter(_to_device(on_host) if few_shapes else jax.device_put(on_host))
         found = [next(moved) if isinstance(x, np.ndarray) else x for x in found]
-    return found, chosen.outputs["levels"], chosen.outputs["structure"]
+    pairs = zip(batch.levels, chosen.outputs["levels"], strict=True)
+    levels = tuple(own._replace(size=given.size) for given, own in pairs)
+    return found, levels, chosen.outputs["structure"]
+
+
+def _over_cores(task: Task, form: Form, batch: Batch) -> tuple[Program, Leaves]:
+    if batch.levels and task.plan.chunk_size:
+        *inner, outer = batch.levels
+        if (size := part_size(outer, batch.values)) < outer.size:
+            parts = parts_of(outer, batch.values, size)
+            form = form._replace(levels=(*inner, outer._replace(size=size)))
+            chosen = program_for(task, form, parts[0])
+            compiled = chosen.jitted.lower(parts[0]).compile()
+            return chosen, in_threads(compiled, parts, outer.size)
+    chosen = program_for(task, form, batch.values)
+    return chosen, chosen.jitted(batch.values)
 
 
 @jax.jit

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
@@ -144,6 +145,14 @@ def _vmap_trace() -> type:
     found = []
     jax.vmap(lambda: found.append(type(_current_trace())), axis_size=1)()
     return found[0]
+
+
+def on_numpy(leaf: Any) -> Any:
+    """A concrete JAX array as NumPy's, whose slices compile nothing. A random key has no such form."""
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, Tracer):
+        return leaf
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return leaf if is_key else np.asarray(leaf)
 
 
 def without_derivatives(leaves: Leaves) -> Leaves:

@@ -76,11 +76,13 @@ class Family(eqx.Module):
 
     @property
     def safe_step(self) -> float:
-        """A Newton step that moves no `eta` further than this is sure to descend.
-
-        It is positive only if `eta` has no units and no bounds, as under a log link.
-        """
+        """A Newton step that moves no `eta` further than this is sure to descend."""
         return 0.0
+
+    @property
+    def unitless(self) -> bool:
+        """Whether `eta` has no units and no bounds, as it must for any step to be safe."""
+        return self.safe_step > 0
 
     @property
     def recession_step(self) -> float:

@@ -17,10 +17,11 @@ from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, finite, mask_rows, with_live_stand_in
 from ..._numerics.tiling import row_tile
 from ..._objective.design import Design
+from ..._objective.family import Family
 from ..._objective.objective import Objective
 from ..._objective.penalty import ScaledPenalty
 from ..._solvers.penalized.full_newton import full_newton
-from ..._solvers.penalized.proximal_newton import proximal_newton
+from ..._solvers.penalized.proximal_newton import KeptHessian, proximal_newton
 from ..._solvers.penalized.row_loss import RowLoss, Scores, Theta
 from ..._solvers.penalized.warm_starts import along_path
 from ..._solvers.smooth.gradient_descent import descend
@@ -37,6 +38,8 @@ _FEW_PARAMETERS = 100
 # A first guess comes from one row in this many, if that leaves enough for each parameter.
 _STRIDE, _ROWS_PER_PARAMETER, _ROUGH_TOL = 16, 50, 0.01
 
+Kept = KeptHessian | None
+
 
 def _takes_full_steps(data: Data, objective: Objective) -> bool:
     """Whether the quick route is taken."""
@@ -45,11 +48,43 @@ def _takes_full_steps(data: Data, objective: Objective) -> bool:
     n, p = data.given_X.shape
     few = (p + 1) * (classes if classes > 2 else 1) <= min(n, _FEW_PARAMETERS)
     return (
-        data.routes is not Routes.BOTH
-        and smooth
-        and few
-        and objective.family.safe_step > 0
+        data.routes is not Routes.BOTH and smooth and few and objective.family.unitless
     )
+
+
+def _first_guess(
+    family: Family, y: Array, share: Float[Array, "n"]
+) -> tuple[Float[Array, "n"] | None, Float[Array, "n"]]:
+    """The family's guess at `eta`, and each row's share of the information there."""
+    if (guess := family.first_guess(y, share)) is None:
+        return None, share
+    information = share * family.information(guess, y)(jnp.ones_like(guess))
+    return guess, divide(information, information.sum())
+
+
+def _at_null(
+    family: Family, y: Array, data: Data
+) -> tuple[Array, Array | None, Array, Array | None]:
+    """The null fit's intercept and the offset as scores, and the units of the loss and `eta`.
+
+    The intercept is infinite if there is no null fit.
+    """
+    offset = data.offset
+    family, y, share, shift = lax.stop_gradient((family, y, data.share, offset))
+    level = null_fit(family, y, share, shift)
+    eta = jnp.add.outer(
+        jnp.zeros_like(share) if shift is None else shift, finite(level)
+    )
+    eta = eta if shift is None else with_live_stand_in(eta, share)
+    unit, eta_unit = family.loss_unit(eta, y, share), None
+    if not family.unitless:
+        # Zero may be out of the link's range, so rows of no weight get another score.
+        eta_unit = family.eta_unit(eta, y, share)
+        offset = jnp.where(data.live, 0 if offset is None else offset, eta) / eta_unit
+        unit, level = unit * eta_unit**2, level / eta_unit
+    elif offset is not None:
+        offset = mask_rows(data.live, offset)
+    return level, offset, jnp.where(unit > 0, unit, 1).astype(share.dtype), eta_unit
 
 
 class Likelihood(Problem):
@@ -67,52 +102,27 @@ class Likelihood(Problem):
 
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "Likelihood":
-        (family, status), intercept = (
-            objective.family.given(data),
-            objective.fit_intercept,
-        )
-        y, offset = family.response(data), data.offset
-        fixed, fixed_y, share, shift = lax.stop_gradient(
-            (family, y, data.share, offset)
-        )
-        guess, emphasis = fixed.first_guess(fixed_y, share), share
-        if guess is not None:
-            emphasis = share * fixed.information(guess, fixed_y)(jnp.ones_like(guess))
-            emphasis = divide(emphasis, emphasis.sum())
+        family, status = objective.family.given(data)
+        intercept, y = objective.fit_intercept, family.response(data)
+        guess, emphasis = _first_guess(*lax.stop_gradient((family, y, data.share)))
         plain = _takes_full_steps(data, objective)
         design_of = Design.about_mean if plain else Design.about_bulk
         design = design_of(data, intercept, objective.standardize, emphasis)
-        A = design.Z_and_ones
+        level, offset, unit, eta_unit = _at_null(family, y, data)
+        if guess is not None:
+            guess = (guess if eta_unit is None else guess / eta_unit)[:, None]
 
-        level = null_fit(fixed, fixed_y, share, shift)
-        bounded, level = jnp.isfinite(level).all() | (not intercept), finite(level)
-        eta = jnp.add.outer(jnp.zeros_like(share) if shift is None else shift, level)
-        eta = with_live_stand_in(eta, share) if shift is not None else eta
-        unit, eta_unit = fixed.loss_unit(eta, fixed_y, share), None
-        if not family.safe_step:
-            # Zero may be out of the link's range, so rows of no weight get another score.
-            eta_unit = fixed.eta_unit(eta, fixed_y, share)
-            offset = (
-                jnp.where(data.live, 0 if offset is None else offset, eta) / eta_unit
-            )
-            unit, level = unit * eta_unit**2, level / eta_unit
-            guess = None if guess is None else guess / eta_unit
-        elif offset is not None:
-            offset = mask_rows(data.live, offset)
-        unit = jnp.where(unit > 0, unit, 1).astype(A.dtype)
-
+        A, bounded = design.Z_and_ones, jnp.isfinite(level).all() | (not intercept)
         real = jnp.pad(data.real_columns, (0, intercept * 1), constant_values=True)
         movable = real[:, None] & family.scored & bounded
-        zeros = jnp.zeros_like(A[0, :, None])
-        none = ScaledPenalty(zeros, zeros)
+        none = ScaledPenalty(*[jnp.zeros_like(A[0, :, None])] * 2)
         has_l1 = objective.penalty.l1_ratio is not None
         loss = RowLoss(
             family, A, y, offset, data.share / unit, none, movable, has_l1, eta_unit
         )
-        null = jnp.zeros(movable.shape, A.dtype).at[-1].set(level * intercept)
+        null = jnp.zeros(movable.shape, A.dtype).at[-1].set(finite(level) * intercept)
         status = worst(status, flag(Status.SEPARATED, ~bounded))
         objective = dataclasses.replace(objective, family=family)
-        guess = None if guess is None else guess[:, None]
         return cls(
             data, objective, design, loss, loss.admissible(null), guess, unit, status
         )
@@ -137,11 +147,15 @@ class Likelihood(Problem):
         by_row = jax.tree.map(self._by_row, penalty)
         return dataclasses.replace(self.loss, penalty=by_row)
 
-    def _newton(self, loss: RowLoss, start: Theta, max_iter: Any = None) -> Solution:
-        slopes = self._by_row(self.data.real_columns)
-        (tol, limit) = self.objective.limits
+    def _newton(
+        self, loss: RowLoss, start: Theta, max_iter: Any = None, kept: Kept = None
+    ) -> tuple[Solution, Kept]:
+        slopes, (tol, limit) = (
+            self._by_row(self.data.real_columns),
+            self.objective.limits,
+        )
         return proximal_newton(
-            loss, slopes, start, tol, max_iter or limit, self.data.routes
+            loss, slopes, start, tol, max_iter or limit, self.data.routes, kept
         )
 
     def _by_full_steps(
@@ -155,15 +169,22 @@ class Likelihood(Problem):
 
     def solve(self, alpha: Array, guess: Theta | None, safe: Theta) -> Solution:
         """Find θ, from `guess` if that is better than `safe`. Nothing may carry a gradient."""
+        return self._solve(alpha, guess, safe, None)[0]
+
+    def _solve(
+        self, alpha: Array, guess: Theta | None, safe: Theta, kept: Kept
+    ) -> tuple[Solution, Kept]:
         loss, start = self.penalized(alpha), safe
         if guess is not None:
             guess = loss.admissible(guess)
             start = jnp.where(loss.value(guess) < loss.value(safe), guess, safe)
         if _takes_full_steps(self.data, self.objective):
-            return self._by_full_steps(alpha, start)
+            return self._by_full_steps(alpha, start), kept
         if self.objective.optimizer is None:
-            return self._newton(loss, start)
+            return self._newton(loss, start, kept=kept)
+        return self._by_optimizer(alpha, loss, start), kept
 
+    def _by_optimizer(self, alpha: Array, loss: RowLoss, start: Theta) -> Solution:
         found = descend(
             lambda theta: loss.value(jnp.where(loss.movable, theta, 0)),
             lambda _, gradient: jnp.abs(gradient).max(),
@@ -174,7 +195,7 @@ class Likelihood(Problem):
 
         def diagnosis() -> Array:
             # A small gradient does not show that a minimum exists. Newton's steps do.
-            verdict = self._newton(loss, start, _DIAGNOSTIC_STEPS).status
+            verdict = self._newton(loss, start, _DIAGNOSTIC_STEPS)[0].status
             return jnp.where(verdict > Status.NOT_CONVERGED, verdict, found.status)
 
         free = (alpha * self.objective.penalty.factors(self.design.scale) == 0).any()
@@ -231,12 +252,15 @@ class Likelihood(Problem):
         frozen = lax.stop_gradient(self)
 
         def solve(alpha: Array, guess: Any, last: Any) -> tuple[Any, Solution]:
-            found = frozen.solve(alpha, *guess, *last)
-            return (found.point,), found
+            safe, *parts = last
+            kept = KeptHessian(*parts) if parts else None
+            found, kept = frozen._solve(alpha, guess[0], safe, kept)
+            return (found.point, *(kept or ())), found
 
         # On a grid that is even in logs, each move is much like the one before.
         places = jnp.arange(len(alphas), dtype=alphas.dtype)
-        solve_all = functools.partial(along_path, solve, (frozen.null,), places)
+        first = frozen.null, *(KeptHessian.blank(frozen.loss) or ())
+        solve_all = functools.partial(along_path, solve, first, places)
         found = from_largest(solve_all, lax.stop_gradient(alphas))
         finish = jax.checkpoint(lambda pair: self.fitted(*pair))
         return lax.map(finish, (alphas, found))
@@ -252,7 +276,7 @@ class Likelihood(Problem):
         theta = self.null
         if penalty.factor is not None:
             theta = only_if(
-                free.any(), lambda: frozen._newton(fixed, frozen.null).point, theta
+                free.any(), lambda: frozen._newton(fixed, frozen.null)[0].point, theta
             )
         theta = self.at_minimum(loss, theta)
         gradient = self.loss.gradient(theta, loss.scores(theta))[: len(free)]

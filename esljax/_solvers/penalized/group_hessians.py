@@ -9,12 +9,16 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from ..._numerics.floats import divide, safe_sqrt
+from ..._numerics.branches import only_if
+from ..._numerics.floats import divide, eps, safe_sqrt
 from ..._numerics.jax_versions import row_times, times_column
 from ..._numerics.linalg import damped_cholesky, unit_diagonal
 from ..._numerics.sums import symmetric_product
 from ..._objective.groups import Groups
 from .hessians import Columns, Dense, Hessian, Operator
+
+# The relative error that a Newton step may have.
+_STEP_ERROR = 0.01
 
 
 def plus_group_term(
@@ -42,6 +46,16 @@ def plus_group_term(
     return Operator(times, hessian.diagonal + own)
 
 
+def _kernel(rows: Float[Array, "d n"]) -> Float[Array, "n n"]:
+    """I + rowsᵀ·rows, well enough for a step. Single precision will do beside the identity."""
+    single = rows.astype(jnp.float32)
+    product = symmetric_product(single).astype(rows.dtype)
+    if rows.dtype != single.dtype:
+        fine = eps(single) * jnp.trace(product) < _STEP_ERROR
+        product = only_if(~fine, lambda: rows.T @ rows, product)
+    return product + jnp.eye(len(product), dtype=rows.dtype)
+
+
 def wide_step(
     hessian: Columns, groups: Groups, b: Array, l1: Array, rhs: Float[Array, "d"]
 ) -> Float[Array, "d"]:
@@ -65,9 +79,7 @@ def wide_step(
     def by_group(values: Array) -> Array:
         return jax.ops.segment_sum(values, place, n)
 
-    kernel = symmetric_product(columns * safe_sqrt(inverse)[:, None]) + jnp.eye(
-        n, dtype=b.dtype
-    )
+    kernel = _kernel(columns * safe_sqrt(inverse)[:, None])
     unit, scale = unit_diagonal(kernel)
     lower = damped_cholesky(unit)
     images = jnp.vstack(

@@ -28,6 +28,8 @@ _FEW_COLUMNS = 32
 _MAX_CAPACITY = 2048
 # Below these sizes, a smaller working set saves less than it costs to compile.
 _DENSE_BLOCKS_FROM, _WIDE_BLOCKS_FROM = 384, 96
+# A path on so many entries has working sets of these shares of the largest.
+_FINE_BLOCKS_FROM, _FINE_BLOCKS = 2**20, (0.25, 0.58, 0.8, 1)
 # The working sets of a wide group lasso, in columns for each row.
 _GROUP_BLOCKS = 2, 4, 7
 # A matrix this small stays in the cache, so a rough copy of it would save nothing.
@@ -170,6 +172,14 @@ class Columns:
         d, n = self.columns.shape
         largest = min(d, _MAX_CAPACITY, n + max(n // 4, 16))
         return (largest // 3, largest) if largest >= _WIDE_BLOCKS_FROM else (largest,)
+
+    @property
+    def path_capacities(self) -> tuple[int, ...]:
+        """Each size takes a second to compile, which only many large solves repay."""
+        largest = self.capacities[-1]
+        if self.columns.size < _FINE_BLOCKS_FROM or largest < _WIDE_BLOCKS_FROM:
+            return self.capacities
+        return tuple(int(share * largest) for share in _FINE_BLOCKS)
 
     @property
     def group_capacities(self) -> tuple[int, ...]:

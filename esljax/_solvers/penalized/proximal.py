@@ -280,6 +280,8 @@ def _by_working_sets(
     wide, groups = isinstance(hessian, Columns), problem.groups
     block_of: Any = hessian.block
     everything: Hessian = hessian.whole()
+    if isinstance(hessian, Columns) and not exact:
+        capacities = hessian.path_capacities
     if groups is not None and isinstance(hessian, Columns):
         capacities, block_of, everything = (
             hessian.group_capacities,

@@ -22,6 +22,7 @@ from ..._numerics.linalg import (
     smallest_eigenvalue,
     unit_diagonal,
 )
+from ..._numerics.sums import long_dot
 from ..._objective.penalty import violation
 from ..smooth.newton import Step, newton_raphson
 from ..solution import Solution
@@ -37,6 +38,9 @@ _PATIENCE, _PATIENCE_IF_PENALIZED = 15, 45
 # Curvature changes by about the distance that scores move, so until they have moved this
 # far, the last Hessian still cuts the error as many times at each step.
 _STALE = 1e-3
+# With this many parameters a Hessian costs several steps, and is kept until one score has
+# moved so far, or a typical one so far. Its curvatures are then still within a factor of two.
+_MANY_PARAMETERS, _STALE_IF_MANY, _TYPICALLY_STALE = 100, 0.5, 0.05
 # However loose the tolerance, scores that change by this share have not settled.
 _MOVING = 0.01
 # A step of recession has a Newton decrement this small.
@@ -50,6 +54,39 @@ _MAX_INNER_STEPS = 2000
 _WORKING_PRECISION = 1e-4
 
 
+class KeptHessian(NamedTuple):
+    """The Hessian at `scores`, less its ridge. Infinite scores mark one not yet formed."""
+
+    gram: Float[Array, "d d"]
+    scores: Scores
+
+    @classmethod
+    def blank(cls, loss: RowLoss) -> "KeptHessian | None":
+        if not loss.dense:
+            return None
+        (q, K), like = loss.movable.shape, loss.share
+        scores = jnp.full_like(like, jnp.inf, shape=(len(like), K))
+        return cls(jnp.zeros_like(like, shape=(q * K,) * 2), scores)
+
+    def dense(self, loss: RowLoss) -> Dense:
+        return Dense.of(self.gram).plus_diagonal(loss.ridge)
+
+    def renewed(self, loss: RowLoss, scores: Scores) -> "KeptHessian":
+        """One that will do for a step from `scores`."""
+
+        def fresh() -> "KeptHessian":
+            hessian = loss.hessian(scores, rough=True)
+            assert isinstance(hessian, Dense)
+            return KeptHessian(hessian.gram, scores)
+
+        moved = jnp.abs(scores - self.scores).max(axis=1)
+        near = moved.max() < _STALE
+        if len(self.gram) >= _MANY_PARAMETERS:
+            typical = long_dot(loss.share, moved**2) / loss.share.sum()
+            near = (moved.max() < _STALE_IF_MANY) & (typical < _TYPICALLY_STALE**2)
+        return only_if(not loss.family.unitless or ~near, fresh, self)
+
+
 class _State(NamedTuple):
     theta: Theta
     scores: Scores
@@ -59,8 +96,7 @@ class _State(NamedTuple):
     idle_steps: Int[Array, ""]
     # The last step that looked like a direction of recession.
     recession: Theta
-    matrix: Float[Array, "d d"] | None
-    moved_since_matrix: Float[Array, ""]
+    kept: KeptHessian | None
 
 
 def proximal_newton(
@@ -70,8 +106,11 @@ def proximal_newton(
     tol: Array,
     max_iter: Array,
     routes: Routes,
-) -> Solution:
+    kept: KeptHessian | None = None,
+) -> tuple[Solution, KeptHessian | None]:
     """Find θ, of which the rows marked `slopes` are not the intercept's.
+
+    The last Hessian comes too, to be `kept` for a nearby penalty on the same loss.
 
     The residual is the larger of the gradient and the Newton decrement before the last
     step, so the solution is much closer than it says.
@@ -81,14 +120,12 @@ def proximal_newton(
 
     def step_from(state: _State, _: Array) -> Step:
         theta, scores = state.theta, state.scores
-        stale = ~(state.moved_since_matrix < _STALE * bool(loss.family.safe_step))
-        gradient, hessian = (
-            loss.frozen_gradient(theta, scores),
-            _hessian(loss, state, stale),
-        )
+        kept = state.kept and state.kept.renewed(loss, scores)
+        gradient = loss.frozen_gradient(theta, scores)
+        hessian = loss.hessian(scores) if kept is None else kept.dense(loss)
         steepest = violation(theta, gradient, l1, loss.penalty.groups).max()
         step = _direction(loss, hessian, theta, gradient, steepest)
-        move = loss.A @ step
+        move = loss.times(step)
         decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
         residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
         moving = is_moving(move, scores, tol)
@@ -105,9 +142,7 @@ def proximal_newton(
                 separated=loss.is_separated(scores + length * move),
                 idle_steps=jnp.where(residual <= tol, state.idle_steps + 1, 0),
                 recession=jnp.where(recedes, step, state.recession),
-                matrix=hessian.gram if isinstance(hessian, Dense) else None,
-                moved_since_matrix=jnp.where(stale, 0, state.moved_since_matrix)
-                + length * largest,
+                kept=kept,
             )
 
         l1_change = loss.penalty.l1_change(theta, theta + step)
@@ -127,32 +162,21 @@ def proximal_newton(
     scores = loss.scores(start)
     zero = jnp.zeros_like(scores[0, 0])
     count, no, far = zero.astype(jnp.int32), zero != 0, zero + jnp.inf
-    matrix = jnp.zeros_like(zero, shape=(start.size,) * 2) if loss.dense else None
-    first = _State(start + zero, scores, far, no, no, count, zero * start, matrix, far)
+    # Where there are several scores, the Hessian's gauge depends on the penalty.
+    kept = kept if kept and start.shape[1] == 1 else KeptHessian.blank(loss)
+    first = _State(start + zero, scores, far, no, no, count, zero * start, kept)
     last, n_iter = newton_raphson(step_from, finished, first, max_iter)
     status = _verdict(loss, unpenalized, last, routes)
     found = Solution(last.theta, n_iter, last.residual, status)
     if not loss.has_l1 or start.dtype != jnp.float32 or loss.penalty.groups:
-        return found
+        return found, last.kept
     needed = (found.status == 0) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
-    return only_if(needed, lambda: _settled(loss, found), found)
+    return only_if(needed, lambda: _settled(loss, found), found), last.kept
 
 
 def is_moving(move: Scores, scores: Scores, tol: Array) -> Bool[Array, ""]:
     share = jnp.minimum(jnp.sqrt(tol), _MOVING)
     return (jnp.abs(move) > share * (1 + jnp.abs(scores))).any()
-
-
-def _hessian(loss: RowLoss, state: _State, stale: Array) -> Hessian:
-    if state.matrix is None:
-        return loss.hessian(state.scores)
-
-    def fresh() -> Array:
-        hessian = loss.hessian(state.scores, rough=True)
-        assert isinstance(hessian, Dense)
-        return hessian.matrix
-
-    return Dense.of(only_if(stale, fresh, state.matrix))
 
 
 def _flat_l1(loss: RowLoss) -> Float[Array, "d"]:
@@ -215,15 +239,16 @@ def _verdict(
     receded = free_part > _DWARFS * jnp.abs(last.recession * ~loss.penalty.free).max()
     singular = no = jnp.zeros_like(receded)
     unending = receded & (last.idle_steps >= _PATIENCE) & ~last.converged
-    if last.matrix is not None:
+    if last.kept is not None:
         # An L1 term picks among equivalent solutions, so only the rest must be determined.
         smooth = (loss.movable & (loss.penalty.l1 == 0)).ravel()
-        unit, factor = unit_diagonal(last.matrix, smooth)
+        hessian = last.kept.dense(loss)
 
         def collinear() -> Array:
+            unit, _ = unit_diagonal(hessian.matrix, smooth)
             return smallest_eigenvalue(damped_cholesky(unit)) < level
 
-        constant = (smooth & (factor == 0)).any()
+        constant = (smooth & (hessian.diagonal <= 0)).any()
         singular = only_if(smooth.sum() > 1, collinear, no) | constant
     flat, route = routes.join(no, ~receded, is_flat)
     separated = last.separated | unending | flat

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._numerics.branches import only_if
 from ..._numerics.derivatives import implicit_on_support
 from ..._numerics.floats import divide, safe_sqrt
+from ..._numerics.jax_versions import times_column
 from ..._numerics.sums import column_sums, gram, long_dot
 from ..._objective.family import Family
 from ..._objective.gram import block_gram, rough_gram
@@ -28,6 +29,8 @@ from .hessians import Columns, Dense, Hessian, Operator, is_tall
 # Above these sizes, products with the Hessian are cheaper than forming it.
 _DENSE_COLUMNS = 2048
 DENSE_PARAMETERS = 400
+# Smaller designs come in batches, where a plain product is the faster.
+_LONG_PRODUCT = 2**17
 
 Theta = Float[Array, "q K"]
 Scores = Float[Array, "n K"]
@@ -57,7 +60,18 @@ class RowLoss(eqx.Module):
         return dataclasses.replace(self, A=A, y=y, offset=offset, share=share)
 
     def scores(self, theta: Theta) -> Scores:
-        return self.A @ theta + (0 if self.offset is None else self.offset[:, None])
+        return self.times(theta) + (0 if self.offset is None else self.offset[:, None])
+
+    def times(self, theta: Theta) -> Scores:
+        """Aθ, which is what a step adds to the scores."""
+        if theta.shape[1] > 1 or self.A.size < _LONG_PRODUCT:
+            return self.A @ theta
+        return times_column(self.A, theta[:, 0])[:, None]
+
+    @property
+    def ridge(self) -> Float[Array, "d"]:
+        """The penalty's curvature in each entry of θ."""
+        return jnp.broadcast_to(self.penalty.l2, self.movable.shape).ravel()
 
     def _per_score(self, values: Array, power: int = 1) -> Array:
         return values if self.eta_unit is None else values * self.eta_unit**power
@@ -165,7 +179,7 @@ class RowLoss(eqx.Module):
         If `rough`, it need only be good enough for a Newton step.
         """
         A, l2, (q, K) = self.A, self.penalty.l2, self.movable.shape
-        ridge = jnp.broadcast_to(l2, (q, K)).ravel()
+        ridge = self.ridge
         if K == 1:
             rows, weight = self._weighted_rows(scores)
             if self.dense:
