@@ -172,3 +172,24 @@ def test_under_jit_each_member_in_need_takes_the_careful_route(n_hard):
     assert (models.rank == 3 - hard).all()
     centered = Xs - Xs.mean(axis=1, keepdims=True)
     assert_allclose(models.coef, np.linalg.pinv(centered) @ y, atol=1e-10)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_batch_shared_among_cores_keeps_each_member_its_own(monkeypatch, dtype):
+    monkeypatch.setattr("esljax._numerics.threads._n_cores", lambda: 3)
+    monkeypatch.setattr("esljax._numerics.threads._LEAST_ENTRIES", 1)
+    rng = np.random.default_rng(0)
+    Xs, ys = rng.normal(size=(200, 30, 3)), rng.normal(size=(200, 2, 30))
+    Xs[7, :, 2] = Xs[7, :, 1]
+    Xs[199, 4, 0] = np.nan
+    Xs, ys = Xs.astype(dtype), ys.astype(dtype)
+    with jax.enable_x64(dtype == np.float64):
+        models = jax.vmap(jax.vmap(esl.ols, (None, 0)))(Xs, ys)
+    expected = (
+        np.linalg.pinv(Xs[:-1] - Xs[:-1].mean(1, keepdims=True), 1e-5) @ ys[:-1].mT
+    )
+    assert models.coef.dtype == dtype
+    assert_allclose(
+        np.asarray(models.coef)[:-1], expected.mT, atol=300 * np.finfo(dtype).eps
+    )
+    assert np.asarray(models.ok).all(axis=1).tolist() == [True] * 199 + [False]

@@ -212,3 +212,21 @@ def test_float32_counts_from_zero_to_a_billion_in_one_table(shape):
     assert (y == 0).any()
     for fit in (poisson, jax.jit(poisson)):
         assert_allclose(parameters(esl.check(fit(rows, y))), expected.params, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(np.float64, 1e-8), (np.float32, 2e-5)])
+def test_a_path_that_keeps_its_hessian_meets_the_optimality_conditions(dtype, atol):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 120)) + rng.normal(size=(600, 1))
+    # A rare level with large counts, whose curvature changes while the other rows stand still.
+    X[:, 0] = np.arange(600) < 3
+    y = rng.poisson(np.exp(4 * X[:, 0] + X[:, 1] / 2 - X[:, 2] / 3))
+    path = esl.check(esl.glm_path(X.astype(dtype), y, family="poisson", n_alphas=40))
+    coef, alphas = np.asarray(path.coef, float), np.asarray(path.alphas)[:, None]
+    residual = y - np.exp(np.asarray(path.intercept)[:, None] + coef @ X.T)
+    score = residual @ X / len(X)
+    assert_allclose(residual.mean(axis=1), 0, atol=atol)
+    expected = np.where(
+        coef == 0, np.clip(score, -alphas, alphas), alphas * np.sign(coef)
+    )
+    assert_allclose(score, expected, atol=atol)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -78,3 +79,13 @@ def test_a_level_that_lacks_one_of_three_classes():
     with pytest.warns(esl.FitWarning, match="column 'c'"):
         table = esl.summary(esl.logistic(X, y), X, y)
     assert_array_equal(np.argwhere(np.isnan(table.estimate)), [[3, 1]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_group_with_no_events_is_found_however_its_column_is_rounded(dtype):
+    y, rest = np.column_stack([TIME, LEVEL < 2]).astype(dtype), LEVEL < 2
+    units = np.arange(1, 25, dtype=dtype)
+    models = jax.vmap(lambda unit: esl.cox(unit * X.to_numpy(dtype), y))(units)
+    assert set(np.asarray(models.status)) == {esl.Status.SEPARATED}
+    expected = sm.PHReg(TIME[rest], X[rest][["dose", "b"]]).fit().params
+    assert_allclose(models.coef[:, :2] * units[:, None] / expected, 1, rtol=1e-3)

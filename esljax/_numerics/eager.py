@@ -148,7 +148,7 @@ def _vmap_trace() -> type:
 
 
 def on_numpy(leaf: Any) -> Any:
-    """A concrete JAX array as NumPy's, whose slices compile nothing. A random key has no such form."""
+    """As NumPy's array, whose slices compile nothing. A random key has no such form."""
     if not isinstance(leaf, jax.Array) or isinstance(leaf, Tracer):
         return leaf
     is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -66,6 +66,11 @@ class Family(eqx.Module):
         return True
 
     @property
+    def _fits_parameter(self) -> bool:
+        """Whether a parameter of the family was estimated beside the coefficients."""
+        return False
+
+    @property
     def constant_curvature(self) -> bool:
         """Squared loss has closed forms, and needs no Newton steps."""
         return False
@@ -80,7 +85,7 @@ class Family(eqx.Module):
         return 0.0
 
     @property
-    def unitless(self) -> bool:
+    def _unitless(self) -> bool:
         """Whether `eta` has no units and no bounds, as it must for any step to be safe."""
         return self.safe_step > 0
 

@@ -31,6 +31,10 @@ class NegativeBinomial(PositiveMean):
     def strictly_convex(self) -> bool:
         return self.link == "log"
 
+    @property
+    def _fits_parameter(self) -> bool:
+        return self.estimated
+
     def _loss(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
         """y·log(y/μ) − (y + θ)·log((y + θ)/(μ + θ)), with no terms that cancel."""
         theta, count = self.theta, jnp.where(y > 0, y, 1)

@@ -52,7 +52,7 @@ def fit_at(
 ) -> Any:
     alpha = nonnegative("alpha", alpha, {(), sample.response_shape})
     start = warm_start(init, sample)
-    run = runner(objective, sample)._replace(brief=True)
+    run = runner(objective, sample)._replace(brief=objective.family.constant_curvature)
     found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
 
     def detail() -> str:

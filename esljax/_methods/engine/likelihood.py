@@ -48,7 +48,7 @@ def _takes_full_steps(data: Data, objective: Objective) -> bool:
     n, p = data.given_X.shape
     few = (p + 1) * (classes if classes > 2 else 1) <= min(n, _FEW_PARAMETERS)
     return (
-        data.routes is not Routes.BOTH and smooth and few and objective.family.unitless
+        data.routes is not Routes.BOTH and smooth and few and objective.family._unitless
     )
 
 
@@ -77,7 +77,7 @@ def _at_null(
     )
     eta = eta if shift is None else with_live_stand_in(eta, share)
     unit, eta_unit = family.loss_unit(eta, y, share), None
-    if not family.unitless:
+    if not family._unitless:
         # Zero may be out of the link's range, so rows of no weight get another score.
         eta_unit = family.eta_unit(eta, y, share)
         offset = jnp.where(data.live, 0 if offset is None else offset, eta) / eta_unit
@@ -115,7 +115,8 @@ class Likelihood(Problem):
         A, bounded = design.Z_and_ones, jnp.isfinite(level).all() | (not intercept)
         real = jnp.pad(data.real_columns, (0, intercept * 1), constant_values=True)
         movable = real[:, None] & family.scored & bounded
-        none = ScaledPenalty(*[jnp.zeros_like(A[0, :, None])] * 2)
+        zeros = jnp.zeros_like(A[0, :, None])
+        none = ScaledPenalty(zeros, zeros)
         has_l1 = objective.penalty.l1_ratio is not None
         loss = RowLoss(
             family, A, y, offset, data.share / unit, none, movable, has_l1, eta_unit

@@ -18,7 +18,7 @@ from ..._solvers.penalized.hessians import Dense
 from .likelihood import Likelihood
 
 # Powers of eps: a damping above the information's rounding, and one above what is left of it.
-_LIGHT, _HEAVY = 0.75, 0.4
+_LIGHT, _MIDDLING, _HEAVY = 0.75, 0.5, 0.4
 
 
 def damped_inverse(
@@ -38,8 +38,12 @@ def damped_inverse(
         )
         return cholesky_inverse(unit) * factor * factor[:, None]
 
-    light = inverse(_LIGHT)
-    return light, ~(variances(light) <= 2 * variances(inverse(_HEAVY)))
+    unbounded = ~(variances(inverse(_LIGHT)) <= 2 * variances(inverse(_HEAVY)))
+    # The finite variances cancel out of entries as large as one over the damping. So they
+    # take a middling one, and a step of refinement that squares its bias.
+    middling = inverse(_MIDDLING)
+    damping = size * eps(information) ** _MIDDLING * reference
+    return middling + middling @ damping @ middling, unbounded
 
 
 def unbounded_columns(

@@ -183,7 +183,7 @@ class LikelihoodFit(NamedTuple):
         rounding = geometry.accuracy + FIT_ROUNDINGS * eps(score)
         allowed = OFF_OPTIMUM * jnp.sqrt(dispersion / df)
         allowed += rounding * jnp.sqrt(family.loss_unit(eta, y, data.share))
-        if not family.unitless:
+        if not family._unitless:
             allowed += (
                 rounding
                 * jnp.sqrt(long_dot(data.share, information * eta**2))

@@ -125,7 +125,7 @@ def _nested(
         # With theta estimated in each, only the likelihoods can be compared.
         loss = (
             family.held_out_loss(eta, y) / 2
-            if getattr(family, "estimated", False)
+            if family._fits_parameter
             else family.loss(eta, y)
         )
         pearson = jnp.zeros_like(data.n)

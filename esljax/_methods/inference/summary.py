@@ -195,7 +195,7 @@ def _likelihood(
     # R's likelihood takes the mean deviance for the dispersion.
     dispersion = deviance / data.n if family.free_dispersion else fit.dispersion
     density = functools.partial(family.log_likelihood, dispersion=dispersion)
-    extra = family.free_dispersion or getattr(family, "estimated", False)
+    extra = family.free_dispersion or family._fits_parameter
     at_optimum: dict[str, Any] = {
         **{name: value[:, 0] if J == 1 else value for name, value in columns.items()},
         "covariance": covariance,

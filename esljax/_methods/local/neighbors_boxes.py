@@ -44,8 +44,9 @@ class Boxes(NamedTuple):
         for level in range(p):
             order = order.reshape(cuts**level, -1)
             _, low, high = extents(order)
-            along = X[order, (high - low).argmax(axis=1, keepdims=True)]
-            _, order = lax.sort_key_val(jnp.where(order < 0, jnp.inf, along), order)
+            widest = (high - low).argmax(axis=1, keepdims=True)
+            along = X[order, widest] - jnp.take_along_axis(low, widest, axis=1)
+            order = _roughly_sorted(jnp.where(order < 0, jnp.inf, along), order)
         order = order.reshape(cuts**p, -1)
         rows, low, high = extents(order)
         return cls(rows, order, *(a.reshape(-1, cuts, p).mT for a in (low, high)))
@@ -88,6 +89,18 @@ class Boxes(NamedTuple):
             return indices[:k], keys[k - 1].astype(jnp.float32) < bound
 
         return jax.vmap(one)(*queries)
+
+
+def _roughly_sorted(
+    keys: Float[Array, "groups m"], order: Int[Array, "groups m"]
+) -> Int[Array, "groups m"]:
+    """By keys that are not negative, to single precision. Any order gives sound boxes."""
+    bits = lax.bitcast_convert_type(keys.astype(jnp.float32), jnp.int32)
+    if keys.dtype != jnp.float64:
+        return lax.sort_key_val(bits, order, is_stable=False)[1]
+    # One array of integers sorts five times as fast as a pair.
+    packed = (bits.astype(jnp.int64) << 32) + (order + 1)
+    return lax.sort(packed, is_stable=False).astype(jnp.int32) - 1
 
 
 def _least(values: Float[Array, "n"], count: int) -> tuple[Int[Array, "c"], Array]:

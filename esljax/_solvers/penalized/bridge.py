@@ -19,7 +19,9 @@ from ..smooth.newton import Step, newton_raphson
 from ..solution import Solution
 from .elastic_net import SquaredLoss, cancels
 from .hessians import Columns, Dense
-from .proximal import NEWTON_ACCURACY, Quadratic, minimize
+from .proximal import minimize
+from .quadratic_problem import Quadratic
+from .support_steps import NEWTON_ACCURACY
 
 # Below this power the lasso is a better start than zero.
 _NEAR_LASSO = 1.5

@@ -27,7 +27,8 @@ from ..solution import Solution
 from .group_hessians import plus_group_term
 from .hessians import Columns, Dense, is_tall
 from .pivoting import MOST_PIVOTS, by_pivoting
-from .proximal import EXACT_COLUMNS, Quadratic, minimize, relative_violation
+from .proximal import EXACT_COLUMNS, minimize
+from .quadratic_problem import Quadratic, relative_violation
 from .support import Settled, settle
 from .warm_starts import along_path
 

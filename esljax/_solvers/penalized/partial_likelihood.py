@@ -40,6 +40,9 @@ class PartialLikelihood(RowLoss):
         slopes = self.share * (self._risks(scores).expected - self.y.event)
         return self._in_theta(theta, long_dot(slopes, self.A)[None])
 
+    def cancelled_curvature(self, scores: Scores, move: Scores) -> Array:
+        return long_dot(self.share * self._risks(scores).expected, move[:, 0] ** 2)
+
     def _weighted_rows(
         self, scores: Scores
     ) -> tuple[Float[Array, "n q"], Float[Array, "n"]]:

@@ -16,7 +16,7 @@ from ..._numerics.floats import eps
 from ..._numerics.linalg import cholesky, unit_diagonal
 from ..._objective.penalty import ScaledPenalty
 from .hessians import Dense
-from .proximal import Iterate
+from .quadratic_problem import Iterate
 
 # Mending every sign at once can cycle, so later pivots mend one each.
 _BLOCK_PIVOTS, MOST_PIVOTS = 10, 100

@@ -5,7 +5,7 @@ and Saunders (2014). If there is no minimum, the steps settle into a direction o
 along which the scores grow while the loss hardly falls.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,8 @@ from ..._objective.penalty import violation
 from ..smooth.newton import Step, newton_raphson
 from ..solution import Solution
 from .hessians import Dense, Hessian
-from .proximal import EXACT_COLUMNS, Quadratic, gradient_scale, minimize
+from .proximal import EXACT_COLUMNS, minimize
+from .quadratic_problem import Quadratic, gradient_scale
 from .row_loss import RowLoss, Scores, Theta
 from .support import settle
 
@@ -47,6 +48,8 @@ _MOVING = 0.01
 _RECESSION_DECREMENT = 0.01
 # One thing is negligible beside another that is this many times as large.
 _DWARFS = 10
+# A curvature below this many times its rounding is none.
+_FLAT = 4
 # The relative accuracy of a step. Far from the solution an exact one is wasted effort.
 _FINEST_STEP, _COARSEST_STEP = 1e-3, 0.1
 _MAX_INNER_STEPS = 2000
@@ -84,7 +87,7 @@ class KeptHessian(NamedTuple):
         if len(self.gram) >= _MANY_PARAMETERS:
             typical = long_dot(loss.share, moved**2) / loss.share.sum()
             near = (moved.max() < _STALE_IF_MANY) & (typical < _TYPICALLY_STALE**2)
-        return only_if(not loss.family.unitless or ~near, fresh, self)
+        return only_if(not loss.family._unitless or ~near, fresh, self)
 
 
 class _State(NamedTuple):
@@ -132,6 +135,11 @@ def proximal_newton(
         recedes = (decrement < _RECESSION_DECREMENT) & (
             largest > loss.family.recession_step
         )
+        # Past this point the steps would be rounding error, and could pass for convergence.
+        lost: Any = False
+        if (terms := loss.cancelled_curvature(scores, move)) is not None:
+            lost = recedes & _is_unpenalized(loss, unpenalized, step)
+            lost &= decrement**2 < _FLAT * rounding_level(step) * terms
 
         def after(length: Array) -> _State:
             return _State(
@@ -139,7 +147,7 @@ def proximal_newton(
                 scores + length * move,
                 residual,
                 converged=(residual <= tol) & ~moving,
-                separated=loss.is_separated(scores + length * move),
+                separated=loss.is_separated(scores + length * move) | lost,
                 idle_steps=jnp.where(residual <= tol, state.idle_steps + 1, 0),
                 recession=jnp.where(recedes, step, state.recession),
                 kept=kept,
@@ -222,11 +230,17 @@ def _settled(loss: RowLoss, found: Solution) -> Solution:
     return found.flagged(Status.SINGULAR, settled.undecided(curvature))
 
 
+def _is_unpenalized(loss: RowLoss, unpenalized: Array, step: Theta) -> Bool[Array, ""]:
+    """A penalty stops every recession but one that lies along unpenalised columns."""
+    held = jnp.abs(step * ~loss.penalty.free).max()
+    return jnp.abs(step * unpenalized).max() > _DWARFS * held
+
+
 def _verdict(
     loss: RowLoss, unpenalized: Array, last: _State, routes: Routes
 ) -> Int[Array, ""]:
     recession = last.recession.ravel()
-    level = 4 * rounding_level(recession)
+    level = _FLAT * rounding_level(recession)
 
     def is_flat() -> Array:
         # Rounding ends a recession that is not along one column, by flattening the Hessian.
@@ -234,9 +248,7 @@ def _verdict(
         usual = recession @ (hessian.diagonal * recession)
         return recession @ hessian.times(recession) < _DWARFS * level * usual
 
-    # A penalty stops every recession but one that lies along unpenalised columns.
-    free_part = jnp.abs(last.recession * unpenalized).max()
-    receded = free_part > _DWARFS * jnp.abs(last.recession * ~loss.penalty.free).max()
+    receded = _is_unpenalized(loss, unpenalized, last.recession)
     singular = no = jnp.zeros_like(receded)
     unending = receded & (last.idle_steps >= _PATIENCE) & ~last.converged
     if last.kept is not None:

@@ -147,6 +147,10 @@ class RowLoss(eqx.Module):
         ridge = (self.penalty.l2 * step**2).sum()
         return (move * self.row_hessians(scores)(move)).sum() + ridge
 
+    def cancelled_curvature(self, scores: Scores, move: Scores) -> Array | None:
+        """The size of the terms in `curvature_along`, for a loss in which they cancel."""
+        return None
+
     def diagonal(self, scores: Scores) -> Theta:
         """That of the Hessian in θ, for K > 1, which only many classes have."""
         assert isinstance(self.family, Multinomial)

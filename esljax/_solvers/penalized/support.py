@@ -21,7 +21,7 @@ from ..._numerics.linalg import (
     weakest_direction,
 )
 from .hessians import Columns, Dense, Hessian
-from .proximal import NEWTON_ACCURACY
+from .support_steps import NEWTON_ACCURACY
 
 _MAX_STEPS = 100
 # Below this many roundings, a curvature is that of columns which are exactly dependent.
