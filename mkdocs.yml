@@ -18,6 +18,8 @@ nav:
   - Every fit:
       - fits.md
       - frames.md
+      - formulas.md
+      - groups.md
       - compiling.md
       - derivatives.md
       - precision.md

@@ -14,10 +14,13 @@ from ._assessment.degrees_of_freedom import degrees_of_freedom as degrees_of_fre
 from ._assessment.ensembles.bagging import bag as bag
 from ._assessment.ensembles.stacking import stack as stack
 from ._assessment.grid_search import grid_search as grid_search
+from ._assessment.groups.by_group import by_group as by_group
 from ._assessment.influence import influence as influence
 from ._assessment.resampling.bootstrap import bootstrap as bootstrap
 from ._assessment.resampling.permutation import permutation_test as permutation_test
 from ._assessment.resampling.stability import stability_selection as stability_selection
+from ._assessment.scores import confusion_matrix as confusion_matrix
+from ._assessment.scores import roc_curve as roc_curve
 from ._assessment.tune import tune as tune
 from ._contract.batching import batched as batched
 from ._contract.model import trainable as trainable
@@ -38,6 +41,7 @@ from ._methods.discriminant.lda import lda as lda
 from ._methods.discriminant.mixture_discriminant import (
     mixture_discriminant as mixture_discriminant,
 )
+from ._methods.inference.anova import anova as anova
 from ._methods.inference.diagnostics import diagnostics as diagnostics
 from ._methods.inference.hypotheses import f_test as f_test
 from ._methods.inference.intervals import predict_interval as predict_interval
@@ -99,4 +103,4 @@ if _typing.TYPE_CHECKING:
     from . import plot as plot
     from . import sklearn as sklearn
 else:
-    from ._extras import import_extra as __getattr__  # noqa: F401
+    from ._contract.extras import import_extra as __getattr__  # noqa: F401

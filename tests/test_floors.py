@@ -18,6 +18,7 @@ PACKAGE = Path(esl.__file__).parent
 FLOORS = ["_numerics", "_contract", "_objective", "_solvers", "_methods", "_assessment"]
 # These take a model or a fit, or give something other than a model of their rows.
 NOT_FITS = """
+    anova by_group confusion_matrix roc_curve
     association_scan bag batched bias_variance bootstrap check cross_validate degrees_of_freedom
     diagnostics f_test grid_search influence information_criteria likelihood_ratio_test
     load maximum_likelihood median_nearest_distance nearest_neighbors permutation_test

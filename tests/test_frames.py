@@ -99,8 +99,10 @@ def test_faults_name_their_column(make):
         (pd.DataFrame(X, columns=[1, "b", "1"]), r"duplicate names: \['1'\]"),
         (pa.table(list(X.T), names=["a", "b", "a"]), r"duplicate names: \['a'\]"),
         (pl.from_arrow(TABLE).lazy(), "Collect"),
-        (frame["count"].astype(str), "Column 'count' of X holds String"),
-        (frame["count"].astype("category"), "Column 'count' of X holds Categorical"),
+        (
+            frame["count"].astype(str),
+            "Column 'count' of X is text that looks like numbers",
+        ),
         (X.astype(str).astype(object), "not text"),
         (pd.DataFrame({"a": [1.0] * 23 + ["2"]}), "Column 'a' of X"),
         (pd.DataFrame({"day": pd.date_range("2020", periods=24)}), "Column 'day'"),

@@ -235,3 +235,50 @@ def test_what_cannot_be_drawn_is_refused_before_a_figure_opens():
 def test_overview_is_drawn(tmp_path):
     overview.main(tmp_path)
     assert plt.imread(tmp_path / "overview.png").shape[:2] == (350, 1400)
+
+
+def test_a_tuned_path_is_standardised_and_names_the_first_to_enter(ax):
+    rng = np.random.default_rng(2)
+    wide = rng.normal(size=(N, 14))
+    response = wide @ np.r_[9, np.ones(13)] + rng.normal(size=N)
+    units, alphas = np.r_[1000, np.ones(13)], np.geomspace(5, 0.01, 6)
+    tuned = esl.lasso_cv(
+        wide * units, response, alphas=alphas, standardize=True, folds=4
+    )
+    esl.plot.coefficient_path(tuned, ax=ax)
+    standard = (wide - wide.mean(axis=0)) / wide.std(axis=0)
+    expected = linear_model.lasso_path(standard, response, alphas=alphas, tol=1e-12)[1][
+        0
+    ]
+    assert_allclose(lines(ax)["x0"], np.c_[alphas, expected], rtol=1e-6)
+    assert ax.get_ylabel() == "standardised coefficient"
+    assert legend(ax)[-2] == f"least loss at {tuned.alpha:.3g}"
+    ax.figure.canvas.draw()
+    assert ax.get_legend().get_window_extent().x0 >= ax.get_window_extent().x1
+
+
+def test_formulas_and_logistic_pipelines_are_drawn_against_their_column(ax):
+    data = pd.DataFrame({"dose": x, "pay": y, "sick": np.where(y > 1, "yes", "no")})
+    esl.plot.smooth(esl.ols("pay ~ dose + I(dose^2)", data), data, ax=ax)
+    grid, curve = lines(ax)["fit"].T
+    assert_allclose(curve, np.polyval(np.polyfit(x, y, 2), grid))
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("dose", "pay")
+    model = esl.pipeline(esl.standardize, esl.logistic)(data[["dose"]], data.sick)
+    ax = esl.plot.smooth(model, data[["dose"]], data.sick)
+    expected = sm.GLM(y > 1, sm.add_constant(x), sm.families.Binomial()).fit()
+    bands = expected.get_prediction(sm.add_constant(grid)).conf_int()
+    assert_allclose(band(ax, grid[200]), bands[200], rtol=1e-5)
+    assert ax.get_ylabel() == "probability that sick is yes"
+
+
+def test_roc_curves_and_confusion_matrices(ax):
+    esl.plot.roc_curve(esl.roc_curve([0, 0, 1, 1], [1, 3, 2, 4]), label="$a$", ax=ax)
+    assert legend(ax) == ["$a$, AUC 0.750"]
+    assert_allclose(
+        ax.lines[1].get_xydata(), [[0, 0], [0, 0.5], [0.5, 0.5], [0.5, 1], [1, 1]]
+    )
+    ax = esl.plot.confusion_matrix(esl.confusion_matrix([*"aab"], [*"abb"]))
+    assert [(*t.get_position(), t.get_text()) for t in ax.texts][1:3] == [
+        (1, 0, "1"),
+        (0, 1, "0"),
+    ]

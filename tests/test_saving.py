@@ -28,7 +28,7 @@ NEVER_SAVED = """
     Bagged BayesClassifier Classifier Ensemble EnsembleClassifier EnsembleRegressor
     GaussianClasses HeldOut Hyperplanes Inference KernelModel Linear LinearRegressor
     Model NeighborModel OffsetModel Path ProbabilisticClassifier Regressor Selected
-    SparseRegressor Stacked Step
+    Scores SparseRegressor Stacked Step
 """.split()  # noqa: SIM905
 
 

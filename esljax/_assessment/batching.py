@@ -3,16 +3,21 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import PyTree
+from tqdm.auto import tqdm
 
 from .._contract.batching import batched
 from .._contract.compiling import one_off_batches
+from .._contract.status import is_traced
 from .._numerics.eager import on_numpy
 from .._numerics.sharding import replicated
 
@@ -21,14 +26,27 @@ T = TypeVar("T")
 
 
 class Batching(NamedTuple):
-    """The arguments of `batched`."""
+    """The arguments of `batched`. Members that must not be traced go `in_turn`."""
 
     batch_size: int | None = None
     mesh: Mesh | None = None
     progress: bool = False
+    in_turn: bool = False
 
     def map(self, function: Callable[..., Any], *members: PyTree) -> Any:
         """`function` of each member. Every device gets all the outputs, to pool them."""
+        if self.in_turn:
+            count, given = (
+                len(jax.tree.leaves(members)[0]),
+                jax.tree.map(on_numpy, members),
+            )
+            each = [
+                function(*jax.tree.map(operator.itemgetter(i), given))
+                for i in tqdm(range(count), disable=not self.progress)
+            ]
+            return joined(
+                [jax.tree.map(lambda a: on_numpy(a)[None], one) for one in each]
+            )
         many = batched(
             function, 0, self.batch_size, mesh=self.mesh, progress=self.progress
         )
@@ -36,6 +54,15 @@ class Batching(NamedTuple):
         with contextlib.nullcontext() if self.batch_size else one_off_batches():
             outputs = many(*members)
         return outputs if self.mesh is None else replicated(outputs, self.mesh)
+
+
+def joined(batches: Sequence[T], order: Any = slice(None)) -> T:
+    """Batches as one, in this `order`. Concrete ones are joined by NumPy, to compile nothing."""
+    if is_traced(batches):
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[order], *batches)
+    return jax.device_put(
+        jax.tree.map(lambda *leaves: np.concatenate(leaves)[order], *batches)
+    )
 
 
 def takes_mesh(assess: Callable[P, T]) -> Callable[P, T]:

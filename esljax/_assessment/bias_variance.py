@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._contract.arrays import as_matrix, as_numbers, cast, column_names, working_dtype
+from .._contract.arrays import as_matrix, as_numbers, cast, working_dtype
 from .._contract.compiling import program
 from .._contract.kinds import saved_as
 from .._contract.settings import bounded, size, split_key
@@ -22,6 +22,7 @@ from .._contract.status import (
     report,
     worst,
 )
+from .._contract.tables.schema import Schema, described, training_rows
 from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
 from .batching import Batching
 from .losses import is_classifier
@@ -92,12 +93,17 @@ def bias_variance(
         raise ValueError("simulate must be a function simulate(key, X) that draws y.")
     count = size("n_simulations", n_simulations, least=2)
     keys = split_key(key, (count, 3))
-    points = _finite_rows("X_test", X_test, None if callable(X) else column_names(X))
+    schema = Schema() if callable(X) else training_rows(X, None)[1]
+    if schema.encoding is not None:
+        X, X_test = schema.rows("X", X), schema.rows("X_test", X_test)
+    points = _finite_rows("X_test", X_test, schema.feature_names)
     design = X if callable(X) else _finite_rows("X", X, None)
 
     def training_set(keys: Array) -> Refits:
         rows = design(keys[0]) if callable(design) else design
-        return Refits.of(fit, rows, simulate(keys[1], rows), None)
+        y = simulate(keys[1], rows)
+        with described(rows, schema):
+            return Refits.of(fit, rows, y, None)
 
     def one(keys: Array) -> tuple[Array, Array, Array]:
         refits = training_set(keys)

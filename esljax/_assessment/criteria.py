@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._contract.arrays import as_matrix, warn_if_misaligned
+from .._contract.arrays import warn_if_misaligned
 from .._contract.compiling import program
 from .._contract.data import weight_beyond
 from .._contract.path import Path
 from .._contract.settings import Setting, nonnegative, positive
 from .._contract.status import Result, Status, flag, report, worst
+from .._contract.table_calls import takes_formula, takes_model_data
+from .._contract.tables.schema import schema_of
 from .._numerics.floats import divide, fill, standard_arithmetic
 from .._numerics.sums import long_dot
 from .degrees_of_freedom import degrees_of_freedom
@@ -34,6 +36,8 @@ class Criteria(Result, kind="criteria"):
     noise_variance: Float[Array, "*t"] | None = None
 
 
+@takes_formula
+@takes_model_data
 @standard_arithmetic()
 def information_criteria(
     fit: Any,
@@ -62,7 +66,7 @@ def information_criteria(
     fitted = hasattr(fit, "status")
     if fitted:
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
-        X = as_matrix("X", X, getattr(fit, "feature_names", None))
+        X = schema_of(fit).rows("X", X)
     function = (lambda *_, **__: fit) if fitted else fit
     refits = supervised("information_criteria", function, X, y, sample_weight)
     model = refits.on_all_rows()

@@ -17,9 +17,20 @@ from .._contract.held_out import HeldOut, pool_folds
 from .._contract.labels import NO_CLASS, Labels, as_labels, encode
 from .._contract.path import Path
 from .._contract.status import Status, is_traced, worst
+from .._contract.table_calls import takes_formula
 from .._numerics.floats import fill, mask_rows, standard_arithmetic, take_rows
 from .batching import Batching, takes_mesh
-from .losses import Loss, Scored, cleaned, labels_of, score, targets, weighted_mean
+from .host_losses import fold_losses
+from .losses import (
+    Loss,
+    Scored,
+    UntraceableLoss,
+    cleaned,
+    labels_of,
+    score,
+    targets,
+    weighted_mean,
+)
 from .refits import Fit, Refits
 
 
@@ -57,6 +68,7 @@ class CrossValidation(HeldOut, kind="cross_validation"):
         return f"in folds {np.unique(failed).tolist()}: " * bool(len(failed)) + advice
 
 
+@takes_formula
 @takes_mesh
 @standard_arithmetic()
 def cross_validate(
@@ -90,10 +102,11 @@ def cross_validate(
     each fold, less the last `gap` rows.
 
     `loss` is "squared_error" (the default) or "absolute_error" for a regression;
-    "error_rate" (the default), "log_loss" or "brier_score" for a classifier; or a
-    function `loss(y, predicted)` with a value per row. `method` names the classifier's
-    output that such a function gets and that `predictions` holds. The function gets
-    class codes as `y` if the labels are text, or if `method` is not "predict". With
+    "error_rate" (the default), "log_loss", "brier_score" or "one_minus_auc" for a classifier;
+    or a function `loss(y, predicted)` with a value per row. Outside transforms, it may be one that
+    JAX cannot trace, such as a scikit-learn metric, and give one number a fold. `method` names
+    the classifier's output that such a function gets and that `predictions` holds. The function
+    gets class codes as `y` if the labels are text, or if `method` is not "predict". With
     `y=None` the fit must be a density, and the loss is minus its `log_density`.
 
     `offset`, and any other arrays in `per_row`, have an entry for each row. The fit gets them
@@ -131,6 +144,24 @@ class Split:
         self, refits: Refits, loss: Loss, method: str, batching: Batching
     ) -> CrossValidation:
         """The cross-validation, with no warning or error for what failed."""
+        try:
+            assessed = self._assess(refits, loss, method, batching)
+        except UntraceableLoss:
+            assessed = self._assess(refits, _no_loss, method, batching)
+            if is_traced(assessed):
+                raise
+            parts = assessed.target, assessed.predicted, assessed.weight, assessed.loss
+            values = fold_losses(loss, *parts, assessed.labels)
+            assessed = dataclasses.replace(assessed, loss=values)  # type: ignore[arg-type]
+        result, held_out = _collect(
+            dataclasses.replace(assessed, target=None), self.layout
+        )
+        held_out = held_out.swapaxes(0, 1) if result.mean_loss.ndim else held_out
+        return dataclasses.replace(result, held_out=held_out)
+
+    def _assess(
+        self, refits: Refits, loss: Loss, method: str, batching: Batching
+    ) -> "_Fold":
         layout, per_row = self.layout, refits.sample.per_row
 
         def assess(fold: Array, rows: Array) -> _Fold:
@@ -149,13 +180,10 @@ class Split:
                 else losses(model)
             )
             labels = labels_of(model) if method == "predict" else None
-            return _Fold(*scores, test.weight, test.status, labels)
+            return _Fold(*scores, test.weight, test.status, test.target, labels)
 
         with standard_arithmetic():
-            assessed = batching.map(assess, np.arange(len(layout.rows)), layout.rows)
-        result, held_out = _collect(assessed, self.layout)
-        held_out = held_out.swapaxes(0, 1) if result.mean_loss.ndim else held_out
-        return dataclasses.replace(result, held_out=held_out)
+            return batching.map(assess, np.arange(len(layout.rows)), layout.rows)
 
     def _check_classes(self, labels: Labels | None, y: Any) -> None:
         forward = self.layout.start is not None
@@ -166,12 +194,17 @@ class Split:
         warn_of_absent_classes(self.layout.ids, codes, labels.array)
 
 
+def _no_loss(y: Array, _predicted: Array) -> Array:
+    return jnp.zeros(len(y))
+
+
 class _Fold(eqx.Module):
     loss: Float[Array, "*steps m"]
     predicted: Array
     status: Int[Array, "*steps"]
     weight: Float[Array, "m"]
     rows_status: Int[Array, ""]
+    target: Array | None
     labels: Labels | None = eqx.field(static=True)
 
 

@@ -11,6 +11,7 @@ from .._contract.batching import batched
 from .._contract.compiling import program
 from .._contract.settings import choice, positive, size, split_key, switch
 from .._contract.status import Result, Status, flag, or_not_finite, worst
+from .._contract.table_calls import takes_formula
 from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
 from .diagonal import along_each_entry, require_affordable
 from .losses import Scored, checked_sample, cleaned, is_classifier
@@ -36,6 +37,7 @@ class DegreesOfFreedom(Result, kind="degrees_of_freedom"):
     n_failed: Int[Array, ""]
 
 
+@takes_formula
 @standard_arithmetic()
 def degrees_of_freedom(
     fit: Fit,

@@ -20,10 +20,11 @@ from .._contract.kinds import saved_as
 from .._contract.prefixes import trying
 from .._contract.settings import choice, switch
 from .._contract.status import Status, is_traced, report, worst
+from .._contract.table_calls import takes_formula
 from .._numerics.floats import eps, standard_arithmetic
 from .batching import Batching, takes_mesh
 from .cross_validation import Split
-from .losses import Loss
+from .losses import Loss, UntraceableLoss
 from .refits import Fit, Refits, unless_too_few, warn_of_failures
 
 _SIMPLEST = ("largest", "smallest", "first", "last")
@@ -146,11 +147,17 @@ class GridSearch(Selected, HeldOut, kind="grid_search"):
         return self.grid.at(self.index)
 
     @property
+    def best_loss(self) -> Float[Array, ""]:
+        """The `mean_loss` at `best_params`."""
+        return jnp.nanmin(self.mean_loss.reshape(*self.status.shape, -1), axis=-1)
+
+    @property
     def n_failed(self) -> Int[Array, ""]:
         failed = self.candidate_status != Status.OK.value
         return failed.reshape(*self.status.shape, -1).sum(axis=-1)
 
 
+@takes_formula
 @takes_mesh
 @standard_arithmetic()
 def grid_search(
@@ -211,10 +218,16 @@ def grid_search(
         batching = Batching(batch_size, mesh, progress and not table.static)
         if not table.continuous:
             return losses(fixed, batching)
-        return batching.map(
-            lambda params: losses(fixed | params, Batching()),
-            _product(table.continuous),
-        )
+
+        def candidate(params: dict[str, Any]) -> tuple[Array, ...]:
+            return losses(fixed | params, Batching())
+
+        try:
+            return batching.map(candidate, _product(table.continuous))
+        except UntraceableLoss:
+            return batching._replace(in_turn=True).map(
+                candidate, _product(table.continuous)
+            )
 
     names = [name for name, _ in table.static]
     combinations = list(itertools.product(*dict(table.static).values()))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from .._contract.compiling import program
 from .._contract.settings import switch
 from .._contract.status import Result, Status, or_not_finite
+from .._contract.table_calls import takes_formula
 from .._numerics.centering import centered, root_mean_square
 from .._numerics.floats import all_finite, divide, fill, mask_rows, standard_arithmetic
 from .._numerics.sharding import varying_like
@@ -49,6 +50,7 @@ class Influence(Result, kind="influence"):
     }
 
 
+@takes_formula
 @standard_arithmetic()
 def influence(
     fit: Fit,

@@ -19,11 +19,13 @@ from .._contract.data import (
 )
 from .._contract.labels import NO_CLASS, Labels, as_labels, as_successes, encode
 from .._contract.settings import choice
+from .._contract.status import is_traced
 from .._numerics.floats import divide
 from .._numerics.gaussians import log_weights
 from .._objective.binomial import Binomial
 from .._objective.family import Family
 from .refits import Refits
+from .scores import misranked
 
 Loss = str | Callable[[Array, Array], Array] | None
 
@@ -32,7 +34,12 @@ _REGRESSION = {
     "absolute_error": lambda y, predicted: jnp.abs(y - predicted),
 }
 _CLASSIFICATION = ("error_rate", "log_loss", "brier_score")
+AUC = "one_minus_auc"
 _METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
+
+
+class UntraceableLoss(ValueError):
+    """A user's loss could not be given traced arrays."""
 
 
 def is_classifier(model: Any) -> bool:
@@ -48,6 +55,10 @@ def is_density(model: Any) -> bool:
 def _families(model: Any) -> list[Family]:
     parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Family))
     return [part for part in parts if isinstance(part, Family)]
+
+
+def is_binomial(model: Any) -> bool:
+    return any(isinstance(family, Binomial) for family in _families(model))
 
 
 def has_squared_loss(model: Any) -> bool:
@@ -109,7 +120,7 @@ def targets(model: Any, y: Any, dtype: np.dtype) -> Any:
         )
     if is_classifier(model):
         return on_device(encode(as_labels(y), model.classes)[0])
-    y = as_successes(y) if any(isinstance(f, Binomial) for f in _families(model)) else y
+    y = as_successes(y) if is_binomial(model) else y
     return on_device(cast(as_numbers("y", y), dtype))
 
 
@@ -146,17 +157,30 @@ def score(
         )
     if not is_classifier(model):
         predicted = model.predict(X, **per_row)
+        if loss == AUC and is_binomial(model):
+            return misranked(predicted, target, rows.weight), predicted
         return regression_loss(loss, target, predicted).astype(X.dtype), predicted
     codes = model.predict_index(X, **per_row)
     output = codes if method == "predict" else getattr(model, method)(X, **per_row)
-    if callable(loss) and method != "predict":
-        values = _per_row(loss(target, jnp.where(jnp.isnan(output), 1, output)), len(X))
+    if loss == AUC:
+        values = misranked(_ranking(model, X, per_row), target, rows.weight)
+    elif callable(loss) and method != "predict":
+        values = _per_row(loss, target, jnp.where(jnp.isnan(output), 1, output))
         values = jnp.where(codes == NO_CLASS, jnp.nan, values)
     else:
         values = class_loss(
             loss, model, target, codes, lambda: log_probabilities(model, X, **per_row)
         )
     return values.astype(X.dtype), output
+
+
+def _ranking(model: Any, X: Array, per_row: dict[str, Array]) -> Float[Array, "m *K"]:
+    """Scores that can be compared between rows. A confident probability would round to a tie."""
+    two = len(model.classes) == 2
+    if hasattr(model, "decision_function") and (two or not has_probabilities(model)):
+        return model.decision_function(X, **per_row)
+    logs = log_probabilities(model, X, **per_row)
+    return logs[:, 1] - logs[:, 0] if two else logs
 
 
 def regression_loss(loss: Loss, target: Array, predicted: Array) -> Float[Array, "m"]:
@@ -175,7 +199,7 @@ def _where_defined(
 ) -> Float[Array, "m"]:
     # A NaN prediction must not reach the gradient of the rows that have one.
     defined, m = ~jnp.isnan(predicted), len(target)
-    values = _per_row(loss(target, jnp.where(defined, predicted, target)), m)
+    values = _per_row(loss, target, jnp.where(defined, predicted, target))
     return jnp.where(defined.reshape(m, -1).all(axis=1), values, jnp.nan)
 
 
@@ -195,9 +219,13 @@ def class_loss(
         if labels.fit_on_device:
             table = jnp.asarray(labels.array)
             pair = table[target], table[predicted]
-        values = _per_row(loss(*pair), len(target))
+        values = _per_row(loss, *pair)
         return jnp.where(predicted == NO_CLASS, jnp.nan, values)
-    name = choice("loss", loss or "error_rate", _CLASSIFICATION)
+    if loss == AUC:
+        raise ValueError(
+            f'"{AUC}" compares rows, so it cannot be used here. Use cross_validate.'
+        )
+    name = choice("loss", loss or "error_rate", (*_CLASSIFICATION, AUC))
     logs = None if name == "error_rate" else log_proba()
     return _named_loss(target, predicted, logs, name=name)
 
@@ -222,7 +250,20 @@ def _named_loss(
     return jnp.where(predicted == NO_CLASS, jnp.nan, values)
 
 
-def _per_row(values: Array, n_rows: int) -> Float[Array, "m"]:
+def _per_row(
+    loss: Callable[..., Array], y: Array, predicted: Array
+) -> Float[Array, "m"]:
+    try:
+        values, n_rows = loss(y, predicted), len(y)
+    except Exception as error:
+        # Libraries wrap JAX's refusal in errors of their own, so its type says nothing.
+        if not is_traced(y, predicted):
+            raise
+        raise UntraceableLoss(
+            f"loss failed on JAX's traced arrays, with a {type(error).__name__}. Write it with "
+            "jax.numpy. Only cross_validate and grid_search, outside jit, vmap and grad, also "
+            "take one that JAX cannot trace."
+        ) from error
     if jnp.shape(values)[:1] != (n_rows,):
         raise ValueError(
             f"loss(y, predicted) must give a value for each row, but gave shape "

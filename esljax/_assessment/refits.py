@@ -13,8 +13,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._contract.arrays import as_array, on_device
 from .._contract.data import Sample, require_rows, unlabelled_sample
+from .._contract.forwarding import Forwarding
 from .._contract.path import Path
 from .._contract.status import Result, ResultT, Status, explain, is_traced, report, warn
+from .._contract.tables.schema import described
 from .._numerics.centering import centered, root_mean_square
 from .._numerics.floats import divide, mask_rows, standard_arithmetic
 
@@ -58,6 +60,8 @@ class Refits:
             raise ValueError('per_row must be a dict, such as {"stratum": codes}.')
         sample = unlabelled_sample(X, sample_weight).carrying(offset=offset)
         sample = sample.carrying(**per_row or {})
+        # A table is encoded once, for all the refits.
+        X = X if sample.schema.encoding is None else sample.X
         given = (X,) if y is None else (X, y)
         if y is not None:
             sample, y = sample.beside("y", y), as_array("y", y)
@@ -79,7 +83,8 @@ class Refits:
 
     def on(self, *data: Any, weight: Any) -> Any:
         """The model of any rows."""
-        model = self.fit(*data, sample_weight=weight, **self.sample.per_row)
+        with described(data[0], self.sample.schema):
+            model = self.fit(*data, sample_weight=weight, **self.sample.per_row)
         if not hasattr(model, "status"):
             raise ValueError(
                 f"fit gave a {type(model).__name__}, but must give a model with a status, "
@@ -123,6 +128,13 @@ def supervised(
     if y is None:
         raise ValueError(f"{name} needs y, to set the predictions against.")
     return Refits.of(fit, X, y, sample_weight, offset)
+
+
+def last_model(model: Any) -> Any:
+    """The one that owns the coefficients, inside any pipelines, searches and paths."""
+    while isinstance(model, Forwarding) and model._inner is not None:
+        model = model._inner
+    return model
 
 
 def require_one_model(name: str, model: Any) -> None:

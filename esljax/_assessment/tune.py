@@ -11,13 +11,15 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._contract.arrays import as_matrix, as_numbers, cast, require, warn_if_misaligned
+from .._contract.arrays import as_numbers, cast, require, warn_if_misaligned
 from .._contract.folds import refuse_fold_options
 from .._contract.forwarding import Selected
 from .._contract.held_out import HeldOut
 from .._contract.kinds import saved_as
 from .._contract.settings import checked_optimizer, size
 from .._contract.status import Status, is_traced, or_not_finite, report, warn, worst
+from .._contract.table_calls import as_fitted, takes_formula
+from .._contract.tables.columns import Table
 from .._numerics.branches import select
 from .._numerics.floats import standard_arithmetic
 from .._numerics.sharding import varying_alike, varying_like
@@ -25,6 +27,7 @@ from .._solvers.smooth.gradient_descent import optax_step
 from .batching import Batching
 from .cross_validation import Split
 from .losses import (
+    AUC,
     Loss,
     Scored,
     checked_sample,
@@ -62,6 +65,7 @@ class Tuning(Selected, HeldOut, kind="tuning"):
         return jnp.count_nonzero(self.history.status, axis=-1)
 
 
+@takes_formula
 @standard_arithmetic()
 def tune(
     fit: Fit,
@@ -190,7 +194,7 @@ def _checked_start(init: Any, positive: Any, dtype: np.dtype) -> tuple[PyTree, P
 def _smooth_loss(model: Any, loss: Loss, method: str) -> Loss:
     if not is_classifier(model):
         return loss
-    if loss == "error_rate" or (callable(loss) and method == "predict"):
+    if loss in ("error_rate", AUC) or (callable(loss) and method == "predict"):
         raise ValueError(
             'A loss of predicted classes has no gradient. Use "log_loss", '
             '"brier_score", or a function with method="decision_function".'
@@ -199,6 +203,14 @@ def _smooth_loss(model: Any, loss: Loss, method: str) -> Loss:
 
 
 def _validation_rows(validation: Any, model: Any, refits: Refits) -> Scored:
+    schema = refits.sample.schema
+    if (
+        schema.encoding
+        and schema.encoding.response
+        and Table.of("validation", validation)
+    ):
+        read = as_fitted(schema, {"X": validation})
+        validation = read["X"], read["y"], read.get("sample_weight")
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
         raise ValueError("validation must be (X, y) or (X, y, sample_weight).")
     if refits.sample.per_row:
@@ -206,7 +218,7 @@ def _validation_rows(validation: Any, model: Any, refits: Refits) -> Scored:
     X, y, weight = (*validation, None)[:3]
     warn_if_misaligned(X=X, y=y, sample_weight=weight)
     try:
-        X = cast(as_matrix("X", X, refits.sample.schema.feature_names), refits.X.dtype)
+        X = cast(schema.rows("X", X), refits.X.dtype)
         sample = checked_sample(model, X, y, weight)
     except ValueError as error:
         raise ValueError(f"In validation: {error}") from None

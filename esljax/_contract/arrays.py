@@ -18,13 +18,13 @@ Names = tuple[str, ...] | None
 _EXACT_IN_FLOAT32 = (nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16)
 
 
-def _tabular(name: str, values: Any) -> nw.DataFrame | nw.Series | None:
+def tabular(name: str, values: Any) -> nw.DataFrame | nw.Series | None:
     if isinstance(values, AnyArray | list | tuple | int | float | None):
         return None
     try:
         table = nw.from_native(values, pass_through=True, allow_series=True)
     except nw.exceptions.DuplicateError:
-        _require_distinct(name, getattr(values, "column_names", values.columns))
+        require_distinct(name, getattr(values, "column_names", values.columns))
         raise
     if isinstance(table, nw.LazyFrame):
         raise ValueError(f"{name} is a lazy frame. Collect it first.")
@@ -35,22 +35,22 @@ def _tabular(name: str, values: Any) -> nw.DataFrame | nw.Series | None:
     return nw.from_arrow(values, backend="pyarrow") if is_batch else None
 
 
-def _require_distinct(name: str, labels: Iterable[Any]) -> None:
+def require_distinct(name: str, labels: Iterable[Any]) -> None:
     if twice := [label for label, n in Counter(map(str, labels)).items() if n > 1]:
         raise ValueError(
-            f"{name} has duplicate names: {_some(twice)}. Rename them, or drop the copies."
+            f"{name} has duplicate names: {first_few(twice)}. Rename them, or drop the copies."
         ) from None
 
 
 def _require_present(name: str, wanted: Iterable[Any], found: Mapping) -> None:
     if missing := [label for label in wanted if label not in found]:
         raise ValueError(
-            f"{name} is matched by name, and lacks {_some(missing)}. It has "
-            f"{_some(list(found))}. To go by position, pass an array."
+            f"{name} is matched by name, and lacks {first_few(missing)}. It has "
+            f"{first_few(list(found))}. To go by position, pass an array."
         )
 
 
-def _some(labels: list[Any], most: int = 10) -> str:
+def first_few(labels: list[Any], most: int = 10) -> str:
     rest = len(labels) - most
     return f"{labels[:most]}" + f" and {rest} more" * (rest > 0)
 
@@ -61,7 +61,7 @@ def _own_name(series: nw.Series) -> Names:
 
 def column_names(values: Any) -> Names:
     """The names of a data frame's columns, or of a Series; None for anything else."""
-    table = _tabular("X", values)
+    table = tabular("X", values)
     if isinstance(table, nw.Series):
         return _own_name(table)
     return None if table is None else tuple(map(str, table.columns))
@@ -69,14 +69,14 @@ def column_names(values: Any) -> Names:
 
 def index_labels(name: str, values: Any) -> list[Any] | None:
     """The index of a pandas Series, and None for anything else."""
-    table = _tabular(name, values)
+    table = tabular(name, values)
     index = nw.maybe_get_index(table) if isinstance(table, nw.Series) else None
     return None if index is None else index.tolist()
 
 
 def row_index(values: Any) -> Any:
     """The index of a pandas frame or Series, and None for anything else."""
-    table = _tabular("X", values)
+    table = tabular("X", values)
     return None if table is None else nw.maybe_get_index(table)
 
 
@@ -96,7 +96,7 @@ def warn_if_misaligned(**arguments: Any) -> None:
 
 def category_order(values: Any) -> list[Any] | None:
     """The levels of an ordered categorical, and None for anything else."""
-    table = _tabular("y", values)
+    table = tabular("y", values)
     if not isinstance(table, nw.Series):
         return list(values.categories) if getattr(values, "ordered", False) else None
     in_arrow = hasattr(getattr(values, "dtype", 0), "pyarrow_dtype")
@@ -111,7 +111,7 @@ def category_ranks(values: Any) -> np.ndarray | None:
     """Each entry's place among the levels of an ordered categorical. A null's is NaN."""
     if (levels := category_order(values)) is None:
         return None
-    table, ranks = _tabular("y", values), {level: i for i, level in enumerate(levels)}
+    table, ranks = tabular("y", values), {level: i for i, level in enumerate(levels)}
     entries = table.to_list() if isinstance(table, nw.Series) else values
     return np.array([ranks.get(entry, np.nan) for entry in entries])
 
@@ -122,7 +122,7 @@ def by_label(name: str, values: Any, labels: Sequence[Any] | None) -> Any:
     keys = list(values) if is_dict else index_labels(name, values)
     if keys is None or labels is None:
         return values
-    _require_distinct(name, keys)
+    require_distinct(name, keys)
     found = dict(zip(keys, values.values() if is_dict else values, strict=True))
     if all(isinstance(label, str) for label in labels):
         # Column names are kept as text, whatever they were.
@@ -136,7 +136,7 @@ def by_label(name: str, values: Any, labels: Sequence[Any] | None) -> Any:
 
 def as_array(name: str, values: Any) -> AnyArray:
     """An array of any type. Nulls become NaN, or None among text."""
-    table = _tabular(name, values)
+    table = tabular(name, values)
     if isinstance(table, nw.Series):
         # NumPy's dates have no time zone.
         as_objects = table.null_count() or getattr(table.dtype, "time_zone", None)
@@ -190,13 +190,13 @@ def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
     """A real array. A frame gives the columns named in `select`, or all of them."""
     if type(values) is np.ndarray and values.dtype in (np.float64, np.float32):
         return values
-    table = _tabular(name, values)
+    table = tabular(name, values)
     if isinstance(table, nw.DataFrame):
         return _frame_numbers(name, table, select)
     if table is not None:
         if select and (own := _own_name(table)):
             _require_present(name, select, dict.fromkeys(own))
-        return _column_numbers(name, table)
+        return column_numbers(name, table)
     array = as_array(name, values)
     if array.dtype == object:
         return _object_numbers(name, np.asarray(array))
@@ -225,31 +225,40 @@ def _object_numbers(name: str, objects: np.ndarray) -> np.ndarray:
         ) from None
 
 
-def _column_numbers(name: str, column: nw.Series) -> np.ndarray:
+def column_numbers(name: str, column: nw.Series) -> np.ndarray:
     """A column in its own type, or in floats if it has nulls or NumPy lacks the type."""
     dtype = column.dtype
     where = f"Column {own[0]!r} of {name}" if (own := _own_name(column)) else name
     if dtype in (nw.Object, nw.Unknown):
         return _object_numbers(where, _objects(column))
     if not (dtype.is_numeric() or dtype == nw.Boolean):
-        raise ValueError(f"{where} holds {dtype}, not numbers. Encode it, or drop it.")
+        example = "".join(
+            f", such as {v!r}" for v in column.drop_nulls().head(1).to_list()
+        )
+        raise ValueError(
+            f"{where} holds {dtype}{example}, not numbers. Encode it, or drop it."
+        )
     in_numpy = dtype not in (nw.Decimal, nw.Int128, nw.UInt128)
     if in_numpy and (array := column.to_numpy()).dtype != object:
         return _plain(array)
     return column.cast(nw.Float64).to_numpy()
 
 
+def is_single_precision(dtypes: set[Any]) -> bool:
+    """Whether columns of these types are fitted in float32."""
+    return nw.Float32() in dtypes and all(d in _EXACT_IN_FLOAT32 for d in dtypes)
+
+
 def _frame_numbers(name: str, frame: nw.DataFrame, select: Names) -> np.ndarray:
-    _require_distinct(name, frame.columns)
+    require_distinct(name, frame.columns)
     names = map(str, frame.columns)
     columns: dict[str, Any] = dict(zip(names, frame.iter_columns(), strict=True))
     _require_present(name, select or (), columns)
     chosen = [columns[label] for label in select or columns]
-    dtypes = {column.dtype for column in chosen}
-    single = nw.Float32() in dtypes and all(d in _EXACT_IN_FLOAT32 for d in dtypes)
+    single = is_single_precision({column.dtype for column in chosen})
     numbers = np.empty((len(chosen), len(frame)), np.float32 if single else float)
     for j, column in enumerate(chosen):
-        numbers[j] = _column_numbers(name, column)
+        numbers[j] = column_numbers(name, column)
     return numbers.T
 
 
@@ -303,7 +312,9 @@ def on_device(array: AnyArray) -> jax.Array:
     return array if isinstance(array, jax.Array) else jax.device_put(array)
 
 
-def require(name: str, values: Any, valid: Any, rule: str, names: Names = None) -> None:
+def require(
+    name: str, values: Any, valid: Any, rule: str, names: Names = None, if_nan: str = ""
+) -> None:
     """Raise a `ValueError` that gives the first place where `valid` is false."""
     if np.all(valid):
         return
@@ -315,4 +326,5 @@ def require(name: str, values: Any, valid: Any, rule: str, names: Names = None) 
         where = f" (row {place[0]}, column {place[1]})"
     value = values[place]
     shown = "NaN" if value != value else value
-    raise ValueError(f"{name} must be {rule}, but {entry}{where} is {shown}.")
+    advice = f" {if_nan}" if if_nan and (value is None or value != value) else ""
+    raise ValueError(f"{name} must be {rule}, but {entry}{where} is {shown}.{advice}")

@@ -15,31 +15,20 @@ from .._numerics.floats import fill, finite, finite_rows, mask_rows, take_rows
 from .._numerics.sharding import in_this_process, spans_processes
 from .arrays import (
     AnyArray,
-    Names,
-    as_matrix,
     as_numbers,
     cast,
     category_order,
-    column_names,
     is_whole,
     require,
     warn_if_misaligned,
     working_dtype,
 )
-from .kinds import saved_as
-from .labels import NO_CLASS, Labels, as_labels, encode
+from .labels import NO_CLASS, as_labels, encode
 from .resolution import warn_if_collapsed
 from .routes import Routes
 from .status import Status, flag, is_traced, ok_status, worst
-
-
-@saved_as("schema")
-@dataclasses.dataclass(frozen=True)
-class Schema:
-    """What the host knows about the data. Compiled code never sees it."""
-
-    feature_names: Names = None
-    labels: Labels | None = None
+from .tables.encoding import DROP_ADVICE
+from .tables.schema import Schema, training_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +86,12 @@ class Sample:
             sample = sample.beside(name, per_row[name])
         return dataclasses.replace(sample, per_row=self.per_row | arrays)
 
+    def with_every_level(self) -> "Sample":
+        """For a fit that measures distance: an indicator for each level of a factor."""
+        if (schema := self.schema.with_every_level()) == self.schema:
+            return self
+        return dataclasses.replace(self, X=schema.rows("X", self.X), schema=schema)
+
     def with_offset(self, offset: Any) -> "Sample":
         sample = self.carrying(offset=offset)
         require_one_column("offset", sample.per_row.get("offset"))
@@ -132,7 +127,7 @@ class Sample:
         rule = "finite in rows of nonzero weight"
         if not is_traced(self.X):
             valid = np.isfinite(np.asarray(self.X)) | dead[:, None]
-            require("X", self.X, valid, rule, self.schema.feature_names)
+            require("X", self.X, valid, rule, self.schema.feature_names, DROP_ADVICE)
         labels = self.schema.labels
         for name, values in ({"y": self.y} | self.per_row).items():
             if values is None or is_traced(values):
@@ -140,10 +135,10 @@ class Sample:
             if name == "y" and labels is not None:
                 valid = (np.asarray(values) != NO_CLASS) | dead
                 known = f"one of the classes {labels.array}"
-                require("y", self.given_labels, valid, known)
+                require("y", self.given_labels, valid, known, if_nan=DROP_ADVICE)
             else:
                 valid = (np.isfinite(np.asarray(values)).T | dead).T
-                require(name, values, valid, rule)
+                require(name, values, valid, rule, if_nan=DROP_ADVICE)
 
 
 def row_arrays(per_row: Mapping[str, Any], n: int, dtype: np.dtype) -> dict[str, Any]:
@@ -163,20 +158,23 @@ def row_arrays(per_row: Mapping[str, Any], n: int, dtype: np.dtype) -> dict[str,
 
 def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
     """Rows with no response."""
-    names, rows = column_names(X), as_matrix("X", X)
+    weight = (
+        None if sample_weight is None else as_numbers("sample_weight", sample_weight)
+    )
+    rows, schema = training_rows(X, weight)
     if not rows.size:
         raise ValueError(f"X must have a row and a column, but has shape {rows.shape}.")
-    dtype, weight = working_dtype(rows), None
-    if sample_weight is not None:
-        weight = cast(as_numbers("sample_weight", sample_weight), dtype)
+    dtype = working_dtype(rows)
+    if weight is not None:
+        weight = cast(weight, dtype)
         if weight.shape != rows.shape[:1]:
             raise ValueError(
                 f"sample_weight must have shape {rows.shape[:1]}, one weight per row "
                 f"of X, not {weight.shape}."
             )
     if rows.dtype != dtype and not spans_processes(rows, weight):
-        warn_if_collapsed("X", rows, dtype, _live(weight), names)
-    sample = Sample(cast(rows, dtype), None, weight, Schema(names), arguments={"X": X})
+        warn_if_collapsed("X", rows, dtype, _live(weight), schema.feature_names)
+    sample = Sample(cast(rows, dtype), None, weight, schema, arguments={"X": X})
     return sample if weight is None else sample.beside("sample_weight", sample_weight)
 
 
@@ -209,7 +207,7 @@ def classification_sample(
         )
     if (declared := category_order(y) if classes is None else classes) is not None:
         labels = labels.declared_as(declared)
-    schema = Schema(sample.schema.feature_names, labels)
+    schema = sample.schema.with_labels(labels)
     return dataclasses.replace(
         sample.beside("y", y), y=codes, schema=schema, given_labels=given
     )
@@ -261,6 +259,8 @@ class Data:
     routes: Routes = dataclasses.field(default=Routes.BOTH, metadata={"static": True})
     # Any columns after this many are padding, and are zero.
     unpadded_columns: Int[Array, ""] | None = None
+    # These columns are zero too, and are left out of the fit.
+    redundant: Bool[Array, "p"] | None = None
 
     @property
     def n_columns(self) -> Any:
@@ -269,7 +269,8 @@ class Data:
 
     @property
     def real_columns(self) -> Bool[Array, "p"]:
-        return jnp.arange(self.given_X.shape[1]) < self.n_columns
+        real = jnp.arange(self.given_X.shape[1]) < self.n_columns
+        return real if self.redundant is None else real & ~self.redundant
 
     @property
     def live(self) -> Bool[Array, "n"]:
@@ -323,8 +324,15 @@ class Data:
 
     def take(self, rows: Int[Array, "m"]) -> "Data":
         """Some of the rows. An index past the end gives one of no weight."""
-        bare = take_rows(dataclasses.replace(self, unpadded_columns=None), rows)
-        return dataclasses.replace(bare, unpadded_columns=self.unpadded_columns)
+        own = self.given_X, self.unmasked_y, self.weight, self.per_row
+        X, y, weight, per_row = take_rows(own, rows)
+        return dataclasses.replace(
+            self, given_X=X, unmasked_y=y, weight=weight, per_row=per_row
+        )
+
+    def without(self, columns: Bool[Array, "p"]) -> "Data":
+        X = jnp.where(columns, 0, self.given_X)
+        return dataclasses.replace(self, given_X=X, redundant=columns)
 
     def less_offset(self) -> "Data":
         """Under squared loss, an offset is simply taken from the response."""

@@ -8,6 +8,7 @@ import equinox as eqx
 from jaxtyping import Array
 
 from .status import Result
+from .tables.schema import Schema, schema_of
 
 # The methods of a model that take rows.
 QUERIES = """
@@ -22,12 +23,27 @@ class Forwarding(eqx.Module):
     They are looked up late, so that `hasattr` tells a classifier from a regression.
     """
 
-    _attributes: ClassVar[tuple[str, ...]] = ("classes", "coef", "intercept")
+    _attributes: ClassVar[tuple[str, ...]] = (
+        "classes",
+        "coef",
+        "intercept",
+        "feature_names",
+        "n_dropped",
+        "to_frame",
+    )
 
     @property
     @abc.abstractmethod
     def _inner(self) -> Any:
         """The model."""
+
+    @property
+    def _schema(self) -> Schema:
+        return schema_of(self._inner)
+
+    def __dir__(self) -> list[str]:
+        forwarded = {*QUERIES, *self._attributes} & {*dir(self._inner)}
+        return sorted({*super().__dir__(), *forwarded})
 
     def _query(self, name: str, X: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._inner, name)(X, *args, **kwargs)
@@ -37,7 +53,7 @@ class Forwarding(eqx.Module):
         return self._query("__call__", x, **per_row)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (*QUERIES, *self._attributes, "feature_names"):
+        if name not in (*QUERIES, *self._attributes):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
         if self._inner is None:
             raise AttributeError(f"{name} needs a model, but refit=False left none.")

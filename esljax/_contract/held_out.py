@@ -49,7 +49,7 @@ class HeldOut(Result):
 
     _remedies = {
         Status.NOT_FINITE: (
-            "a held-out loss is not finite. A fold may hold all of a class, or lie outside "
-            "every window: shuffle the folds with key=, stratify them, or pass fold ids."
+            "a held-out loss is not finite. A fold may hold all or none of a class, or lie "
+            "outside every window: shuffle the folds with key=, stratify them, or pass fold ids."
         ),
     }

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
 
 from .._numerics.floats import standard_arithmetic
 from .arrays import AnyArray, as_array
@@ -238,9 +237,11 @@ def refuse_response(classes: np.ndarray, n_rows: int) -> None:
     warn(f"y has {found}, and each becomes a class. {remedy}")
 
 
-def name_classes(classes: np.ndarray, marked: Bool[Array, "*batch K"]) -> str:
+def name_classes(
+    classes: np.ndarray, marked: Any, nouns: tuple[str, str] = ("class", "classes")
+) -> str:
     """A phrase that names the classes marked in any member of a batch."""
     names = classes[np.asarray(marked).reshape(-1, len(classes)).any(axis=0)].tolist()
     listed = ", ".join(map(repr, names[:_CLASSES_NAMED]))
-    noun, rest = "class" if len(names) == 1 else "classes", len(names) - _CLASSES_NAMED
+    noun, rest = nouns[len(names) != 1], len(names) - _CLASSES_NAMED
     return f"{noun} {listed}" + f" and {rest} more" * (rest > 0)

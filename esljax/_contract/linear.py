@@ -4,9 +4,11 @@ from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.floats import finite
+from .coefficient_frames import Keys, as_frame, coefficient_columns
 from .data import Sample
 from .model import Classifier, Model, Regressor
 from .programs import Plan
@@ -53,6 +55,24 @@ class Linear(Model):
     @property
     def trainable_fields(self) -> tuple[str, ...]:
         return ("coef", "level") if self.fit_intercept else ("coef",)
+
+    def to_frame(self, backend: str = "pandas") -> Any:
+        """The coefficients as a "pandas", "polars" or "pyarrow" frame, a row for each."""
+        return as_frame(self._frame_columns(), backend)
+
+    def _frame_columns(self, members: Keys | None = None) -> dict[str, np.ndarray]:
+        axis, terms = self.status.ndim, self.schema.column_names(self.n_features)
+        estimate = self.coef
+        if self.fit_intercept:
+            first = jnp.expand_dims(self.intercept, axis)
+            estimate, terms = (
+                jnp.concatenate([first, estimate], axis),
+                ("intercept", *terms),
+            )
+        classes = getattr(self, "classes", None)
+        return coefficient_columns(
+            self.status, terms, {"estimate": estimate}, classes, members
+        )
 
     def _without_nan(self, failed: Array) -> Self:
         # The centre must not depend on `failed`, or a path's steps could not share it.

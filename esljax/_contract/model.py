@@ -14,13 +14,20 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from .._numerics.floats import fill, finite_rows, mask_rows
 from .._numerics.sharding import partitioned
-from .arrays import AnyArray, Names, as_matrix, as_row, cast, warn_if_misaligned
+from .arrays import (
+    AnyArray,
+    Names,
+    as_numbers,
+    cast,
+    warn_if_misaligned,
+)
 from .compiling import call
-from .data import Schema, row_arrays
+from .data import row_arrays
 from .labels import NO_CLASS, Labels
 from .programs import Plan
 from .routes import Routes
 from .status import Result, Status
+from .tables.schema import Schema
 
 T = TypeVar("T")
 
@@ -32,6 +39,8 @@ class Model(Result):
 
     # How queries are compiled.
     _plan: ClassVar[Plan] = Plan("m", light=False)
+    # What a query reads from its table beside the columns, if a formula names it.
+    _from_formula: ClassVar[tuple[str, ...]] = ("offset",)
 
     @property
     @abc.abstractmethod
@@ -49,18 +58,27 @@ class Model(Result):
 
     @property
     def feature_names(self) -> Names:
-        """The columns of the data frame that the model was fitted on, if any."""
+        """The name of each column, if the model was fitted on a table. A factor has several."""
         return self.schema.feature_names
+
+    @property
+    def n_dropped(self) -> int:
+        """How many rows `missing="drop"` left out."""
+        return self.schema.n_dropped
+
+    @property
+    def _schema(self) -> Schema:
+        return self.schema
 
     def __call__(self, x: Any, **per_row: Any) -> Array:
         """The differentiable output for one row: a value, or a score per class."""
         self._require_single()
-        row, rest = as_row(x, self.feature_names), jax.tree.map(_one_row, per_row)
+        row, rest = self.schema.row(x), jax.tree.map(_one_row, per_row)
         return self._evaluate(type(self).output, row, **rest)[0]
 
     def _rows(self, X: Any) -> AnyArray:
         """Query rows in the model's dtype, with a frame's columns matched by name."""
-        rows = as_matrix("X", X, self.feature_names)
+        rows = self.schema.rows("X", X)
         if (given := rows.shape[1]) != self.n_features:
             raise ValueError(
                 f"X has {given} column{'s' * (given != 1)}, but the model was fitted on "
@@ -83,15 +101,23 @@ class Model(Result):
     def _query_arguments(self, X: Any, per_row: dict[str, Any]) -> tuple[Any, ...]:
         type(self)._require_single(self)
         rows = type(self)._rows(self, X)
-        if per_row:
+        if per_row := self.schema.arguments(X, per_row, *self._from_formula):
             warn_if_misaligned(X=X, **per_row)
             per_row = row_arrays(per_row, len(rows), rows.dtype)
-        return with_schema(self, Schema()), rows, per_row
+        return map_schemas(self, Schema.bare), rows, per_row
+
+
+def is_scalar(X: Any) -> bool:
+    """A model of one column predicts a number at a number."""
+    return isinstance(X, int | float) or getattr(X, "ndim", None) == 0
 
 
 def _query(model: Model, function: Any, method: Any, X: Any, per_row: Any) -> Any:
     # Methods are taken from the class, since Equinox binds one as slowly as a query runs.
     cls = type(model)
+    if is_scalar(X):
+        found = _query(model, function, method, as_numbers("X", X).reshape(1), per_row)
+        return jax.tree.map(lambda leaf: leaf[0], found)
     # The checks are most of a light query's program, and little of any other's.
     plan = cls._plan._replace(screen=_is_usable if cls._plan.light else None)
     arguments = cls._query_arguments(model, X, per_row)
@@ -211,13 +237,18 @@ def _probabilities(model: Classifier, X: Array) -> Array:
 
 def with_schema(result: T, schema: Schema) -> T:
     """Set the labels and column names of the models in `result`, keeping their arrays."""
+    return map_schemas(result, lambda _: schema)
+
+
+def map_schemas(result: T, change: Callable[[Schema], Schema]) -> T:
     if Result not in type(result).__mro__:  # isinstance is slow for an abstract class.
         return result
     changes: dict[str, Any] = {}
     for name, old in vars(result).items():
-        if type(old) is Schema and old != schema:
-            changes[name] = schema
-        elif (new := with_schema(old, schema)) is not old:
+        if type(old) is Schema:
+            if (schema := change(old)) is not old and schema != old:
+                changes[name] = schema
+        elif (new := map_schemas(old, change)) is not old:
             changes[name] = new
     if not changes:
         return result

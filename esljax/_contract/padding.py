@@ -8,7 +8,7 @@ zero. A class that needs other values lists its fields in `_padding`.
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -135,6 +135,31 @@ class Padding(NamedTuple):
         return [
             _trim(as_array(leaf), change) if change else leaf for leaf, change in pairs
         ]
+
+
+def with_rows_alike(results: Sequence[Any]) -> list[Any]:
+    """Results that keep their training rows, each padded to the most that any has."""
+    pairs = [
+        list(zip(jax.tree.leaves(r), axes_of(r, None), strict=True)) for r in results
+    ]
+    counts = [
+        max(
+            (a.shape[i] for a, axes in own for i, name in axes.names if name == "n"),
+            default=0,
+        )
+        for own in pairs
+    ]
+
+    def padded(leaf: Any, axes: Axes, extra: int) -> Any:
+        change = _change(axes, {"n": extra})
+        return _pad(leaf, change, axes.mode) if change else leaf
+
+    return [
+        jax.tree.unflatten(
+            jax.tree.structure(result), [padded(*pair, max(counts) - n) for pair in own]
+        )
+        for result, own, n in zip(results, pairs, counts, strict=True)
+    ]
 
 
 def _padded_lengths(lengths: dict[str, int], width: int) -> dict[str, int]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .._numerics.tiling import tiled_vmap
 from .forwarding import Forwarding
+from .kinds import ADDED
 from .linear import Linear
 from .model import Classifier
 from .status import Result, is_traced
@@ -31,10 +32,13 @@ class Path(Result, Forwarding):
     """Models along a path. `status` is the worst step's; `path[i].status` is each one's.
 
     `coef`, `intercept`, `df` and the results of `predict` and its like have a first axis
-    of steps.
+    of steps. If the fit standardised, `column_scale` has each column's standard deviation.
     """
 
     models: Any
+    column_scale: Float[Array, "p"] | None = eqx.field(
+        default=None, kw_only=True, metadata=ADDED
+    )
 
     trainable_fields = ("models",)
     _attributes = (*Forwarding._attributes, "df")
@@ -47,8 +51,9 @@ class Path(Result, Forwarding):
         return self.models.status.shape[-1]
 
     def __getitem__(self, step: Any) -> Any:
-        """The model at one step, which may be traced."""
-        self._require_single()
+        """The model at one step, which may be traced. A batch of paths gives a member."""
+        if self.status.ndim:
+            return super().__getitem__(step)
         if not is_traced(step) and not isinstance(step, slice):
             steps = np.asarray(step)
             if np.any((steps < -len(self)) | (steps >= len(self))):
@@ -56,6 +61,7 @@ class Path(Result, Forwarding):
         return jax.tree.map(lambda leaf: leaf[step], self.models)
 
     def __iter__(self) -> Iterator[Any]:
+        self._require_single()
         return (self[step] for step in range(len(self)))
 
     def _query(self, name: str, X: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import decimal
 import math
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,20 +12,31 @@ import numpy as np
 
 # Results share their public names, so one list says what is printed, and in what order.
 _FIELDS = """
-    steps model models kernel metric k degree natural n_steps alphas alpha alpha_1se
+    groups steps model models kernel metric k degree natural n_steps alphas alpha alpha_1se
     bandwidths spans bandwidth span params classes priors weights intercept coef
     mean means scale variances knots centers explained_variance_ratio rank df df_residual
-    estimate prediction statistic p_value mean_loss loss member_loss squared_bias variance
-    noise error std_error conf_low conf_high pred_low pred_high fold_loss samples null
+    estimate prediction statistic p_value auc best_loss mean_loss loss member_loss squared_bias
+    variance noise error std_error conf_low conf_high pred_low pred_high fold_loss samples null
     probability leverage cooks_distance training_error loo_error rss sigma gcv loo cp log_likelihood
-    aic bic n n_failed n_iter
+    aic bic n n_dropped n_failed n_iter
 """.split()  # noqa: SIM905
 # Those that may also be properties. Others, such as a smoother's df, cost a whole fit.
-_CHEAP = {"alphas", "alpha", "bandwidth", "span", "params", "classes", "weights", "n"}
+_CHEAP = {
+    "alphas",
+    "alpha",
+    "bandwidth",
+    "span",
+    "params",
+    "classes",
+    "weights",
+    "n",
+    "best_loss",
+    "groups",
+}
 _CHEAP_IF_LINEAR = {"intercept", "coef", "df"}
 _PER_COLUMN = ("coef", "mean", "scale", "probability")
-_MOST_ENTRIES, _MOST_COLUMNS = 6, 10
-_MOST_CHARACTERS = 24
+_MOST_ENTRIES, _MOST_COLUMNS, _MOST_COEFFICIENTS = 6, 10, 30
+_MOST_CHARACTERS, _LONGEST_NAME = 24, 60
 _WIDTH = 72
 
 
@@ -37,6 +49,8 @@ def describe(result: Any, outcome: str) -> list[str]:
         shown.discard("intercept")
     if _attribute(result, "n_failed") is not None and result.n_failed.any():
         shown.add("n_failed")
+    if _attribute(result, "n_dropped"):
+        shown.add("n_dropped")
     batch = result.status.shape
     rows: dict[str, str] = {}
     for name in _FIELDS:
@@ -45,7 +59,11 @@ def describe(result: Any, outcome: str) -> list[str]:
             rows |= _rows(name, value, bool(batch) and name != "classes", names)
     width = max(map(len, rows), default=0)
     title = f"Batch of {_shape(batch)} " * bool(batch) + type(result).__name__
-    lines = [f"  {name:{width}}  {text}" for name, text in rows.items()]
+    indent = "\n" + " " * (width + 4)
+    lines = [
+        f"  {name:{width}}  " + text.replace("\n", indent)
+        for name, text in rows.items()
+    ]
     return [f"{title}: {', '.join([*_sizes(result), outcome])}", *lines]
 
 
@@ -54,10 +72,41 @@ def _rows(
 ) -> dict[str, str]:
     """One line, or one for each entry of a long mapping."""
     value = value._asdict() if hasattr(value, "_asdict") else value
+    if name == "coef" and not batched and (lines := _every_coefficient(value, names)):
+        return {name: "\n".join(lines)}
     text = _text(value, batched, names)
     if len(text) > _WIDTH and isinstance(value, dict) and len(value) <= _MOST_ENTRIES:
         return {f"{name}.{_entry(k)}": _text(v, batched) for k, v in value.items()}
     return {name: text}
+
+
+def _every_coefficient(coef: Any, names: Sequence[str] | None) -> list[str]:
+    """Lines that hold them all, where they are too many for one and few enough to read."""
+    coef = np.asarray(coef)
+    named = names is not None and len(names) == coef.size
+    if coef.ndim != 1 or len(coef) > _MOST_COEFFICIENTS:
+        return []
+    if not named:
+        listed = f"[{', '.join(map(_entry, coef))}]"
+        return textwrap.wrap(
+            listed, _WIDTH, subsequent_indent=" ", break_on_hyphens=False
+        )
+    if len(coef) <= _MOST_ENTRIES and len(_array(coef, False, names)) <= _WIDTH:
+        return []
+    pairs = zip(names or (), coef, strict=True)
+    return aligned(
+        [[_entry(name, _LONGEST_NAME), _entry(value)] for name, value in pairs]
+    )
+
+
+def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, with its first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return [
+        name.ljust(first)
+        + "".join(c.rjust(w + 2) for c, w in zip(rest, widths, strict=True))
+        for name, *rest in cells
+    ]
 
 
 def _attribute(result: Any, name: str) -> Any:
@@ -136,13 +185,13 @@ def _shape(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
 
 
-def _entry(value: Any) -> str:
+def _entry(value: Any, most: int = _MOST_CHARACTERS) -> str:
     if isinstance(value, float | np.floating):
         return "NaN" if value != value else f"{value + 0:.4g}"
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, unit="auto"))
     text = one_line(value)
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:14]}...{text[-7:]}"
+    return text if len(text) <= most else f"{text[: most - 10]}...{text[-7:]}"
 
 
 def one_line(name: Any) -> str:

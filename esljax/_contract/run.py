@@ -133,7 +133,7 @@ def _guarded(
         return dataclasses.replace(
             result, status=jnp.where(failed, NEEDS_CARE, result.status)
         )
-    return _seal(
+    return sealed(
         result,
         worst(status, flag(Status.BAD_INPUT, ~valid), flag(Status.NOT_FINITE, ~finite)),
     )
@@ -174,7 +174,7 @@ def _clean_settings(args: Any, dtype: Any, screened: bool) -> tuple[Any, Any]:
     return jax.tree.unflatten(structure, [value for value, _ in cleaned]), valid
 
 
-def _seal(result: ResultT, status: Array) -> ResultT:
+def sealed(result: ResultT, status: Array) -> ResultT:
     """Add `status` to every status in `result`, and write NaN last."""
 
     def add_status(path: Any, leaf: Array) -> Array:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import warnings
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -119,6 +119,18 @@ class Result(eqx.Module):
         has_float64 = any(array.dtype == np.float64 for array in arrays)
         return _blank_result, (type(self), has_float64), vars(self)
 
+    def __getitem__(self, index: Any) -> Self:
+        """One member of a batch, or some of them."""
+        if not self.status.ndim:
+            raise TypeError(
+                f"This {type(self).__name__} is not a batch, so it has no members."
+            )
+        if not is_traced(index):
+            # JAX would clip an index that is out of range, and refuse a list.
+            places = np.indices(self.status.shape)
+            index = tuple(own[index] for own in places)
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
     def _advice(self, status: Status) -> str:
         """Cause and remedy. `self` is concrete here, and may be a batch."""
         tables = (vars(cls).get("_remedies", {}) for cls in type(self).__mro__)
@@ -128,7 +140,8 @@ class Result(eqx.Module):
         if self.status.ndim:
             raise ValueError(
                 f"This is a batch of results, of shape {self.status.shape}. Call its "
-                "methods through jax.vmap, as in jax.vmap(lambda m: m.predict(X))(batch)."
+                "methods through jax.vmap, as in jax.vmap(lambda m: m.predict(X))(batch), "
+                "or take one member, as in batch[0]."
             )
 
 

@@ -7,6 +7,7 @@ import jax
 
 from .._contract.data import Sample
 from .._contract.settings import design_options, stopping
+from .._contract.tables.terms import Levels
 from .family import Family
 from .penalty import Penalty
 
@@ -17,7 +18,8 @@ class Objective:
     """Minimise `mean(family.loss(intercept + X @ coef, y)) + alpha·penalty(coef)`.
 
     If `summed`, the loss is a sum over the rows and not their mean. `limits` holds `tol`
-    and `max_iter`. An `optimizer` takes the place of Newton's method.
+    and `max_iter`. An `optimizer` takes the place of Newton's method. `levels` describes any
+    factors, to a solver that needs a design of full rank.
     """
 
     family: Family
@@ -27,6 +29,7 @@ class Objective:
     standardize: bool = dataclasses.field(metadata={"static": True})
     summed: bool = dataclasses.field(default=False, metadata={"static": True})
     optimizer: Any = dataclasses.field(default=None, metadata={"static": True})
+    levels: Levels | None = None
 
     @classmethod
     def checked(
@@ -45,7 +48,8 @@ class Objective:
         max_iter = steps if max_iter is None else max_iter
         limits = stopping(tol, max_iter, sample.dtype, tol32=tol32, tol64=tol64)
         options: dict[str, Any] = design_options(fit_intercept, standardize)
-        return cls(family, penalty, limits, **options)
+        levels = None if squared else Levels.of(sample.schema.terms)
+        return cls(family, penalty, limits, **options, levels=levels)
 
     @property
     def has_closed_form(self) -> bool:

@@ -11,7 +11,13 @@ from jaxtyping import Array, Float
 from .._contract.arrays import as_array, by_label, require
 from .._contract.data import Sample
 from .._contract.labels import NO_CLASS, distinct_codes
-from .._contract.settings import Setting, fraction, is_plain_zero, penalty_factors
+from .._contract.settings import (
+    Setting,
+    choice,
+    fraction,
+    is_plain_zero,
+    penalty_factors,
+)
 from .._contract.status import is_traced
 from .._numerics.floats import divide, eps
 from .groups import Groups
@@ -62,10 +68,13 @@ class Penalty:
         return cls.elastic_net(sample, penalty_factor, l1_ratio)
 
     def grouped(self, sample: Sample, column_groups: Any) -> "Penalty":
-        """With an id for each column, or with None."""
+        """With an id for each column, with "terms", or with None."""
         if column_groups is None:
             return self
         names, p = sample.schema.feature_names, sample.n_columns
+        if isinstance(column_groups, str):
+            choice("column_groups", column_groups, ["terms"])
+            column_groups = sample.schema.term_ids(p)
         ids = as_array("column_groups", by_label("column_groups", column_groups, names))
         if ids.shape != (p,):
             raise ValueError(

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Shaped, jaxtyped
 
-from .._contract.data import Schema
 from .._contract.kinds import KINDS
 from .._contract.model import Classifier, Model
 from .._contract.path import Path
 from .._contract.status import Result, Status
+from .._contract.tables.schema import Schema
 from .._methods.bases.splines import SplineBasis
 from .._methods.inference.table import Summary
 from .._methods.linear.lars import LarsPath

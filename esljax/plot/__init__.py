@@ -1,6 +1,6 @@
 """Pictures of fitted models. Each function draws on `ax`, or a new figure, and returns it."""
 
-from .. import _extras
+from .._contract import extras as _extras
 
 with _extras.needing_extra("plot"):
     from ._classes import decision_regions as decision_regions
@@ -11,5 +11,7 @@ with _extras.needing_extra("plot"):
     from ._regression import residuals as residuals
     from ._regression import smooth as smooth
     from ._resamples import bootstrap as bootstrap
+    from ._scores import confusion_matrix as confusion_matrix
+    from ._scores import roc_curve as roc_curve
 
 __all__ = [name for name in dir() if not name.startswith("_")]

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 
 from .._contract.settings import size
+from .._methods.bases.pipeline import last_fit
 from .._methods.discriminant.lda import LDAModel
-from ._shared import Rows, axes_or_new, last_fit, legend, plain, require_model
+from ._shared import Rows, axes_or_new, legend, plain, require_model
 
 _MOST_PIXELS = 4000
 _MOST_IN_LEGEND = 20
@@ -33,13 +34,15 @@ def decision_regions(
     """
     require_model(model, classifier=True)
     rows = Rows.of(model, X, y, sample_weight)
-    rows.require_columns(2, "decision_regions")
+    points = rows.numeric_inputs(2, "decision_regions")
     pixels = size("resolution", resolution, least=2, most=_MOST_PIXELS)
-    low, high = rows.X.min(axis=0).astype(float), rows.X.max(axis=0).astype(float)
+    low, high = points.min(axis=0).astype(float), points.max(axis=0).astype(float)
     margin = _MARGIN * np.where(high > low, high - low, np.maximum(np.abs(low), 1))
     edges = np.linspace(low - margin, high + margin, pixels + 1)
     grid = np.stack(np.meshgrid(*((edges[1:] + edges[:-1]) / 2).T), axis=-1)
-    codes = np.asarray(model.predict_index(grid.reshape(-1, 2))).reshape(pixels, pixels)
+    codes = np.asarray(model.predict_index(rows.at(grid.reshape(-1, 2)))).reshape(
+        pixels, pixels
+    )
 
     ax, colors = axes_or_new(ax), _class_colors(len(model.classes))
     # The code of no class, -1, takes the last shade, which is transparent.
@@ -47,8 +50,8 @@ def decision_regions(
     extent = tuple(edges[[0, -1]].T.ravel())
     ax.imshow(shades[codes], extent=extent, origin="lower", aspect="auto")
     if rows.y is None:
-        ax.scatter(rows.X[:, 0], rows.X[:, 1], s=8, color="0.4")
-    _scatter_classes(ax, rows.X, rows.y, model.classes, colors)
+        ax.scatter(points[:, 0], points[:, 1], s=8, color="0.4")
+    _scatter_classes(ax, points, rows.y, model.classes, colors)
     ax.set(xlabel=rows.label(0), ylabel=rows.label(1))
     return ax
 
@@ -56,7 +59,7 @@ def decision_regions(
 def discriminant_coordinates(
     model: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     components: tuple[int, ...] | None = None,
     sample_weight: Any = None,
@@ -69,14 +72,14 @@ def discriminant_coordinates(
     """
     require_model(model, classifier=True)
     lda, features = last_fit(model)
-    if not isinstance(lda, LDAModel) or y is None:
+    rows = Rows.of(model, X, y, sample_weight)
+    if not isinstance(lda, LDAModel) or rows.y is None:
         raise ValueError("discriminant_coordinates takes an lda model, X and y.")
     shares = np.asarray(lda.explained_variance_ratio)
     asked = range(len(shares))[:2] if components is None else np.ravel(components)
     chosen = [size("components", c, least=0, most=len(shares) - 1) for c in asked]
     if len(chosen) not in (1, 2):
         raise ValueError(f"components must hold one or two indices, not {components}.")
-    rows = Rows.of(model, X, y, sample_weight)
     points = np.asarray(lda.transform(features(rows.X)), float)[:, chosen]
     labels = [f"coordinate {c + 1} ({shares[c]:.0%} of separation)" for c in chosen]
 
@@ -125,4 +128,4 @@ def _scatter_classes(
             ax.scatter([], [], s=20, color=color, label=plain(label))
             for label, color in zip(classes, colors, strict=True)
         ]
-        legend(ax, keys, ncols=1 + (len(keys) > 6))
+        legend(ax, keys)

@@ -13,11 +13,12 @@ from matplotlib.ticker import MaxNLocator
 
 from .._assessment.bias_variance import BiasVariance
 from .._assessment.grid_search import GridSearch
+from .._assessment.refits import last_model
 from .._contract.arrays import as_numbers
 from .._contract.path import Path
 from .._contract.settings import choice
-from .._methods.bases.pipeline import PipelinePath
-from .._methods.bases.standardize import Standardizer
+from .._contract.tables.schema import schema_of
+from .._methods.bases.pipeline import PipelineModel
 from .._methods.engine.cross_validation import Tuned
 from .._methods.linear.lars import LarsPath
 from .._methods.local.select_bandwidth import BandwidthSelection
@@ -42,7 +43,7 @@ _TERMS = ("squared bias", "variance", "noise", "expected error")
 
 
 def coefficient_path(
-    path: Path,
+    path: Any,
     *,
     against: str | None = None,
     names: Sequence[str] | None = None,
@@ -51,25 +52,42 @@ def coefficient_path(
 ) -> Axes:
     """Each coefficient along a path (ESL Figures 3.8 and 3.10).
 
+    `path` may also be a tuned fit, such as `lasso_cv` gives, whose choices are then marked. If
+    the fit standardised, the coefficients are those of the standardised columns. Ten columns are
+    coloured and named: the first five to enter, and those that grow largest.
+
     `against` is "alpha", "df", "norm" or "step", and defaults to "norm" for least angle
-    paths, "step" for subsets and "alpha" otherwise. The ten columns that grow largest are
-    coloured and named. `output` picks a response, or a class of more than two.
+    paths, "step" for subsets and "alpha" otherwise. `output` picks a response, or a class of
+    more than two.
     """
-    require_drawable(path, Path, "a path, such as lasso_path gives")
-    coef = one_output(path.coef, 2, output)
-    penalized = hasattr(path, "alphas")
-    options = [name for name in _PATH_AXES if penalized or name != "alpha"]
-    knotted = isinstance(getattr(path, "outline", path), LarsPath)
+    path = path.model if isinstance(path, PipelineModel) else path
+    require_drawable(
+        path, (Path, Tuned), "a path or a tuned fit, as from lasso_path or lasso_cv"
+    )
+    tuned, outline = isinstance(path, Tuned), getattr(path, "outline", path)
+    if tuned and path.path_coef is None:
+        raise ValueError(
+            "This tuned fit kept no path. Draw that of the same fit's *_path."
+        )
+    coef = one_output(path.path_coef if tuned else path.coef, 2, output)
+    standardized = outline.column_scale is not None
+    coef = coef * np.asarray(outline.column_scale) if standardized else coef
+    penalized, knotted = hasattr(path, "alphas"), isinstance(outline, LarsPath)
+    left_out = ["alpha"] * (not penalized) + ["df"] * tuned
     default = "norm" if knotted else "alpha" if penalized else "step"
-    against = choice("against", against or default, options)
-    labels = _column_labels(path, names, coef.shape[1])
+    against = choice(
+        "against", against or default, [a for a in _PATH_AXES if a not in left_out]
+    )
+    if names is None:
+        names = schema_of(last_model(path)).column_names(coef.shape[1])
+    labels = [plain(name) for name in given_names(names, coef.shape[1])]
 
     def by_step(values: Any) -> Float[np.ndarray, "steps"]:
         return one_output(values, 1, output if np.ndim(values) > 1 else None)
 
     x = order = np.arange(len(coef))
     if penalized:
-        order = np.argsort(-by_step(path.alphas), kind="stable")  # type: ignore[attr-defined]
+        order = np.argsort(-by_step(path.alphas), kind="stable")
     if against == "norm":
         x = np.abs(coef).sum(axis=1)
     elif against != "step":
@@ -79,7 +97,10 @@ def coefficient_path(
 
     reach = np.fmax.reduce(np.abs(coef), axis=0)
     largest = np.argsort(-reach, kind="stable")
-    named, rest = np.sort(largest[:_NAMED_COLUMNS]), largest[_NAMED_COLUMNS:]
+    entry = np.where(reach > 0, (coef != 0).argmax(axis=0), len(coef))
+    first = np.lexsort((-reach, entry))[: _NAMED_COLUMNS // 2]
+    ranked = np.array(list(dict.fromkeys([*first, *largest])))
+    named, rest = np.sort(ranked[:_NAMED_COLUMNS]), ranked[_NAMED_COLUMNS:]
     ax = axes_or_new(ax)
     ax.axhline(0, color="0.3", linewidth=0.6)
     others = [np.column_stack([x, coef[:, j]]) for j in rest if reach[j] > 0]
@@ -91,18 +112,17 @@ def coefficient_path(
         scale_x(ax, x)
     elif against == "step":
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel=_PATH_AXES[against], ylabel="coefficient")
-    legend(ax, lines, ncols=1 + (len(lines) > 5))
+    ax.set(
+        xlabel=_PATH_AXES[against],
+        ylabel="standardised " * standardized + "coefficient",
+    )
+    if tuned:
+        alphas, chosen = by_step(path.alphas)[order], (path.alpha, path.alpha_1se)
+        lines += _choices(
+            ax, [(x[np.abs(alphas - float(a)).argmin()], f"{a:.3g}") for a in chosen]
+        )
+    legend(ax, lines)
     return ax
-
-
-def _column_labels(path: Path, names: Any, count: int) -> list[str]:
-    steps = path.models.steps if isinstance(path, PipelinePath) else ()
-    # After a basis, the coefficients are no longer those of the frame's columns.
-    if names is None and all(isinstance(step, Standardizer) for step in steps):
-        names = path.feature_names
-    names = [f"x{j}" for j in range(count)] if names is None else names
-    return [plain(name) for name in given_names(names, count)]
 
 
 def cv_curve(

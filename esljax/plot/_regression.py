@@ -7,21 +7,30 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .._contract.settings import choice
+from .._methods.bases.pipeline import last_fit
 from .._methods.inference.diagnostics import diagnostics
 from .._methods.inference.inputs import are_precisions, confidence_level
 from .._methods.inference.intervals import predict_interval
+from .._methods.linear.glm import GLMModel
 from .._methods.linear.least_squares import LeastSquaresModel
-from ._shared import Rows, axes_or_new, last_fit, legend, one_output, require_model
+from .._methods.linear.logistic import LogisticModel
+from ._shared import Rows, axes_or_new, legend, one_output, plain, require_model
 
 _GRID_POINTS = 400
 _NUMBERED_ROWS = 3
+# Where a row's number may go, and about how far off its middle is, as shares of the axes.
+_SIDES, _LABEL_SIZE = (
+    np.array([(1, 0), (-1, 0), (0, 1), (0, -1)]),
+    np.array([0.035, 0.03]),
+)
+_WITH_INTERVALS = LeastSquaresModel, LogisticModel, GLMModel
 _KINDS = ("fitted", "qq", "scale", "leverage")
 
 
 def smooth(
     model: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     level: float | None = 0.95,
     sample_weight: Any = None,
@@ -31,38 +40,39 @@ def smooth(
 ) -> Axes:
     """A regression on one column over its rows, with a pointwise band (ESL Figure 5.9).
 
-    Pass the data that `model` was fitted on. A smoother's band comes from its `std_error`
-    and the normal law, and a least squares fit's, alone or on a basis, from
-    `predict_interval`. Both leave out bias. Other models get none, as does `level=None`.
+    Pass the data that `model` was fitted on. A classifier of two classes shows the probability
+    of the second. A smoother's band comes from its `std_error` and the normal law. That of an
+    unpenalised linear model, alone or on a basis, comes from `predict_interval`. Both leave out
+    bias. Other models get none, as does `level=None`.
     """
-    require_model(model, classifier=False)
-    rows = Rows.of(model, X, y, sample_weight)
-    rows.require_columns(1, "smooth")
-    response = one_output(rows.y, 1, output)
-    grid = np.linspace(float(rows.X.min()), float(rows.X.max()), _GRID_POINTS)
-    fitted = one_output(model.predict(grid[:, None]), 1, output)
-    fit, features = last_fit(model)
-    band = None
+    binary = len(getattr(model, "classes", ())) == 2 and hasattr(model, "predict_proba")
+    require_model(model, classifier=binary)
+    rows = _with_response(model, X, y, sample_weight)
+    x, response = rows.numeric_inputs(1, "smooth")[:, 0], one_output(rows.y, 1, output)
+    grid = np.linspace(float(x.min()), float(x.max()), _GRID_POINTS)
+    queries, (fit, features) = rows.at(grid[:, None]), last_fit(model)
+    fitted = model.predict_proba(queries)[:, 1] if binary else model.predict(queries)
+    fitted, band = one_output(fitted, 1, output), None
     if level is not None:
         confidence_level(level)
-        if isinstance(fit, LeastSquaresModel):
+        if isinstance(fit, _WITH_INTERVALS) and not getattr(fit, "alpha", 0):
             found = predict_interval(
                 fit,
                 features(rows.X),
-                rows.y,
-                features(grid[:, None]),
+                model.classes[rows.y] if binary else rows.y,
+                features(queries),
                 sample_weight=rows.weight,
                 weighting=weighting,
                 level=level,
             )
             band = [one_output(b, 1, output) for b in (found.conf_low, found.conf_high)]
-        elif callable(getattr(fit, "std_error", None)):
-            error = one_output(fit.std_error(features(grid[:, None])), 1, output)
+        elif callable(getattr(fit, "std_error", None)) and not binary:
+            error = one_output(fit.std_error(features(queries)), 1, output)
             margin = NormalDist().inv_cdf((1 + float(level)) / 2) * error
             band = [fitted - margin, fitted + margin]
 
     ax = axes_or_new(ax)
-    ax.scatter(rows.X[:, 0], response, s=8, color="0.6")
+    ax.scatter(x, response, s=8, color="0.6")
     (line,) = ax.plot(grid, fitted, label="fit")
     if level is not None and band is not None:
         shade = ax.fill_between(
@@ -70,14 +80,24 @@ def smooth(
         )
         shade.set_label(f"{100 * float(level):.4g}% band")
         legend(ax, [line, shade])
-    ax.set(xlabel=rows.label(0), ylabel="y")
+    name = rows.response or "y"
+    name = f"probability that {name} is {plain(model.classes[1])}" if binary else name
+    ax.set(xlabel=rows.label(0), ylabel=name)
     return ax
+
+
+def _with_response(model: Any, X: Any, y: Any, sample_weight: Any) -> Rows:
+    if (rows := Rows.of(model, X, y, sample_weight)).y is None:
+        raise ValueError(
+            "This picture needs y, unless the model was fitted by a formula."
+        )
+    return rows
 
 
 def residuals(
     model: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     kind: str = "fitted",
     sample_weight: Any = None,
@@ -99,10 +119,11 @@ def residuals(
     choice("kind", kind, _KINDS)
     classifier = hasattr(model, "classes")
     require_model(model, classifier=classifier)
-    rows = Rows.of(model, X, y, sample_weight)
+    rows = _with_response(model, X, y, sample_weight)
+    offset = {} if rows.offset is None else {"offset": rows.offset}
     repeats = np.ones(len(rows.X)) if are_precisions(weighting) else rows.weight
     if kind == "fitted" and not classifier:
-        across = one_output(model.predict(rows.X), 1, output)
+        across = one_output(model.predict(rows.X, **offset), 1, output)
         up, y_label = one_output(rows.y, 1, output) - across, "residual"
     else:
         fit, features = last_fit(model)
@@ -112,12 +133,16 @@ def residuals(
             model.classes[rows.y] if classifier else rows.y,
             sample_weight=rows.weight,
             weighting=weighting,
+            **offset,
         )
         up = one_output(found.standardized_residual, 1, output)
         predict = model.decision_function if classifier else model.predict
-        across = one_output(predict(rows.X), 1, output)
+        across = one_output(predict(rows.X, **offset), 1, output)
         y_label = "standardised residual"
-    x_label, extremity = "log odds" if classifier else "fitted value", np.abs(up)
+    x_label, extremity = (
+        "log odds" if classifier else f"fitted {rows.response or 'value'}",
+        np.abs(up),
+    )
 
     ax = axes_or_new(ax)
     if kind == "qq":
@@ -131,17 +156,38 @@ def residuals(
         across, x_label = np.asarray(found.leverage, float), "leverage"
         extremity = one_output(found.cooks_distance, 1, output)
     ax.scatter(across, up, s=10)
-    for i in np.argsort(-extremity)[:_NUMBERED_ROWS]:
-        ax.annotate(
-            str(rows.index[i]),
-            (across[i], up[i]),
-            xytext=(3, 2),
-            textcoords="offset points",
-            fontsize="small",
-        )
     ax.margins(0.08)
+    _number_rows(ax, np.column_stack([across, up]), np.argsort(-extremity), rows.index)
     ax.set(xlabel=x_label, ylabel=y_label)
     return ax
+
+
+def _number_rows(
+    ax: Axes, points: np.ndarray, order: np.ndarray, index: np.ndarray
+) -> None:
+    """Each number goes on the side of its point that is furthest from the others."""
+    ax.autoscale_view()
+    taken = ax.transLimits.transform(points)
+    for i in order[:_NUMBERED_ROWS]:
+        places = taken[i] + _SIDES * _LABEL_SIZE
+        gaps = np.linalg.norm(
+            (places[:, None] - np.delete(taken, i, 0)) / _LABEL_SIZE, axis=2
+        )
+        room = np.fmin.reduce(gaps, axis=1, initial=np.inf)
+        side = np.where(
+            ((places > 0.02) & (places < 0.98)).all(axis=1), room, 0
+        ).argmax()
+        across, up = _SIDES[side]
+        ax.annotate(
+            str(index[i]),
+            tuple(points[i]),
+            xytext=(4 * across, 4 * up),
+            textcoords="offset points",
+            ha=("center", "left", "right")[across],
+            va=("center", "bottom", "top")[up],
+            fontsize="small",
+        )
+        taken = np.vstack([taken, places[side]])
 
 
 def _normal_scores(values: np.ndarray, repeats: np.ndarray) -> np.ndarray:

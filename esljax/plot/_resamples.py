@@ -1,14 +1,13 @@
 """Bootstrap distributions."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Float, PyTree
 from matplotlib.axes import Axes
 
-from .._assessment.resampling.bootstrap import Bootstrap
+from .._assessment.resampling.distribution import Bootstrap, entries
 from .._contract.settings import size
 from ._shared import axes_or_new, given_names, legend, plain, require_drawable
 
@@ -27,18 +26,18 @@ def bootstrap(
 ) -> Axes:
     """The histogram of each entry of a statistic, with its estimate and its interval.
 
-    Entries are counted through the flattened statistic, and `names` names them all.
+    Entries are counted through the flattened statistic, and `names` renames them all.
     `select` picks at most 60, by index or by name. One entry fills the axes, and several
     get a row each. `level` and `method` go to `result.interval`.
     """
     require_drawable(result, Bootstrap, "the result of esljax.bootstrap")
-    estimate = _entries(result.estimate)
-    labels = _paths(result.estimate) if names is None else names
+    estimate = entries(result.estimate)
+    labels = result.terms if names is None else names
     labels = given_names(labels, len(estimate))
-    chosen = _chosen(select, labels)
-    samples = _entries(result.samples, len(result.resample_status))
+    chosen = _chosen(select, labels, dataclasses.replace(result, names=None).terms)
+    samples = entries(result.samples, len(result.resample_status))
     samples = samples[np.asarray(result.resample_status) == 0][:, chosen]
-    low, high = (_entries(end)[chosen] for end in result.interval(level, method))
+    low, high = (entries(end)[chosen] for end in result.interval(level, method))
     estimate, ticks = estimate[chosen], [plain(labels[j]) for j in chosen]
     interval = f"{100 * float(level):.4g}% interval"
 
@@ -64,23 +63,11 @@ def bootstrap(
     return ax
 
 
-def _entries(tree: PyTree, *leading: int) -> Float[np.ndarray, "*B entries"]:
-    leaves = [np.asarray(leaf, float) for leaf in jax.tree.leaves(tree)]
-    return np.concatenate([leaf.reshape(*leading, -1) for leaf in leaves], axis=-1)
-
-
-def _paths(tree: PyTree) -> list[str]:
-    """Each entry as a name and an index, such as coef[2]."""
-    return [
-        jax.tree_util.keystr(path, simple=True, separator=".")
-        + (str(list(index)) if index else "")
-        or "statistic"
-        for path, leaf in jax.tree.leaves_with_path(tree)
-        for index in np.ndindex(np.shape(leaf))
-    ]
-
-
-def _chosen(select: Any, labels: list[str]) -> list[int]:
+def _chosen(select: Any, labels: list[str], indices: Sequence[str]) -> list[int]:
+    """An entry goes by its label, or by its index as text, such as "[2]"."""
+    places = {
+        name: j for own in (indices, labels) for j, name in reversed([*enumerate(own)])
+    }
     if select is None:
         select = range(len(labels))
     asked = [select] if np.ndim(select) == 0 else list(select)
@@ -89,10 +76,10 @@ def _chosen(select: Any, labels: list[str]) -> list[int]:
             f"{len(asked)} entries cannot be drawn. Choose from 1 to {_MOST_ENTRIES} "
             "with select=."
         )
-    if unknown := [a for a in asked if isinstance(a, str) and a not in labels]:
+    if unknown := [a for a in asked if isinstance(a, str) and a not in places]:
         raise ValueError(f"select names {unknown}, but the entries are {labels[:20]}.")
     return [
-        labels.index(a)
+        places[a]
         if isinstance(a, str)
         else size("select", a, least=0, most=len(labels) - 1)
         for a in asked

@@ -1,8 +1,7 @@
 """What every picture needs: checked results and rows on the host, and plain text."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -11,18 +10,19 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from .._assessment.losses import checked_sample, is_classifier, is_density
+from .._assessment.losses import checked_sample, is_binomial, is_classifier, is_density
 from .._contract.arrays import (
     Names,
-    as_matrix,
     as_numbers,
     column_names,
-    warn_if_misaligned,
 )
+from .._contract.labels import as_successes
 from .._contract.path import Path
 from .._contract.settings import size
 from .._contract.status import Result, Status, check
-from .._methods.bases.pipeline import PipelineModel
+from .._contract.table_calls import as_fitted
+from .._contract.tables.columns import Table
+from .._contract.tables.schema import Schema, schema_of
 
 # Positive values that span this ratio get a logarithmic axis.
 _LOG_RANGE = 30
@@ -37,10 +37,19 @@ def plain(text: Any) -> str:
     return str(text).replace("$", r"\$")
 
 
-def legend(ax: Axes, handles: Iterable[Any], **style: Any) -> None:
-    """Handles are passed, since matplotlib would hide a name that starts with `_`."""
+def legend(ax: Axes, handles: Iterable[Any]) -> None:
+    """Beside the axes, where it hides no data.
+
+    Handles are passed, since matplotlib would hide a name that starts with `_`.
+    """
     handles = list(handles)
-    ax.legend(handles, [h.get_label() for h in handles], fontsize="small", **style)
+    labels = [handle.get_label() for handle in handles]
+    place: dict[str, Any] = {
+        "loc": "upper left",
+        "bbox_to_anchor": (1, 1),
+        "frameon": False,
+    }
+    ax.legend(handles, labels, fontsize="small", **place)
 
 
 def require_drawable(result: Any, kind: Any, wanted: str) -> None:
@@ -49,8 +58,8 @@ def require_drawable(result: Any, kind: Any, wanted: str) -> None:
         raise ValueError(f"Expected {wanted}, not a {type(result).__name__}.")
     if result.status.ndim:
         raise ValueError(
-            f"This is a batch of results, of shape {result.status.shape}. Draw member "
-            "i, which is jax.tree.map(lambda leaf: leaf[i], batch)."
+            f"This is a batch of results, of shape {result.status.shape}. Draw one member, "
+            "such as batch[0]."
         )
     if result.status >= Status.TOO_FEW_ROWS.value:
         check(result)
@@ -66,15 +75,6 @@ def require_model(model: Any, *, classifier: bool) -> None:
         raise ValueError(f"Expected a fitted {wanted}, not a {type(model).__name__}.")
     if isinstance(model, Result):
         require_drawable(model, Result, "a model")
-
-
-def last_fit(model: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """The model inside pipelines and searches, and the map from rows to its columns."""
-    steps: list[Any] = []
-    while getattr(model, "model", None) is not None:
-        steps += model.steps if isinstance(model, PipelineModel) else ()
-        model = model.model
-    return model, lambda X: functools.reduce(lambda Z, s: s.transform(Z), steps, X)
 
 
 def one_output(values: Any, ndim: int, output: int | None) -> np.ndarray:
@@ -116,34 +116,73 @@ def given_names(names: Any, count: int) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """The rows that have weight. `y` holds class codes for a classifier."""
+    """The rows that have weight. `y` holds class codes for a classifier.
+
+    `X` is as the model takes it, and `inputs` has the columns that a formula made it from.
+    """
 
     X: Float[np.ndarray, "n p"]
     y: Any
     weight: Float[np.ndarray, "n"]
+    offset: Float[np.ndarray, "n"] | None
     index: Int[np.ndarray, "n"]
+    inputs: Float[np.ndarray, "n k"] | None
     names: Names
+    response: str | None
+    schema: Schema
 
     @classmethod
     def of(cls, model: Any, X: Any, y: Any, sample_weight: Any) -> "Rows":
-        fitted_names = getattr(model, "feature_names", None)
-        names = fitted_names or column_names(X)
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
-        X = as_matrix("X", X, fitted_names)
-        sample = checked_sample(None if y is None else model, X, y, sample_weight)
+        schema, table = schema_of(model), Table.of("X", X)
+        encoding, names = schema.encoding, schema.feature_names or column_names(X)
+        titles = [v.text for v in encoding.response] if encoding else None
+        titles = list(column_names(y) or titles or ())
+        read = as_fitted(
+            schema, {"X": X, "y": y, "sample_weight": sample_weight}, "offset"
+        )
+        inputs = X = read["X"]
+        y, offset = read["y"], read.get("offset")
+        if encoding is not None and table is not None:
+            names = tuple(encoding.columns(table))
+            numeric = not any(variable.levels for variable in encoding.variables)
+            numeric = numeric and not any(map(table.is_factor, names))
+            inputs = np.column_stack([*map(table.numbers, names)]) if numeric else None
+        if y is not None and is_binomial(model):
+            y = as_successes(y)
+        sample = checked_sample(
+            None if y is None else model, X, y, read["sample_weight"]
+        )
         if y is not None:
             y = sample.y if is_classifier(model) else as_numbers("y", y)
-        weight = np.ones(len(X)) if sample.weight is None else np.asarray(sample.weight)
-        (index,) = np.nonzero(weight)
-        y = None if y is None else np.asarray(y)[index]
-        return cls(np.asarray(X)[index], y, weight[index], index, names)
+        (index,) = np.nonzero(weight := np.asarray(sample.weight_or_ones, float))
+        X, y, offset, inputs = (
+            None if values is None else np.asarray(values)[index]
+            for values in (X, y, offset, inputs)
+        )
+        response = plain(titles[0]) if len(titles) == 1 else None
+        return cls(X, y, weight[index], offset, index, inputs, names, response, schema)  # type: ignore[arg-type]
 
-    def require_columns(self, count: int, picture: str) -> None:
-        if self.X.shape[1] != count:
+    def numeric_inputs(self, count: int, picture: str) -> Float[np.ndarray, "n k"]:
+        if self.inputs is None or self.offset is not None:
+            raise ValueError(
+                f"{picture} needs a model of numeric columns, with no offset."
+            )
+        if self.inputs.shape[1] != count:
             raise ValueError(
                 f"{picture} needs a model of {count} column{'s' * (count > 1)}, but X "
-                f"has {self.X.shape[1]}."
+                f"has {self.inputs.shape[1]}."
             )
+        return self.inputs
+
+    def at(self, inputs: Float[np.ndarray, "m k"]) -> Any:
+        """Other values of the `inputs`, as the model takes them."""
+        if (
+            self.names == self.schema.feature_names
+            or self.names is None
+            or self.schema.encoding is None
+        ):
+            return inputs
+        return self.schema.rows("X", dict(zip(self.names, inputs.T, strict=True)))
 
     def label(self, column: int) -> str:
         if self.names:

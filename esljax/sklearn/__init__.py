@@ -1,6 +1,6 @@
 """scikit-learn estimators over the fits, for `Pipeline`, `GridSearchCV` and the like."""
 
-from .. import _extras
+from .._contract import extras as _extras
 
 with _extras.needing_extra("sklearn"):
     from ._classifiers import LDA as LDA

@@ -10,6 +10,7 @@ import numpy as np
 
 FOLDER = Path(__file__).parent / "format1"
 QUERIES = np.array([[0.3, -0.2], [-0.4, 0.9]])
+TABLE = {"âge": QUERIES[:, 0], "dose": QUERIES[:, 1], "site": ["mid", "high"]}
 _ATTRIBUTES = ("alphas", "coef", "intercept", "mean_loss", "params", "cp", "rss")
 
 
@@ -43,6 +44,8 @@ def _outputs(model):
     if model.status.ndim:
         return jax.vmap(_outputs)(model)
     columns = len(getattr(model, "feature_names", None) or QUERIES.T)
+    if columns > 2:
+        return {"status": model.status, "output": model.predict(TABLE)}
     rows = {"offset": QUERIES[:, 0]} if getattr(model, "has_offset", False) else {}
     seen = {
         "status": model.status,

@@ -153,6 +153,16 @@ CASES = {
     "stability_selection": lambda: esl.stability_selection(
         partial(esl.lasso_path, alphas=ALPHAS), X, y, key, 4
     ),
+    "formula": lambda: esl.ols(
+        "y ~ center(log(dose + 9)) + C(site, reference='mid') + natural_spline(âge, df=2)",
+        X.assign(y=y, site=three),
+    ),
+    "factors": lambda: esl.knn_regression(X.assign(site=three), y, k=3),
+    "some_columns": lambda: esl.bspline(X, df=3, columns=["dose"]),
+    "anova": lambda: esl.anova(X.assign(site=three), y),
+    "by_group": lambda: esl.by_group(esl.ols, X, y, three, summary=True),
+    "confusion_matrix": lambda: esl.confusion_matrix(three, three[::-1]),
+    "roc_curve": lambda: esl.roc_curve(two, y),
     "f_test": lambda: esl.f_test(X, y, drop=[0]),
 }
 

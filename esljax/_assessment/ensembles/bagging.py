@@ -10,6 +10,7 @@ from ..._contract.compiling import program
 from ..._contract.folds import row_codes
 from ..._contract.settings import size, split_key
 from ..._contract.status import Status, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide, fill, mask_rows, standard_arithmetic
 from ..._numerics.tiling import n_bytes, sum_tiles, tile_size
 from ..batching import Batching
@@ -67,6 +68,7 @@ class BaggedClassifier(Bagged, EnsembleClassifier, kind="bagged_classifier"):
     """The mean of the members' probabilities, or their shares of the vote."""
 
 
+@takes_formula
 @standard_arithmetic()
 def bag(
     fit: Fit,

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Schema
 from ..._contract.labels import NO_CLASS
 from ..._contract.model import Model, ProbabilisticClassifier, Regressor
 from ..._numerics.floats import mask_rows
@@ -59,7 +58,7 @@ def description(refits: Refits, member: Any) -> dict[str, Any]:
     return {
         "n_columns": refits.sample.n_columns,
         "n_classes": len(member.classes) if is_classifier(member) else None,
-        "schema": Schema(refits.sample.schema.feature_names, labels_of(member)),
+        "schema": refits.sample.schema.with_labels(labels_of(member)),
     }
 
 

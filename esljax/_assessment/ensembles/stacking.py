@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from ..._contract.compiling import program
 from ..._contract.held_out import HeldOut
 from ..._contract.status import Status, flag, report, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import (
     diagonal_of,
     divide,
@@ -65,6 +66,7 @@ class StackedClassifier(Stacked, EnsembleClassifier, kind="stacked_classifier"):
     """A weighted mean of the members' probabilities."""
 
 
+@takes_formula
 @standard_arithmetic()
 def stack(
     fits: Sequence[Fit],

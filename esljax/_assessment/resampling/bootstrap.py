@@ -1,18 +1,27 @@
 """The bootstrap of any fit, with resamples as weights (ESL 7.11, 8.2, 8.4)."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..._assessment.refits import last_model
 from ..._contract.compiling import program
 from ..._contract.folds import row_codes
-from ..._contract.settings import choice, fraction, size, split_key, switch
-from ..._contract.status import Result, Status, flag, is_traced, report, worst
+from ..._contract.linear import Linear
+from ..._contract.model import with_schema
+from ..._contract.settings import choice, size, split_key, switch
+from ..._contract.status import Status, flag, is_traced, report, worst
+from ..._contract.table_calls import accepts, takes_formula
+from ..._contract.tables.schema import Schema
+from ..._contract.tables.terms import Levels
+from ..._methods.bases.pipeline import last_fit
 from ..._numerics.floats import fill, mask_rows, standard_arithmetic
 from ..batching import Batching, takes_mesh
 from ..losses import Loss
@@ -25,8 +34,10 @@ from ..refits import (
     unless_too_few,
     warn_of_failures,
 )
-from .intervals import METHODS, interval, jackknife_acceleration, warn_if_undefined
-from .out_of_bag import BootstrapError, with_out_of_bag
+from .distribution import Bootstrap
+from .intervals import jackknife_acceleration
+from .out_of_bag import with_out_of_bag
+from .plain_statistics import Value, giving_status, on_repeated_rows
 from .resamples import (
     draw_half,
     draw_weights,
@@ -38,55 +49,14 @@ from .resamples import (
 _SCHEMES = ("pairs", "bayesian", "subsample", "residual", "parametric")
 
 
-class Bootstrap(Result, kind="bootstrap"):
-    """A statistic on all rows (`estimate`) and on each resample (`samples`).
-
-    Failed resamples are NaN in `samples`, and are left out of everything else. `status`
-    is that of the fit on all rows, unless too few resamples remain. `acceleration` and
-    `error` are None unless `bca` and `out_of_bag` asked for them.
-    """
-
-    estimate: PyTree
-    samples: PyTree
-    std_error: PyTree
-    resample_status: Int[Array, "B"]
-    acceleration: PyTree = None
-    error: BootstrapError | None = None
-
-    @property
-    def n_failed(self) -> Int[Array, ""]:
-        return jnp.count_nonzero(self.resample_status, axis=-1)
-
-    @standard_arithmetic()
-    def interval(
-        self, level: Any = 0.95, method: str = "percentile"
-    ) -> tuple[PyTree, PyTree]:
-        """The lower and upper ends of the "percentile", "basic" or "bca" interval."""
-        self._require_single()
-        if choice("method", method, METHODS) == "bca" and self.acceleration is None:
-            raise ValueError(
-                "A BCa interval needs a jackknife: pass bca=True to bootstrap."
-            )
-        low, high = interval(
-            self.samples,
-            self.estimate,
-            self.acceleration,
-            self.resample_status,
-            fraction("level", level),
-            method=method,
-        )
-        if method == "bca":
-            warn_if_undefined(low, self.status)
-        return low, high
-
-
+@takes_formula
 @takes_mesh
 @standard_arithmetic()
 def bootstrap(
     fit: Fit,
     X: Any,
-    y: Any,
-    key: Any,
+    y: Any = None,
+    key: Any = None,
     n_resamples: int = 1000,
     statistic: Statistic = None,
     *,
@@ -104,8 +74,10 @@ def bootstrap(
 ) -> Bootstrap:
     """Refit on resampled data, and collect `statistic(model)` (ESL 8.2).
 
-    `statistic` gives an array or a pytree of them, and defaults to `model.coef`. Pass
-    `y=None` for a fit that takes no response. `method` is one of:
+    `statistic` gives an array or a pytree of them, and defaults to `model.coef`. Leave
+    out `y` for a fit that takes no response. `fit` may also be a plain statistic of the data,
+    such as `np.median`. Unless that takes `sample_weight`, it gets the resampled rows, one
+    resample at a time. `method` is one of:
 
     - "pairs": rows drawn with replacement, as many as the weights sum to.
     - "bayesian": Dirichlet weights on the rows (ESL 8.4).
@@ -128,7 +100,12 @@ def bootstrap(
     >>> print(boot.samples.shape, boot.n_failed, (low < boot.estimate).all())
     (200, 3) 0 True
     """
-    refits = Refits.of(fit, X, y, sample_weight, offset, per_row).named()
+    plain = (
+        callable(fit)
+        and not hasattr(fit, "status")
+        and not accepts(fit, "sample_weight")
+    )
+    refits = _refits(fit, plain, X, y, sample_weight, offset, per_row)
     keys = split_key(key, size("n_resamples", n_resamples, least=2))
     bca, out_of_bag = switch("bca", bca), switch("out_of_bag", out_of_bag)
     by_weights = choice("method", method, _SCHEMES) in _SCHEMES[:3]
@@ -139,10 +116,21 @@ def bootstrap(
     if loss is not None and not out_of_bag:
         raise ValueError("loss applies only with out_of_bag=True.")
     groups = None if groups is None else row_codes("groups", groups, refits.sample)
-    batching = Batching(batch_size, mesh, progress)
+    batching = Batching(batch_size, mesh, progress, in_turn=plain)
+    # What the fit turns out to be, if the statistic is the coefficients of a linear model.
+    linear: dict[str, Any] = {}
 
     def measured(model: Any) -> tuple[PyTree, Array]:
-        return measure(model, statistic, refits.X.dtype, out_of_bag), model.status
+        if isinstance(model, Value):
+            own = statistic or (lambda value: value)
+            return measure(model.value, own, refits.X.dtype), model.status
+        last = last_model(model)
+        if statistic is not None or not isinstance(last, Linear) or last.status.ndim:
+            return measure(model, statistic, refits.X.dtype, out_of_bag), model.status
+        linear.update(
+            names=last.schema.column_names(last.n_features), terms=last.schema.terms
+        )
+        return (last.coef, _intercept(with_schema(last, Schema()))), model.status
 
     def weights(key: Array) -> Array:
         if method == "subsample":
@@ -169,16 +157,68 @@ def bootstrap(
                 else simulator(refits, model, method == "parametric")
             )
             samples, statuses = batching.map(lambda key: measured(refit(key)), keys)
-    if by_weights and method != "subsample":
+    if by_weights and method != "subsample" and not plain:
         warn_if_self_tuned(refits)
     if bca:
         acceleration = jackknife_acceleration(refits, measured, groups, batching)
     result = Bootstrap(status, estimate, samples, None, statuses, acceleration, error)
+    if linear and by_weights and (levels := Levels.of(linear["terms"])):
+        rows = refits.X
+        if linear["terms"] != refits.sample.schema.terms:
+            rows = last_fit(refits.on_all_rows())[1](rows)
+        found = batching.map(
+            lambda key: _undetermined(levels, rows, weights(key), estimate), keys
+        )
+        result = dataclasses.replace(result, undetermined=found)
     result = _summarize(result, refits.weight, groups)
+    if linear:
+        intercept = None if estimate[1] is None else _part(result, 1)
+        result = dataclasses.replace(
+            _part(result, 0),
+            error=result.error,
+            intercept=intercept,
+            names=linear["names"],
+        )
     if not is_traced(status) and int(status):
         return result  # The fit has warned already.
     warn_of_failures(result, statuses, "resamples")
     return report(result)
+
+
+def _refits(fit: Fit, plain: bool, X: Any, y: Any, *rest: Any) -> Refits:
+    if not plain:
+        refits = Refits.of(fit, X, y, *rest).named()
+        return dataclasses.replace(refits, fit=giving_status(fit))
+    if any(argument is not None for argument in rest[1:]):
+        raise ValueError(
+            "offset and per_row need a fit that takes them, and sample_weight."
+        )
+    # Only the statistic knows what its rows may hold, so the refits get a blank column.
+    function = giving_status(on_repeated_rows(fit, *((X,) if y is None else (X, y))))
+    return Refits.of(function, np.zeros(len(X)), y, rest[0])
+
+
+@program()
+def _intercept(model: Linear) -> Array | None:
+    return model.intercept if model.fit_intercept else None
+
+
+@program()
+def _undetermined(
+    levels: Levels, X: Float[Array, "n p"], weight: Float[Array, "n"], estimate: PyTree
+) -> PyTree:
+    (first, each), (coef, intercept) = levels.undetermined(X, weight > 0), estimate
+    return (
+        jnp.broadcast_to(each, coef.T.shape).T,
+        None if intercept is None else jnp.broadcast_to(first, intercept.shape),
+    )
+
+
+def _part(both: Bootstrap, index: int) -> Bootstrap:
+    """The coefficients or the intercept, from a bootstrap of the pair."""
+    fields = "estimate", "samples", "std_error", "acceleration", "undetermined"
+    parts = {name: (pair := getattr(both, name)) and pair[index] for name in fields}
+    return Bootstrap(both.status, resample_status=both.resample_status, **parts)
 
 
 def _with_all_rows(
@@ -226,13 +266,25 @@ def _summarize(
     )
     status = worst(result.status, lacking)
     unusable = (lacking != 0) | (status >= Status.TOO_FEW_ROWS)
-    std_error = jax.tree.map(lambda v: mean_and_deviation(v, ok)[1], result.samples)
+    if result.undetermined is None:
+        samples = result.samples
+        std_error = jax.tree.map(lambda v: mean_and_deviation(v, ok)[1], samples)
+    else:
+        pairs = result.samples, result.undetermined
+        samples = jax.tree.map(
+            lambda v, skipped: jnp.where(skipped, jnp.nan, v), *pairs
+        )
+        std_error = jax.tree.map(functools.partial(_deviation_of_each, ok), *pairs)
     return dataclasses.replace(
         result,
         status=status,
-        samples=jax.tree.map(
-            lambda v: mask_rows(ok & ~unusable, v, jnp.nan), result.samples
-        ),
+        samples=jax.tree.map(lambda v: mask_rows(ok & ~unusable, v, jnp.nan), samples),
         std_error=fill(std_error, unusable, jnp.nan),
         error=fill(result.error, unusable, jnp.nan),
     )
+
+
+def _deviation_of_each(ok: Bool[Array, "B"], values: Array, skipped: Array) -> Array:
+    counted = ok[:, None] & ~skipped.reshape(len(ok), -1)
+    _, spread = jax.vmap(mean_and_deviation, 1)(values.reshape(counted.shape), counted)
+    return jnp.where(counted.sum(axis=0) > 1, spread, jnp.nan).reshape(values.shape[1:])

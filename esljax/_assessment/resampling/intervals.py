@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr, ndtri
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._contract.compiling import program
 from ..._contract.settings import Setting
@@ -28,12 +28,14 @@ def interval(
     samples: PyTree,
     estimate: PyTree,
     acceleration: PyTree,
+    undetermined: Bool[Array, "B ..."] | None,
     statuses: Int[Array, "B"],
     level: Setting,
     *,
     method: str,
 ) -> tuple[PyTree, PyTree]:
     ok = statuses == Status.OK.value
+    counted = ok if undetermined is None else mask_rows(ok, ~undetermined, False)
 
     def end(
         sign: int, values: Array, center: Array, skew: Array | None = None
@@ -41,13 +43,15 @@ def interval(
         coverage, valid = level.cleaned(values.dtype)
         probability = (1 + (-sign if method == "basic" else sign) * coverage) / 2
         if skew is not None:
-            probability = _corrected(probability, values, center, skew, ok.sum())
+            probability = _corrected(
+                probability, values, center, skew, counted.sum(axis=0)
+            )
         each = jnp.broadcast_to(probability, center.shape).ravel()
         quantile = jax.vmap(jnp.nanquantile, (1, 0))(
             values.reshape(len(values), -1), jnp.nan_to_num(each)
         )
         # A NaN in a resample that did not fail belongs to the statistic, and must show.
-        undefined = jnp.isnan(mask_rows(ok, values)).any(axis=0)
+        undefined = jnp.isnan(mask_rows(counted, values)).any(axis=0)
         undefined |= jnp.isnan(probability)
         bound = jnp.where(undefined | ~valid, jnp.nan, quantile.reshape(center.shape))
         return center + (center - bound) if method == "basic" else bound

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..._assessment.losses import AUC
 from ..._contract.batching import batched
 from ..._contract.compiling import program
 from ..._contract.kinds import saved_as
@@ -50,6 +51,8 @@ def with_out_of_bag(
     require_one_model("out_of_bag", model)
     if refits.y is None:
         raise ValueError("out_of_bag needs y, to set the predictions against.")
+    if loss == AUC:
+        raise ValueError(f'out_of_bag needs a loss for each row, which "{AUC}" is not.')
     rows = Scored.of(model, refits)
 
     def resample(key: Array) -> tuple[Any, Array, Array]:

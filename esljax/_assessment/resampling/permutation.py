@@ -15,6 +15,8 @@ from ..._contract.folds import row_codes
 from ..._contract.labels import NO_CLASS
 from ..._contract.settings import choice, size, split_key
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
+from ..._contract.table_calls import takes_formula
+from ..._contract.tables.schema import described
 from ..._numerics.floats import fill, mask_rows, standard_arithmetic
 from ..batching import Batching
 from ..cross_validation import Split
@@ -51,6 +53,7 @@ class PermutationTest(Result, kind="permutation_test"):
         return jnp.count_nonzero(self.permutation_status, axis=-1)
 
 
+@takes_formula
 @standard_arithmetic()
 def permutation_test(
     fit: Fit,
@@ -93,7 +96,8 @@ def permutation_test(
     with_names = functools.partial(refits.name_like, model)
     within = None if within is None else row_codes("within", within, refits.sample)
     if (rows := _repeats(refits)) is not None:
-        refits = Refits.of(fit, refits.X[rows], refits.y[rows], None)
+        with described(repeated := refits.X[rows], refits.sample.schema):
+            refits = Refits.of(fit, repeated, refits.y[rows], None)
         within = None if within is None else within[rows]
         folds = folds if np.ndim(folds) == 0 else as_array("folds", folds)[rows]
     split = None if folds is None else Split.of(refits, folds, None, n_folds)

@@ -10,12 +10,14 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
+from ..._assessment.refits import last_model
 from ..._contract.compiling import program
-from ..._contract.data import Schema
 from ..._contract.folds import row_codes
 from ..._contract.path import Path, PenaltyPath
 from ..._contract.settings import bounded, size, split_key
 from ..._contract.status import Result, Status, is_traced, report, worst
+from ..._contract.table_calls import takes_formula
+from ..._contract.tables.schema import Schema, schema_of
 from ..._numerics.floats import divide, fill, standard_arithmetic
 from ..batching import Batching, takes_mesh
 from ..refits import Fit, Refits, unless_too_few, warn_of_failures
@@ -60,6 +62,7 @@ def _threshold(value: Any) -> Any:
     return value
 
 
+@takes_formula
 @takes_mesh
 @standard_arithmetic()
 def stability_selection(
@@ -115,9 +118,9 @@ def stability_selection(
     status, *found = _counted(
         whole.status, *supports, statuses, jnp.zeros((), refits.X.dtype)
     )
-    names = Schema(
-        refits.sample.schema.feature_names if p == refits.sample.n_columns else None
-    )
+    names = schema_of(last_model(whole))
+    if len(names.feature_names or ()) != p:
+        names = refits.sample.schema if p == refits.sample.n_columns else Schema()
     result = Stability(status, found[0], found[1], alphas, found[2], statuses, names)
     if not is_traced(whole.status) and int(whole.status) >= Status.ONE_CLASS:
         return result  # The fit has warned already.

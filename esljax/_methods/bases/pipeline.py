@@ -1,21 +1,27 @@
 """Steps and a fit as one fit, so that every refit learns the steps anew (ESL 7.10.2)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from ..._contract.arrays import Names, as_row
+from ..._contract.arrays import Names
 from ..._contract.compiling import program
 from ..._contract.data import unlabelled_sample
 from ..._contract.forwarding import QUERIES, Forwarding
+from ..._contract.model import is_scalar
 from ..._contract.path import IterativePath, Path
 from ..._contract.status import Result, Status, check, is_traced, worst
+from ..._contract.table_calls import takes_formula
+from ..._contract.tables.schema import Schema, described, schema_of
 from ..._numerics.floats import with_live_stand_in
 from ..._numerics.sharding import partitioned
+from .step import Step
 
 
 class PipelineModel(Result, Forwarding, kind="pipeline"):
@@ -37,7 +43,15 @@ class PipelineModel(Result, Forwarding, kind="pipeline"):
 
     @property
     def feature_names(self) -> Names:
-        return getattr((*self.steps, self.model)[0], "feature_names", None)
+        return self._schema.feature_names
+
+    @property
+    def _schema(self) -> Schema:
+        return schema_of((*self.steps, self.model)[0])
+
+    @property
+    def n_dropped(self) -> int:
+        return self._schema.n_dropped
 
     @property
     def n_features(self) -> int:
@@ -51,11 +65,18 @@ class PipelineModel(Result, Forwarding, kind="pipeline"):
         return X
 
     def _query(self, name: str, X: Any, *args: Any, **kwargs: Any) -> Any:
-        one_row = name == "__call__"
-        features = self.features(as_row(X, self.feature_names) if one_row else X)
-        return super()._query(
-            name, features[0] if one_row else features, *args, **kwargs
+        X = self._schema.row(X) if name == "__call__" else X
+        wanted = (
+            ("offset", "strata") if name in ("survival", "concordance") else ("offset",)
         )
+        read = self._schema.arguments(X, kwargs, *wanted)
+        if name == "__call__":
+            kwargs |= {k: np.asarray(v)[0] for k, v in read.items() if k not in kwargs}
+            return super()._query(name, self.features(X)[0], *args, **kwargs)
+        if not is_scalar(X):
+            return super()._query(name, self.features(X), *args, **read)
+        found = super()._query(name, self.features(X)[None], *args, **kwargs)
+        return found[:, 0] if isinstance(self.model, Path) else found[0]
 
     def _advice(self, status: Status) -> str:
         for part in (*self.steps, self.model):
@@ -88,7 +109,7 @@ class PipelinePath(Path, kind="pipeline_path"):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("models", "outline", "status"):
             raise AttributeError(name)
-        if name in (*QUERIES, *self._attributes, "feature_names"):
+        if name in (*QUERIES, *self._attributes):
             return super().__getattr__(name)
         return getattr(self._whole if name == "features" else self._whole.model, name)
 
@@ -100,13 +121,17 @@ class Pipeline:
     steps: tuple[Callable[..., Any], ...]
     fit: Callable[..., Any]
 
+    @takes_formula
     def __call__(
         self, X: Any, y: Any = None, *, sample_weight: Any = None, **options: Any
     ) -> Any:
         sample = unlabelled_sample(X, sample_weight).beside("y", y)
         fitted: list[Any] = []
+        schema = sample.schema
+        X = X if schema.encoding is None else sample.X
         for learn in self.steps:
-            step = learn(X, sample_weight=sample_weight)
+            with described(X, schema):
+                step = learn(X, sample_weight=sample_weight)
             if not hasattr(step, "transform"):
                 raise ValueError(
                     f"Step {len(fitted)} gave a {type(step).__name__}, which has no "
@@ -118,8 +143,12 @@ class Pipeline:
             X = X if fitted else sample.X
             X = step.transform(X if sample.weight is None else _live(X, sample.weight))
             fitted.append(step)
+            named = schema.feature_names is not None and isinstance(step, Step)
+            outputs = step._outputs if named else Schema()
+            schema = dataclasses.replace(outputs, n_dropped=schema.n_dropped)
         data = (X,) if y is None else (X, y)
-        model = self.fit(*data, sample_weight=sample_weight, **options)
+        with described(X, schema):
+            model = self.fit(*data, sample_weight=sample_weight, **options)
         return _assemble(tuple(fitted), model)
 
 
@@ -149,6 +178,15 @@ def pipeline(
                 f"not a {type(part).__name__}. Fix their settings with functools.partial."
             )
     return Pipeline(parts[:-1], parts[-1])
+
+
+def last_fit(model: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The model inside pipelines and searches, and the map from rows to its columns."""
+    steps: list[Any] = []
+    while getattr(model, "model", None) is not None:
+        steps += model.steps if isinstance(model, PipelineModel) else ()
+        model = model.model
+    return model, lambda X: functools.reduce(lambda Z, s: s.transform(Z), steps, X)
 
 
 @program("n")

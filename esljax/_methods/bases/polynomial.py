@@ -1,5 +1,7 @@
 """Powers and products of the columns (ESL 5.1)."""
 
+import collections
+import itertools
 import math
 from typing import Any
 
@@ -8,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, unlabelled_sample
+from ..._contract.data import Data, Sample, unlabelled_sample
 from ..._contract.run import run_light
 from ..._contract.settings import size, switch
 from ..._contract.status import ok_status
+from ..._contract.tables.expressions import in_formulas
+from ..._contract.tables.schema import Schema
+from .some_columns import on_columns
 from .standardize import Standardizer, fit_standardizer
 from .step import Step, require_room
 
@@ -28,6 +33,18 @@ class PolynomialFeatures(Step, kind="polynomial_features"):
     def n_features(self) -> int:
         return self.columns.n_features
 
+    @property
+    def _outputs(self) -> Schema:
+        names = self.schema.column_names(self.n_features)
+        monomials = (
+            collections.Counter(product).items()
+            for degree in range(1, self.degree + 1)
+            for product in itertools.combinations_with_replacement(names, degree)
+        )
+        return Schema(
+            tuple("*".join(x + f"^{k}" * (k > 1) for x, k in m) for m in monomials)
+        )
+
     def output(self, X: Float[Array, "m p"]) -> Float[Array, "m q"]:
         _require_room(X.shape, self.degree)
         Z = self.columns.output(X)
@@ -41,8 +58,14 @@ class PolynomialFeatures(Step, kind="polynomial_features"):
         return jnp.concatenate(blocks, axis=1)
 
 
+@in_formulas
 def polynomial_features(
-    X: Any, degree: int = 2, *, standardize: bool = True, sample_weight: Any = None
+    X: Any,
+    degree: int = 2,
+    *,
+    standardize: bool = True,
+    columns: Any = None,
+    sample_weight: Any = None,
 ) -> PolynomialFeatures:
     """All powers and cross terms up to `degree`, without the constant (ESL 5.1).
 
@@ -50,18 +73,22 @@ def polynomial_features(
     a, b, a², ab, b², a³, ... They are monomials of the standardised columns, which with
     an intercept span the same polynomials as raw powers and do not lose them to
     rounding. `standardize=False` gives the raw powers. The step is differentiable in `X`
-    and `sample_weight`.
+    and `sample_weight`. `columns` is as in `bspline`.
 
     >>> step = esl.polynomial_features(X[:, :2], degree=2, standardize=False)
     >>> print(step.transform([[2.0, 3.0]]))
     [[2. 3. 4. 6. 9.]]
     """
-    sample = unlabelled_sample(X, sample_weight)
-    degree = size("degree", degree, most=_HIGHEST_DEGREE)
-    _require_room(sample.X.shape, degree)
-    return run_light(
-        _fit, sample, degree=degree, scaled=switch("standardize", standardize)
+    degree, scaled = (
+        size("degree", degree, most=_HIGHEST_DEGREE),
+        switch("standardize", standardize),
     )
+
+    def learn(sample: Sample) -> PolynomialFeatures:
+        _require_room(sample.X.shape, degree)
+        return run_light(_fit, sample, degree=degree, scaled=scaled)
+
+    return on_columns(learn, unlabelled_sample(X, sample_weight), columns)
 
 
 def _require_room(shape: tuple[int, ...], degree: int) -> None:

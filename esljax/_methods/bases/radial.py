@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._contract.arrays import as_matrix
 from ..._contract.data import Data, unlabelled_sample
 from ..._contract.run import run_light
 from ..._contract.settings import bounded, positive, size, switch
 from ..._contract.status import ok_status
+from ..._contract.tables.expressions import in_formulas
 from ..._numerics.centering import centered
 from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -45,6 +45,7 @@ class RadialBasis(Step, kind="radial_basis"):
         return tiled_vmap(bumps, X, tile_size(n_bytes(self.centers)))
 
 
+@in_formulas
 def radial_basis(
     X: Any,
     centers: Any = None,
@@ -66,7 +67,7 @@ def radial_basis(
     >>> print(step.transform(X)[:4].diagonal())
     [1. 1. 1. 1.]
     """
-    sample = unlabelled_sample(X, sample_weight)
+    sample = unlabelled_sample(X, sample_weight).with_every_level()
     if centers is None:
         n = len(sample.X)
         count = min(_DEFAULT_CENTERS, n) if n_centers is None else n_centers
@@ -74,7 +75,7 @@ def radial_basis(
     elif n_centers is not None:
         raise ValueError("Give centers or n_centers, not both.")
     else:
-        rows = as_matrix("centers", centers, sample.schema.feature_names)
+        rows = sample.schema.rows("centers", centers)
         centers, count = bounded("centers", rows, [(None, sample.n_columns)]), len(rows)
     _require_room(len(sample.X), count)
     if bandwidth is not None:

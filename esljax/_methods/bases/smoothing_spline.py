@@ -15,6 +15,7 @@ from ..._contract.programs import Plan
 from ..._contract.run import run_optimized
 from ..._contract.settings import bounded
 from ..._contract.status import Status, flag
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.jaxprs import self_tuned
 from ..._objective.design import Response
@@ -122,6 +123,7 @@ class SmoothingSpline(Regressor, kind="smoothing_spline"):
         return self.sigma * safe_sqrt(self._each_response(variance) / weight_unit)
 
 
+@takes_formula
 def smoothing_spline(
     X: Any, y: Any, *, df: Any = None, alpha: Any = None, sample_weight: Any = None
 ) -> SmoothingSpline:

@@ -1,5 +1,6 @@
 """B-spline and natural cubic spline bases, one for each column (ESL 5.2)."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,12 +11,16 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._contract.arrays import AnyArray
-from ..._contract.data import Data, unlabelled_sample
+from ..._contract.data import Data, Sample, unlabelled_sample
 from ..._contract.run import run_light
 from ..._contract.settings import Setting, bounded, size
 from ..._contract.status import Status, flag, is_traced, ok_status, worst
+from ..._contract.tables.expressions import in_formulas
+from ..._contract.tables.schema import Schema
+from ..._contract.tables.terms import Term
 from ..._numerics.floats import divide
 from ..._numerics.tiling import tile_size, tiled_vmap
+from .some_columns import on_columns
 from .step import Step, require_room
 
 _HIGHEST_DEGREE = 20
@@ -53,13 +58,27 @@ class SplineBasis(Step, kind="spline_basis"):
         """The boundary knots: (2,) for one column, and otherwise (2, p)."""
         return self._placed(self.breaks[..., [0, -1], :])
 
+    @property
+    def _df(self) -> int:
+        return self.breaks.shape[-2] - 2 + (1 if self.natural else self.degree)
+
+    @property
+    def _outputs(self) -> Schema:
+        kind = "natural_spline" if self.natural else "bspline"
+        bases = [
+            f"{kind}({name})" for name in self.schema.column_names(self.n_features)
+        ]
+        names = tuple(f"{basis}[{k + 1}]" for basis in bases for k in range(self._df))
+        return Schema(
+            names, terms=tuple(Term((basis,), (self._df,)) for basis in bases)
+        )
+
     def _placed(self, breaks: Array) -> Array:
         places = self.origin[..., None, :] + breaks
         return places[..., 0] if self.n_features == 1 else places
 
     def output(self, X: Float[Array, "m p"]) -> Float[Array, "m q"]:
-        df = len(self.breaks) - 2 + (1 if self.natural else self.degree)
-        _require_room(X.shape, df)
+        _require_room(X.shape, self._df)
 
         def basis(x: Array, breaks: Array) -> Array:
             # In units of the range, derivatives neither overflow nor underflow.
@@ -117,6 +136,7 @@ def _natural_splines(x: Float[Array, ""], breaks: Array) -> Float[Array, "basis"
     return jnp.hstack([first, middle, last])
 
 
+@in_formulas
 def bspline(
     X: Any,
     df: int | None = None,
@@ -124,6 +144,7 @@ def bspline(
     degree: int = 3,
     knots: Any = None,
     boundary: Any = None,
+    columns: Any = None,
     sample_weight: Any = None,
 ) -> SplineBasis:
     """A B-spline basis for each column, without the constant, as R's `bs` (ESL 5.2).
@@ -134,39 +155,45 @@ def bspline(
     columns for each column of `X`. The step is differentiable in `X`, `sample_weight`,
     `knots` and `boundary`.
 
+    `columns` lists the names or indices to expand, by default all but factors. Their features
+    come first, and the other columns follow unchanged.
+
     >>> step = esl.bspline(X[:, 0], df=6)
     >>> step.knots.shape, step.transform(X[:, 0]).shape
     ((3,), (100, 6))
     """
     degree = size("degree", degree, least=0, most=_HIGHEST_DEGREE)
-    return _spline_basis(X, sample_weight, df, knots, boundary, degree, natural=False)
+    learn = functools.partial(_spline_basis, df, knots, boundary, degree, False)
+    return on_columns(learn, unlabelled_sample(X, sample_weight), columns)
 
 
+@in_formulas
 def natural_spline(
     X: Any,
     df: int | None = None,
     *,
     knots: Any = None,
     boundary: Any = None,
+    columns: Any = None,
     sample_weight: Any = None,
 ) -> SplineBasis:
     """A natural cubic spline basis for each column, without the constant (ESL 5.2.1).
 
     With an intercept it spans the same functions as R's `ns`: cubic splines that are
     linear beyond the boundary. Give `df`, which puts `df - 1` interior knots at quantiles,
-    or `knots`. Shapes and derivatives are as in `bspline`.
+    or `knots`. Shapes, `columns` and derivatives are as in `bspline`.
 
     >>> step = esl.natural_spline(X, df=4)
     >>> step.knots.shape, step.transform(X).shape
     ((3, 3), (100, 12))
     """
-    return _spline_basis(X, sample_weight, df, knots, boundary, 3, natural=True)
+    learn = functools.partial(_spline_basis, df, knots, boundary, 3, True)
+    return on_columns(learn, unlabelled_sample(X, sample_weight), columns)
 
 
 def _spline_basis(
-    X: Any, weight: Any, df: Any, knots: Any, boundary: Any, degree: int, natural: bool
+    df: Any, knots: Any, boundary: Any, degree: int, natural: bool, sample: Sample
 ) -> SplineBasis:
-    sample = unlabelled_sample(X, weight)
     p, without_knots = sample.n_columns, 1 if natural else degree
     if (df is None) == (knots is None):
         raise ValueError("Give one of df and knots.")

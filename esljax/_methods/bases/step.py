@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from ..._contract.model import Model
 from ..._contract.programs import Plan
+from ..._contract.tables.schema import Schema
 
 # 2 GiB in float32, before the copies that a fit makes.
 _MOST_ENTRIES = 2**29
@@ -16,6 +17,16 @@ class Step(Model):
     """A map from rows to features, learnt from `X` alone."""
 
     _plan = Plan("m")
+    _from_formula = ()
+
+    @property
+    def output_names(self) -> tuple[str, ...] | None:
+        """The name of each feature, if the step has any for them."""
+        return self._outputs.feature_names
+
+    @property
+    def _outputs(self) -> Schema:
+        return Schema()
 
     def transform(self, X: Any) -> Float[Array, "m q"]:
         """The features of each row of `X`."""

@@ -13,6 +13,7 @@ from ..._contract.programs import Plan
 from ..._contract.run import run_light
 from ..._contract.settings import fraction, nonnegative, positive
 from ..._contract.status import RESCALE_WEIGHTS, Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import diagonal_of, divide, eps
 from ..._numerics.gaussians import diagonals, log_gaussians, rounded_sum, whitening_of
 from ..._numerics.linalg import (
@@ -82,6 +83,7 @@ class NaiveBayesModel(GaussianClasses, kind="naive_bayes"):
         )
 
 
+@takes_formula
 def qda(
     X: Any,
     y: Any,
@@ -105,6 +107,7 @@ def qda(
     return rda(X, y, pooling=0.0, priors=priors, sample_weight=sample_weight, **labels)
 
 
+@takes_formula
 def rda(
     X: Any,
     y: Any,
@@ -146,6 +149,7 @@ def rda(
     )
 
 
+@takes_formula
 def naive_bayes(
     X: Any,
     y: Any,

@@ -14,6 +14,7 @@ from ..._contract.programs import Plan
 from ..._contract.run import run_iterative
 from ..._contract.settings import Setting, choice, fraction, is_plain_zero, size
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import diagonal_of, divide, safe_sqrt
 from ..._numerics.gaussians import log_weights, rounded_sum
@@ -80,6 +81,7 @@ class LDAModel(BayesClassifier, kind="lda"):
         return class_scores(scores, self.priors > 0)
 
 
+@takes_formula
 def lda(
     X: Any,
     y: Any,

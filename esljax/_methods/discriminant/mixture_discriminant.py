@@ -11,6 +11,7 @@ from ..._contract.data import Data, classification_sample
 from ..._contract.labels import name_classes
 from ..._contract.run import run_optimized
 from ..._contract.status import Status, worst
+from ..._contract.table_calls import takes_formula
 from ..unsupervised.mixture import (
     COLLAPSE_ADVICE,
     EMSettings,
@@ -54,6 +55,7 @@ class MixtureClassifier(BayesClassifier, kind="mixture_classifier"):
         return f"in {name_classes(self.classes, collapsed)}, {COLLAPSE_ADVICE}"
 
 
+@takes_formula
 def mixture_discriminant(
     X: Any,
     y: Any,

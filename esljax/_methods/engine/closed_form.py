@@ -69,7 +69,10 @@ class ClosedForm(Problem):
         return tiled_vmap(function, alphas, tile)
 
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:
-        return self._each(functools.partial(self.at, self.smoother(alphas)), alphas)
+        return self.along(self.smoother(alphas), alphas)
+
+    def along(self, smoother: RidgeSmoother, alphas: Float[Array, "steps"]) -> Fitted:
+        return self._each(functools.partial(self.at, smoother), alphas)
 
     def largest_alpha(self) -> Float[Array, ""]:
         return SparseQuadratic.of(self.data, self.objective).largest_alpha()

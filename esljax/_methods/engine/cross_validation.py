@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,10 +14,11 @@ from ..._contract.data import Data, Sample
 from ..._contract.folds import Folds
 from ..._contract.forwarding import Selected
 from ..._contract.held_out import HeldOut, Pooled, pool_folds
+from ..._contract.kinds import ADDED
 from ..._contract.status import worst
 from ..._objective.objective import Objective
 from .closed_form import ClosedForm
-from .fit import problem_of, runner
+from .fit import column_scale, problem_of, runner
 from .problem import Fitted, Fold, PenaltyGrid
 
 
@@ -24,7 +26,9 @@ class Tuned(Selected, HeldOut, kind="tuned"):
     """The loss at each penalty, and the model refitted on all rows at the best.
 
     `alpha_1se` is the largest penalty within one standard error of the best. A penalty
-    at which a fold failed has a NaN loss, is passed over, and sets `status`.
+    at which a fold failed has a NaN loss, is passed over, and sets `status`. With one
+    response, `path_coef` has the coefficients on all rows at each penalty. `column_scale` is
+    as for a path.
     """
 
     alphas: Float[Array, "steps"]
@@ -32,6 +36,15 @@ class Tuned(Selected, HeldOut, kind="tuned"):
     std_error: Float[Array, "steps *t"]
     alpha: Float[Array, "*t"]
     alpha_1se: Float[Array, "*t"]
+    path_coef: Float[Array, "steps p *K"] | None = eqx.field(
+        default=None, metadata=ADDED
+    )
+    column_scale: Float[Array, "p"] | None = eqx.field(default=None, metadata=ADDED)
+
+    @property
+    def best_loss(self) -> Float[Array, "*t"]:
+        """The `mean_loss` at `alpha`."""
+        return jnp.nanmin(self.mean_loss, axis=self.status.ndim)
 
 
 class TunedClassifier(Tuned, kind="tuned_classifier"):
@@ -77,6 +90,7 @@ def _fit_tuned(
             )
         best, within_one_se = _choose(alphas, losses)
         fitted = problem.at(smoother, alphas[best])
+        path = problem.along(smoother, alphas) if data.y.ndim == 1 else None
     else:
         assert folds is not None
         validate = functools.partial(problem.validate, alphas)
@@ -85,7 +99,12 @@ def _fit_tuned(
         fitted = jax.tree.map(lambda leaf: leaf[best], path)
     tuned = Tuned if data.n_classes is None else TunedClassifier
     status, chosen = worst(status, fitted.status), (alphas[best], alphas[within_one_se])
-    return tuned(status, model._of(fitted, problem), alphas, *losses, *chosen)
+    single = fitted.coefficients.coef.ndim == 1 or data.n_classes is not None
+    coef = path.coefficients.coef if path and single else None
+    scale = column_scale(data, objective.standardize)
+    return tuned(
+        status, model._of(fitted, problem), alphas, *losses, *chosen, coef, scale
+    )
 
 
 def _choose(

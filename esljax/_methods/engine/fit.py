@@ -6,7 +6,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data, Sample
 from ..._contract.linear import Coefficients, warm_start
@@ -15,6 +16,7 @@ from ..._contract.printing import name_columns
 from ..._contract.run import Runner, reported, run_closed_form, run_iterative
 from ..._contract.settings import nonnegative
 from ..._contract.status import Status, ok_status, worst
+from ..._objective.design import Design
 from ..._objective.negative_binomial import NegativeBinomial
 from ..._objective.objective import Objective
 from ..._objective.risk_sets import Cox
@@ -75,16 +77,32 @@ class _Separating(NamedTuple):
 def _separating(
     data: Data, objective: Objective, alpha: Array, fit: Coefficients
 ) -> Any:
-    problem = problem_of(data, objective)
+    problem = problem_of(_without_empty_levels(data, objective, alpha), objective)
     problem = problem.first if isinstance(problem, Overdispersed) else problem
     assert isinstance(problem, Likelihood)
     return _Separating(ok_status(), unbounded_columns(problem, alpha, fit))
 
 
+def _without_empty_levels(data: Data, objective: Objective, alpha: Array) -> Data:
+    """A level that a fold or a resample lacks would make an unpenalised fit singular."""
+    if objective.levels is None:
+        return data
+    constant = objective.fit_intercept or isinstance(objective.family, Cox)
+    redundant = objective.levels.redundant(data.given_X, data.live, constant)
+    return data.without(
+        redundant & (alpha * objective.penalty.factors(data.given_X[0]) == 0)
+    )
+
+
+def column_scale(data: Data, standardize: bool) -> Float[Array, "p"] | None:
+    """What turns a coefficient into that of the standardised column, if the fit saw that."""
+    return lax.stop_gradient(Design.of(data).scale) if standardize else None
+
+
 def fit_model(
     data: Data, objective: Objective, alpha: Array, init: Any, model: Any
 ) -> Any:
-    problem = problem_of(data, objective)
+    problem = problem_of(_without_empty_levels(data, objective, alpha), objective)
     return model._of(problem.fit(alpha, init), problem)
 
 
@@ -101,4 +119,9 @@ def _fit_path(
 ) -> Any:
     problem = problem_of(data, objective)
     fitted = problem.path(problem.alphas(grid))
-    return path(worst(fitted.status), model._of(fitted, problem), fitted.alpha)
+    return path(
+        worst(fitted.status),
+        model._of(fitted, problem),
+        fitted.alpha,
+        column_scale=column_scale(data, objective.standardize),
+    )

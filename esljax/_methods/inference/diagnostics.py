@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from ..._contract.data import Data
 from ..._contract.run import run_closed_form
 from ..._contract.status import Status
+from ..._contract.table_calls import takes_model_data
 from ..._numerics.floats import divide, fill, mask_rows, safe_sqrt
 from ..._objective.gaussian import GAUSSIAN
 from ..linear.least_squares import LeastSquaresModel
@@ -30,6 +31,7 @@ class Diagnostics(Inference, kind="diagnostics"):
     cooks_distance: Float[Array, "n *t"]
 
 
+@takes_model_data
 def diagnostics(
     model: Any,
     X: Any,

@@ -24,6 +24,7 @@ from ..._contract.status import (
     warn,
     worst,
 )
+from ..._contract.table_calls import takes_formula
 from ..._numerics import tails
 from ..._numerics.centering import root_mean_square
 from ..._numerics.floats import divide, eps, fill
@@ -72,6 +73,7 @@ class HypothesisTest(Result, kind="hypothesis_test"):
         return "\n".join(lines + advice_lines(self))
 
 
+@takes_formula
 def f_test(
     X: Any,
     y: Any,
@@ -86,9 +88,9 @@ def f_test(
     """Test that the columns in `drop` add nothing to a least squares fit (ESL 3.13).
 
     `F = ((RSS₀ − RSS₁) / df) / (RSS₁ / df_residual)`, where `df` is the rank that is lost.
-    `drop` holds column indices or a frame's names, or is a boolean mask (p,), which may
-    be traced. An integer is an index if it can be one. Instead of `drop`, pass `contrast`
-    to test `contrast @ estimate = value` (zero by default): it has a row for each
+    `drop` holds column indices, or the names of columns, factors or terms, or is a boolean mask
+    (p,), which may be traced. An integer is an index if it can be one. Instead of `drop`, pass
+    `contrast` to test `contrast @ estimate = value` (zero by default): it has a row for each
     restriction and a column for each coefficient, intercept first, or for the slopes
     alone. A `y` of shape (n, t) gives t tests. They are differentiable in the data, the
     weights and the contrast.
@@ -131,7 +133,8 @@ def dropped_columns(drop: Any, sample: Sample) -> AnyArray:
     else:
         mask = np.zeros(p, bool)
         for column in columns:
-            mask[_position(column, p, names)] = True
+            term = sample.schema.columns_of(column) if isinstance(column, str) else None
+            mask[term or _position(column, p, names)] = True
     if not mask.any():
         raise ValueError("drop must name at least one column.")
     return mask
@@ -149,7 +152,7 @@ def _position(column: Any, p: int, names: tuple[str, ...]) -> int:
         return column
     if named is None:
         raise ValueError(
-            f"drop holds {column!r}, which is not a column of X. Give indices "
+            f"drop holds {column!r}, which is not a column of X, nor a term. Give indices "
             f"below {p}, a boolean mask of that length, or a frame's names."
         )
     return named
@@ -164,16 +167,22 @@ def none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:
     return jnp.stack([jnp.zeros_like(dropped), dropped])
 
 
-def _nested_f(
-    data: Data, dropped: Array, *, precisions: bool, fit_intercept: bool
-) -> HypothesisTest:
-    def fit_without(mask: Array) -> tuple[Any, ...]:
+def fit_without(
+    data: Data, masks: Bool[Array, "k p"], *, precisions: bool, fit_intercept: bool
+) -> tuple[Any, ...]:
+    """The residuals, noise, rank, degrees of freedom and status, without each mask's columns."""
+
+    def one(mask: Array) -> tuple[Any, ...]:
         part = without_columns(data, mask)
         model = fit_ols(part, fit_intercept=fit_intercept)
         fit = GaussianFit.of(part, model, precisions)
         return fit.residual, fit.noise, fit.geometry.rank, fit.df, fit.status
 
-    residual, noise, rank, df, status = lax.map(fit_without, none_then(dropped))
+    return lax.map(one, masks)
+
+
+def _nested_f(data: Data, dropped: Array, **options: bool) -> HypothesisTest:
+    residual, noise, rank, df, status = fit_without(data, none_then(dropped), **options)
     larger = Noise(*(values[0] for values in noise))
     # The distance between the two fits is RSS₀ − RSS₁, without the cancellation.
     distance = root_mean_square(residual[1] - residual[0], data.share)

@@ -12,7 +12,6 @@ from ..._contract.arrays import warn_if_misaligned
 from ..._contract.data import (
     Data,
     Sample,
-    Schema,
     classification_sample,
     regression_sample,
     weight_beyond,
@@ -21,6 +20,7 @@ from ..._contract.linear import Linear
 from ..._contract.model import with_schema
 from ..._contract.settings import Setting, bounded, choice
 from ..._contract.status import Result, Status, flag, is_traced, worst
+from ..._contract.tables.schema import Schema
 from ..._numerics.sums import long_dot
 from ..bases.pipeline import PipelineModel
 from ..linear.glm import GLMModel, family_sample

@@ -11,6 +11,7 @@ from ..._contract.data import Data, require_one_column, row_arrays
 from ..._contract.linear import Linear
 from ..._contract.run import run_closed_form
 from ..._contract.status import Status
+from ..._contract.table_calls import takes_model_data
 from ..._numerics import tails
 from ..._numerics.floats import finite_rows, mask_rows, safe_sqrt
 from ..._objective.gaussian import GAUSSIAN
@@ -49,6 +50,7 @@ class _Queries(NamedTuple):
         return rows, 0 if offset is None else offset, known
 
 
+@takes_model_data
 def predict_interval(
     model: Any,
     X: Any,

@@ -11,6 +11,7 @@ from ..._contract.compiling import program
 from ..._contract.data import Data, classification_sample
 from ..._contract.run import run_light
 from ..._contract.status import report, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide
 from ..._numerics.sums import long_dot
 from ..._objective.objective import Objective
@@ -35,6 +36,7 @@ from .likelihood import informative_geometry, linear_predictor
 from .maximum_likelihood import MaximumLikelihood
 
 
+@takes_formula
 def likelihood_ratio_test(
     X: Any,
     y: Any,

@@ -9,11 +9,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ..._contract.compiling import program
-from ..._contract.data import Schema
 from ..._contract.model import with_schema
 from ..._contract.routes import Routes
 from ..._contract.settings import Setting
 from ..._contract.status import Status, flag, report, worst
+from ..._contract.tables.schema import Schema
 from ..._numerics.floats import finite
 from .maximum_likelihood import MaximumLikelihood
 from .table import ParameterSummary

@@ -33,6 +33,7 @@ from ..._contract.status import (
     warn,
     worst,
 )
+from ..._contract.table_calls import takes_formula
 from ..._numerics import tails
 from ..._numerics.floats import divide, finite, safe_sqrt
 from ..._numerics.tiling import map_columns, n_bytes, tile_size
@@ -70,6 +71,7 @@ class Scan(Result, kind="association_scan"):
     }
 
 
+@takes_formula
 def association_scan(
     X: Any,
     y: Any,
@@ -118,7 +120,9 @@ def association_scan(
     responses = cast(responses, rows.dtype)
     _raise_if_bad(rows, responses, family)
     limits = fit_intercept, False, tol, max_iter
+    # The scan adds a column, which `levels` would not describe.
     objective = glm_objective(rows, family, None, 0, None, *limits)
+    objective = dataclasses.replace(objective, levels=None)
 
     def for_response(y: Any) -> Scan:
         present = y == y

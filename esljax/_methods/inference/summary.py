@@ -17,6 +17,7 @@ from ..._contract.linear import Linear
 from ..._contract.run import run_closed_form
 from ..._contract.settings import choice
 from ..._contract.status import Status, flag, is_traced, worst
+from ..._contract.table_calls import takes_model_data
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.floats import divide, fill, finite, safe_sqrt
 from ..._objective.gaussian import GAUSSIAN
@@ -34,6 +35,7 @@ from .wald import robust_f, wald
 _LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1, "cluster": 0}
 
 
+@takes_model_data
 def summary(
     model: Any,
     X: Any = None,

@@ -1,21 +1,19 @@
 """A `Summary`, and its tables as text, HTML and data frames."""
 
 import html
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._contract.data import Schema
+from ..._contract.coefficient_frames import Keys, as_frame, coefficient_columns
 from ..._contract.kinds import ADDED
-from ..._contract.printing import name_columns, number, one_line, probability
-from ..._contract.settings import choice
-from ..._contract.status import Status, advice_lines, is_printable, is_readable
+from ..._contract.printing import aligned, name_columns, number, one_line, probability
+from ..._contract.status import Status, advice_lines, is_printable
+from ..._contract.tables.schema import Schema
 from ..._objective.family import Family
 from ..._objective.gaussian import GAUSSIAN
 from ..._objective.multinomial import MULTINOMIAL
@@ -105,12 +103,16 @@ class Summary(Inference, kind="summary"):
     def terms(self) -> tuple[str, ...]:
         """The name of each row: a frame's columns, or x0, x1 and so on."""
         p = self.estimate.shape[self.status.ndim] - self.fit_intercept
-        names = self.schema.feature_names or tuple(f"x{j}" for j in range(p))
-        return ("intercept",) * self.fit_intercept + names
+        return ("intercept",) * self.fit_intercept + self.schema.column_names(p)
 
     def to_frame(self, backend: str = "pandas") -> Any:
         """The coefficients as a "pandas", "polars" or "pyarrow" frame, a row for each."""
-        return _frame(self, backend)
+        return as_frame(self._frame_columns(), backend)
+
+    def _frame_columns(self, members: Keys | None = None) -> dict[str, np.ndarray]:
+        labels, values = self.schema.labels, {k: getattr(self, k) for k in _COLUMNS}
+        classes = labels and np.delete(labels.array, self.baseline_index or 0)
+        return coefficient_columns(self.status, self.terms, values, classes, members)  # type: ignore[arg-type]
 
     def _repr_html_(self) -> str | None:
         return _html(self)
@@ -165,12 +167,7 @@ def _text(summary: Summary) -> str:
 
 
 def _aligned(table: _Table) -> list[str]:
-    first, *widths = (max(map(len, c)) for c in zip(*table.cells, strict=True))
-    lines = [
-        term.ljust(first)
-        + "".join(cell.rjust(w + 2) for cell, w in zip(cells, widths, strict=True))
-        for term, *cells in table.cells
-    ]
+    lines = aligned(table.cells)
     return [table.caption, *lines] if table.caption else lines
 
 
@@ -204,32 +201,6 @@ def _element(tag: str, text: str) -> str:
     return f"<{tag}>{html.escape(text)}</{tag}>"
 
 
-def _frame(summary: Summary, backend: Any) -> Any:
-    """A row for each term, within each response or class, within each member."""
-    choice("backend", backend, ("pandas", "polars", "pyarrow"))
-    if not is_readable(summary):
-        raise ValueError(
-            "A data frame needs values: make it outside jit, vmap and grad."
-        )
-    blocks = math.prod(summary.estimate.shape[summary.status.ndim + 1 :])
-    shape = summary.status.size, len(summary.terms), blocks
-    columns = {
-        name: np.asarray(getattr(summary, name)).reshape(shape).swapaxes(1, 2)
-        for name in _COLUMNS
-    }
-    member, block, term = np.indices(columns["estimate"].shape).reshape(3, -1)
-    keys: dict[str, Any] = {"member": member} if summary.status.ndim else {}
-    if summary.estimate.ndim > summary.status.ndim + 1:
-        if (labels := summary.schema.labels) is None:
-            keys["response"] = block
-        else:
-            classes = np.delete(labels.array, summary.baseline_index or 0)[block]
-            keys["class"] = list(classes) if classes.dtype == object else classes
-    keys["term"] = np.array(summary.terms, object)[term].tolist()
-    values = {name: column.flatten() for name, column in columns.items()}
-    return nw.from_dict(keys | values, backend=backend).to_native()
-
-
 def _parts(summary: Summary) -> list[str | _Table]:
     labels = summary.schema.labels
     parts: list[str | _Table] = [summary._heading]
@@ -246,6 +217,8 @@ def _parts(summary: Summary) -> list[str | _Table]:
             caption = f"Log odds of {label!r} against {baseline!r}"
             parts += [_Table(caption, _coefficients(summary, k))]
         parts += ["", _measures(summary, 0)]
+    if count := summary.schema.n_dropped:
+        parts.append(f"{count:,} rows with missing values were left out.")
     if not int(summary.status) and np.isnan(summary.estimate).any():
         parts.append("NaN marks a coefficient that these data do not determine.")
     return [*parts, *advice_lines(summary)]

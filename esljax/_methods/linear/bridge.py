@@ -17,6 +17,7 @@ from ..._contract.settings import (
     stopping,
 )
 from ..._contract.status import Status, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.tiling import n_bytes, tile_size
 from ..._objective.design import Design, Response
 from ..._solvers.penalized.bridge import Power, solve_bridge
@@ -27,6 +28,7 @@ from .lasso import SparseModel
 _MAX_POWER = 10
 
 
+@takes_formula
 def bridge(
     X: Any,
     y: Any,

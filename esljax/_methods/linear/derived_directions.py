@@ -11,6 +11,7 @@ from ..._contract.prefixes import Prefix
 from ..._contract.run import run_light
 from ..._contract.settings import design_options, size
 from ..._contract.status import ok_status
+from ..._contract.table_calls import takes_formula
 from ..._solvers.orthogonal.directions import (
     partial_least_squares,
     principal_components,
@@ -24,6 +25,7 @@ class DirectionsModel(LinearRegressor, kind="directions"):
     rank: Int[Array, "*t"]
 
 
+@takes_formula
 def pcr(
     X: Any,
     y: Any,
@@ -48,6 +50,7 @@ def pcr(
     return _run(_fit_pcr, sample, n_components, fit_intercept, standardize)
 
 
+@takes_formula
 def pls(
     X: Any,
     y: Any,

@@ -14,6 +14,7 @@ from ..._contract.linear import SparseRegressor
 from ..._contract.path import IterativePath
 from ..._contract.settings import choice
 from ..._contract.status import Status
+from ..._contract.table_calls import takes_formula
 from ..._objective.binomial import Binomial
 from ..._objective.family import Family
 from ..._objective.gaussian import GAUSSIAN
@@ -137,6 +138,7 @@ def glm_objective(
     return Objective.checked(sample, family.checked(), penalty, *settings)
 
 
+@takes_formula
 def glm(
     X: Any,
     y: Any,
@@ -180,6 +182,7 @@ def glm(
     return fit_at(GLMModel, sample, objective, alpha, init)
 
 
+@takes_formula
 def glm_path(
     X: Any,
     y: Any,
@@ -216,6 +219,7 @@ def glm_path(
     return fit_path(IterativePath, GLMModel, sample, objective, grid)
 
 
+@takes_formula
 def glm_cv(
     X: Any,
     y: Any,

@@ -9,6 +9,7 @@ from ..._contract.data import Data, regression_sample
 from ..._contract.run import run_light
 from ..._contract.settings import switch
 from ..._contract.status import ok_status
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.sums import long_dot
 from ..._solvers.orthogonal.orthogonalize import orthogonalize, orthonormal_basis
@@ -39,6 +40,7 @@ class GramSchmidtModel(LeastSquaresModel, kind="gram_schmidt"):
         return jnp.where(diagonal, 1, divide(self.R, lengths))
 
 
+@takes_formula
 def gram_schmidt(
     X: Any, y: Any, *, sample_weight: Any = None, fit_intercept: bool = True
 ) -> GramSchmidtModel:

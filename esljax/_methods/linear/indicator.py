@@ -8,6 +8,7 @@ from ..._contract.linear import Linear
 from ..._contract.model import Classifier
 from ..._contract.run import run_closed_form
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from .least_squares import fit_ols
 
 
@@ -15,6 +16,7 @@ class IndicatorModel(Linear, Classifier, kind="indicator"):
     """Least squares fits to the class indicators. Its scores sum to one."""
 
 
+@takes_formula
 def indicator_regression(
     X: Any,
     y: Any,

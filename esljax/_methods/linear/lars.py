@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ..._contract.compiling import program
-from ..._contract.data import Data, Sample, Schema, regression_sample
+from ..._contract.data import Data, Sample, regression_sample
 from ..._contract.linear import SparseRegressor
 from ..._contract.model import with_schema
 from ..._contract.path import PenaltyPath
@@ -21,6 +21,9 @@ from ..._contract.settings import (
     switch,
 )
 from ..._contract.status import Status, flag, report, worst
+from ..._contract.table_calls import takes_formula
+from ..._contract.tables.schema import Schema
+from ..._methods.engine.fit import column_scale
 from ..._numerics.floats import divide, fill
 from ..._solvers.orthogonal.least_angle import Variant, follow_path
 from ..._solvers.orthogonal.unit_problem import UnitProblem
@@ -91,6 +94,7 @@ def _interpolate(path: LarsPath, setting: Setting) -> LarsModel:
     return fill(model, missing | (status >= Status.TOO_FEW_ROWS), jnp.nan)
 
 
+@takes_formula
 def lars_path(
     X: Any,
     y: Any,
@@ -120,6 +124,7 @@ def lars_path(
     return _run(sample, variant, max_steps, penalty_factor, fit_intercept, standardize)
 
 
+@takes_formula
 def forward_stagewise(
     X: Any,
     y: Any,
@@ -191,4 +196,13 @@ def _fit(
         alpha=alphas,
     )
     rss = knots.rss * y_scale * y_scale * data.n
-    return LarsPath(status, models, alphas, n_steps, rss, start.coef, start.level)
+    return LarsPath(
+        status,
+        models,
+        alphas,
+        n_steps,
+        rss,
+        start.coef,
+        start.level,
+        column_scale=column_scale(data, standardize),
+    )

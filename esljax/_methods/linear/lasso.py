@@ -8,6 +8,7 @@ from ..._contract.data import Sample, regression_sample
 from ..._contract.folds import checked_folds
 from ..._contract.linear import LinearRegressor, SparseRegressor
 from ..._contract.path import IterativePath
+from ..._contract.table_calls import takes_formula
 from ..._objective.gaussian import GAUSSIAN
 from ..._objective.objective import Objective
 from ..._objective.penalty import Penalty
@@ -38,6 +39,7 @@ def _objective(sample: Sample, factor: Any, l1_ratio: Any, *settings: Any) -> Ob
     return Objective.checked(sample, GAUSSIAN, penalty, *settings)
 
 
+@takes_formula
 def elastic_net(
     X: Any,
     y: Any,
@@ -69,6 +71,7 @@ def elastic_net(
     return fit_at(SparseModel, sample, objective, alpha, init)
 
 
+@takes_formula
 def lasso(
     X: Any,
     y: Any,
@@ -99,6 +102,7 @@ def lasso(
     return fit_at(SparseModel, sample, objective, alpha, init)
 
 
+@takes_formula
 def lasso_path(
     X: Any,
     y: Any,
@@ -132,6 +136,7 @@ def lasso_path(
     return fit_path(IterativePath, SparseModel, sample, objective, grid)
 
 
+@takes_formula
 def lasso_cv(
     X: Any,
     y: Any,

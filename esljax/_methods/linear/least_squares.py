@@ -9,6 +9,7 @@ from ..._contract.data import Data, regression_sample
 from ..._contract.linear import LinearRegressor
 from ..._contract.run import run_closed_form
 from ..._contract.settings import switch
+from ..._contract.table_calls import takes_formula
 from ..._solvers.least_squares.ridge import solve_ridge
 
 
@@ -18,6 +19,7 @@ class LeastSquaresModel(LinearRegressor, kind="least_squares"):
     rank: Int[Array, ""]
 
 
+@takes_formula
 def ols(
     X: Any, y: Any, *, sample_weight: Any = None, fit_intercept: bool = True
 ) -> LeastSquaresModel:

@@ -15,6 +15,7 @@ from ..._contract.model import ProbabilisticClassifier
 from ..._contract.path import IterativePath
 from ..._contract.settings import checked_optimizer
 from ..._contract.status import is_traced
+from ..._contract.table_calls import takes_formula
 from ..._objective.multinomial import MULTINOMIAL, Multinomial
 from ..._objective.objective import Objective
 from ..._objective.penalty import Penalty
@@ -65,6 +66,7 @@ def logistic_objective(
     return Objective.checked(sample, MULTINOMIAL, penalty, *settings)
 
 
+@takes_formula
 def logistic(
     X: Any,
     y: Any,
@@ -113,6 +115,7 @@ def logistic(
     return fit_at(LogisticModel, sample, objective, alpha, init)
 
 
+@takes_formula
 def logistic_path(
     X: Any,
     y: Any,
@@ -147,6 +150,7 @@ def logistic_path(
     return fit_path(LogisticPath, LogisticModel, sample, objective, grid)
 
 
+@takes_formula
 def logistic_cv(
     X: Any,
     y: Any,

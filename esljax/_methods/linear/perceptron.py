@@ -12,6 +12,7 @@ from ..._contract.linear import Hyperplanes, warm_start
 from ..._contract.run import run_optimized
 from ..._contract.settings import step_limit
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import on_cpu
@@ -47,6 +48,7 @@ class _Tally(NamedTuple):
     slope: Float[Array, "*n K"]
 
 
+@takes_formula
 def perceptron(
     X: Any,
     y: Any,

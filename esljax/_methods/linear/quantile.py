@@ -16,6 +16,7 @@ from ..._contract.linear import (
 from ..._contract.run import run_optimized
 from ..._contract.settings import bounded, design_options, nonnegative, step_limit
 from ..._contract.status import Status
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import mask_rows
 from ..._objective.design import Design
 from ..._objective.penalty import Penalty
@@ -39,6 +40,7 @@ class QuantileModel(SparseRegressor, kind="quantile"):
     _remedies = {Status.NOT_CONVERGED: "not converged. Raise max_iter, or use float64."}
 
 
+@takes_formula
 def quantile_regression(
     X: Any,
     y: Any,

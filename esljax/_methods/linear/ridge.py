@@ -9,6 +9,7 @@ from ..._contract.folds import checked_folds, refuse_fold_options
 from ..._contract.linear import LinearRegressor
 from ..._contract.path import PenaltyPath
 from ..._contract.settings import choice, design_options, switch
+from ..._contract.table_calls import takes_formula
 from ..._objective.gaussian import GAUSSIAN
 from ..._objective.objective import Objective
 from ..._objective.penalty import Penalty
@@ -39,6 +40,7 @@ def _objective(
     return Objective(GAUSSIAN, penalty, None, summed=True, **options)
 
 
+@takes_formula
 def ridge(
     X: Any,
     y: Any,
@@ -64,6 +66,7 @@ def ridge(
     return fit_at(RidgeModel, sample, objective, alpha)
 
 
+@takes_formula
 def ridge_path(
     X: Any,
     y: Any,
@@ -90,6 +93,7 @@ def ridge_path(
     return fit_path(PenaltyPath, RidgeModel, sample, objective, grid)
 
 
+@takes_formula
 def ridge_cv(
     X: Any,
     y: Any,

@@ -15,6 +15,7 @@ from ..._contract.routes import Routes
 from ..._contract.run import run_light, run_optimized
 from ..._contract.settings import size, step_limit, switch
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import eps
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -75,6 +76,7 @@ class BestSubsetPath(SubsetPath, kind="best_subset_path"):
     }
 
 
+@takes_formula
 def best_subset(
     X: Any,
     y: Any,
@@ -110,6 +112,7 @@ def best_subset(
     return run_optimized(_fit_best, sample, step_limit(max_iter), **options)
 
 
+@takes_formula
 def forward_stepwise(
     X: Any,
     y: Any,
@@ -134,6 +137,7 @@ def forward_stepwise(
     return run_light(_fit_stepwise, sample, backward=False, **options)
 
 
+@takes_formula
 def backward_stepwise(
     X: Any,
     y: Any,

@@ -13,6 +13,7 @@ from ..._contract.linear import Hyperplanes, warm_start
 from ..._contract.run import run_optimized
 from ..._contract.settings import bounded, stopping
 from ..._contract.status import Status, flag, is_traced, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.floats import divide, eps, safe_sqrt, standard_arithmetic
 from ..._numerics.linalg import RESOLVED
@@ -77,6 +78,7 @@ class SVMModel(Hyperplanes, kind="svm"):
         return self._scores(X), size * (RESOLVED * self.residual + _ROUNDINGS * eps(X))
 
 
+@takes_formula
 def svm(
     X: Any,
     y: Any,

@@ -17,6 +17,7 @@ from ..._contract.programs import Plan
 from ..._contract.run import run_light
 from ..._contract.settings import positive, switch
 from ..._contract.status import Status, flag, ok_status, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.floats import divide, mask_rows, safe_sqrt
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -125,11 +126,12 @@ def kernel_density(
     >>> print(0.3 < model.density([0.0])[0] < 0.5)
     True
     """
-    sample = unlabelled_sample(X, sample_weight)
+    sample = unlabelled_sample(X, sample_weight).with_every_level()
     given = None if bandwidth is None else checked_bandwidth(sample, bandwidth)
     return run_light(_fit_density, sample, given, kernel=checked_kernel(kernel))
 
 
+@takes_formula
 def kernel_density_classifier(
     X: Any,
     y: Any,
@@ -153,7 +155,9 @@ def kernel_density_classifier(
     >>> print(model.predict([[2.0, 0.0, -1.0], [-2.0, 0.0, 1.0]]))
     ['high' 'low']
     """
-    sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    sample = classification_sample(
+        X, y, sample_weight, classes, n_classes
+    ).with_every_level()
     if bandwidth is not None:
         shapes = [(), (sample.n_columns,), (sample.n_classes, sample.n_columns)]
         bandwidth = within_dtype(

@@ -14,7 +14,6 @@ from ..._contract.compiling import is_eager, program
 from ..._contract.data import (
     Data,
     Sample,
-    Schema,
     classification_sample,
     regression_sample,
     weight_beyond,
@@ -25,6 +24,8 @@ from ..._contract.programs import Plan
 from ..._contract.run import reported, run_light
 from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
+from ..._contract.tables.schema import Schema
 from ..._numerics.branches import only_if
 from ..._numerics.chunks import within_memory
 from ..._numerics.floats import divide, fill
@@ -205,6 +206,7 @@ class KNNClassifier(NeighborModel, ProbabilisticClassifier, kind="knn_classifier
         return self._evaluate(type(self).output, X)
 
 
+@takes_formula
 def knn_regression(
     X: Any, y: Any, *, k: int = 5, metric: str = "euclidean", sample_weight: Any = None
 ) -> KNNRegressor:
@@ -219,10 +221,11 @@ def knn_regression(
     >>> print((model.predict(X) == y).all())
     True
     """
-    sample = regression_sample(X, y, sample_weight)
+    sample = regression_sample(X, y, sample_weight).with_every_level()
     return _run(_fit_regression, sample, k, metric)
 
 
+@takes_formula
 def knn_classifier(
     X: Any,
     y: Any,
@@ -244,7 +247,9 @@ def knn_classifier(
     >>> print(errors.shape, errors.min() < 0.4)
     (15,) True
     """
-    sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    sample = classification_sample(
+        X, y, sample_weight, classes, n_classes
+    ).with_every_level()
     return _run(_fit_classifier, sample, k, metric)
 
 

@@ -14,6 +14,7 @@ from ..._contract.model import ProbabilisticClassifier
 from ..._contract.run import run_light
 from ..._contract.settings import nonnegative, stopping
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import eps, mask_rows
 from ..._numerics.sums import long_dot
@@ -176,6 +177,7 @@ class LocalLogistic(KernelModel, ProbabilisticClassifier, kind="local_logistic")
         return mask_rows(status != Status.TOO_FEW_ROWS.value, scores, jnp.nan)
 
 
+@takes_formula
 def local_logistic(
     X: Any,
     y: Any,
@@ -207,7 +209,9 @@ def local_logistic(
     >>> print(model.predict([-1.5, 1.5]))
     ['low' 'high']
     """
-    sample = classification_sample(X, y, sample_weight, classes, n_classes)
+    sample = classification_sample(
+        X, y, sample_weight, classes, n_classes
+    ).with_every_level()
     degree = checked_degree(degree, sample.n_columns)
     count = n_terms(sample.n_columns, degree) * ((sample.n_classes or 0) - 1)
     if degree and count > MOST_TERMS:

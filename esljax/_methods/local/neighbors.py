@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.arrays import (
     AnyArray,
     as_array,
-    as_matrix,
     cast,
     require,
     warn_if_misaligned,
@@ -19,6 +18,7 @@ from ..._contract.data import Sample, clean, unlabelled_sample
 from ..._contract.kinds import saved_as
 from ..._contract.settings import choice, size
 from ..._contract.status import Status, is_traced
+from ..._contract.tables.schema import training_rows
 from ..._numerics.floats import mask_rows
 from ..._numerics.tiling import tile_size, tiled_vmap
 from .neighbors_metric import METRICS, distance
@@ -61,7 +61,9 @@ def nearest_neighbors(
     (2, 3) [0 1] [0. 0.]
     """
     metric, k = choice("metric", metric, METRICS), size("k", k)
-    sample = unlabelled_sample(X, None if mask is None else _checked_mask(mask, X))
+    sample = unlabelled_sample(
+        X, None if mask is None else _checked_mask(mask, X)
+    ).with_every_level()
     n = len(sample.X)
     rows = None if queries is None else _checked_queries(queries, sample)
     if exclude is not None:
@@ -86,7 +88,7 @@ def nearest_neighbors(
 
 def _checked_mask(mask: Any, X: Any) -> AnyArray:
     warn_if_misaligned(X=X, mask=mask)
-    mask, shape = as_array("mask", mask), as_matrix("X", X).shape[:1]
+    mask, shape = as_array("mask", mask), training_rows(X, 0)[0].shape[:1]
     if mask.dtype != bool or mask.shape != shape:
         raise ValueError(
             f"mask must be boolean, of shape {shape}, not {mask.dtype} of shape {mask.shape}."
@@ -95,7 +97,7 @@ def _checked_mask(mask: Any, X: Any) -> AnyArray:
 
 
 def _checked_queries(queries: Any, sample: Sample) -> AnyArray:
-    rows = as_matrix("queries", queries, sample.schema.feature_names)
+    rows = sample.schema.rows("queries", queries)
     if (given := rows.shape[1]) != sample.n_columns:
         raise ValueError(
             f"queries has {given} column{'s' * (given != 1)}, but X has "

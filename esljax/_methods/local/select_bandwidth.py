@@ -13,6 +13,7 @@ from ..._contract.forwarding import Selected
 from ..._contract.run import run_optimized
 from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.centering import root_mean_square
 from ..._numerics.jaxprs import self_tuned
 from .kernel_model import within_dtype
@@ -46,10 +47,16 @@ class BandwidthSelection(Selected, kind="bandwidth_selection"):
         return self.model.bandwidth
 
     @property
+    def best_loss(self) -> Float[Array, ""]:
+        """The `mean_loss` of the width that was chosen."""
+        return jnp.nanmin(self.mean_loss, axis=-1)
+
+    @property
     def span(self) -> Float[Array, ""] | None:
         return self.model.span
 
 
+@takes_formula
 def select_bandwidth(
     X: Any,
     y: Any,
@@ -75,7 +82,7 @@ def select_bandwidth(
     >>> print(tuned.mean_loss.shape, 0.5 < tuned.bandwidth < 2)
     (30,) True
     """
-    sample = regression_sample(X, y, sample_weight)
+    sample = regression_sample(X, y, sample_weight).with_every_level()
     if bandwidths is not None and spans is not None:
         raise ValueError("Pass bandwidths or spans, not both.")
     if bandwidths is not None:

@@ -11,10 +11,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._contract.compiling import program
-from ..._contract.data import Data, Schema, regression_sample
+from ..._contract.data import Data, regression_sample
 from ..._contract.model import Regressor, with_schema
 from ..._contract.run import run_light
 from ..._contract.status import Status
+from ..._contract.table_calls import takes_formula
+from ..._contract.tables.schema import Schema
 from ..._numerics.branches import only_if
 from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import with_derivative_of
@@ -223,6 +225,7 @@ def _statistic(model: KernelSmoother, *, method: Callable[..., Estimate]) -> Arr
     return jnp.where(failed | undefined, jnp.nan, value)
 
 
+@takes_formula
 def local_regression(
     X: Any,
     y: Any,
@@ -248,7 +251,7 @@ def local_regression(
     >>> print(model.predict([-1.0, 1.0]).round())
     [-2.  2.]
     """
-    sample = regression_sample(X, y, sample_weight)
+    sample = regression_sample(X, y, sample_weight).with_every_level()
     return run_light(
         fit_smoother,
         sample,
@@ -258,6 +261,7 @@ def local_regression(
     )
 
 
+@takes_formula
 def nadaraya_watson(
     X: Any,
     y: Any,

@@ -21,7 +21,6 @@ from ..._contract.compiling import program
 from ..._contract.data import (
     Data,
     Sample,
-    Schema,
     classification_sample,
     clean,
     regression_sample,
@@ -33,6 +32,7 @@ from ..._contract.resolution import warn_if_collapsed
 from ..._contract.run import run
 from ..._contract.settings import design_options, nonnegative, penalty_factors, size
 from ..._contract.status import Result, Status, is_traced, ok_status, report
+from ..._contract.tables.schema import Schema
 from ..._numerics.floats import divide
 from ..._numerics.sharding import spans_processes
 from ..discriminant.class_moments import ClassMoments

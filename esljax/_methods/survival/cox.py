@@ -9,6 +9,7 @@ from ..._contract.labels import Labels
 from ..._contract.model import with_schema
 from ..._contract.path import IterativePath
 from ..._contract.settings import choice
+from ..._contract.table_calls import takes_formula
 from ..._objective.objective import Objective
 from ..._objective.risk_sets import Cox
 from ..engine.cross_validation import Tuned, fit_tuned
@@ -31,6 +32,7 @@ def _with_strata(result: Any, sample: Sample, labels: Labels | None) -> Any:
     return with_schema(result, dataclasses.replace(sample.schema, labels=labels))
 
 
+@takes_formula
 def cox(
     X: Any,
     y: Any,
@@ -68,6 +70,7 @@ def cox(
     )
 
 
+@takes_formula
 def cox_path(
     X: Any,
     y: Any,
@@ -101,6 +104,7 @@ def cox_path(
     )
 
 
+@takes_formula
 def cox_cv(
     X: Any,
     y: Any,

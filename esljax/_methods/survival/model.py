@@ -11,11 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from ..._contract.arrays import as_numbers, cast, require, warn_if_misaligned
 from ..._contract.compiling import program
-from ..._contract.data import Data, Sample, Schema
+from ..._contract.data import Data, Sample
 from ..._contract.linear import Coefficients
 from ..._contract.model import with_schema
 from ..._contract.run import run_optimized
 from ..._contract.status import Status, is_traced
+from ..._contract.table_calls import takes_model_data
+from ..._contract.tables.schema import Schema
 from ..._numerics.floats import fill, finite
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.risk_sets import Cox, RiskSets
@@ -101,7 +103,7 @@ class CoxModel(OffsetModel, kind="cox"):
             X=X, y=y, sample_weight=sample_weight, strata=strata, offset=offset
         )
         sample, _ = survival_sample(self._rows(X), y, sample_weight, None, offset)
-        schema = Schema(self.feature_names)
+        schema = self.schema.with_labels(None)
         return dataclasses.replace(
             sample.carrying(strata=self._codes(strata)), schema=schema
         )
@@ -117,17 +119,20 @@ class CoxModel(OffsetModel, kind="cox"):
         at = cast(as_numbers("times", times), scores.dtype)
         if at.ndim > 1:
             raise ValueError(f"times must be a number or a list, not shape {at.shape}.")
-        codes = self._codes(strata)
+        codes = self._codes(
+            self.schema.arguments(X, {"strata": strata}, "strata")["strata"]
+        )
         if np.shape(codes) not in ((), scores.shape):
             raise ValueError(
                 f"X has {len(scores)} rows, but strata has shape {codes.shape}."
             )
         return _survival(with_schema(self, Schema()), scores, at, codes)
 
+    @takes_model_data
     def concordance(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         sample_weight: Any = None,
         strata: Any = None,

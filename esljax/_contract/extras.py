@@ -1,16 +1,17 @@
-"""The submodules that need a package which esljax does not install by itself."""
+"""The parts that need a package which esljax does not install by itself."""
 
 import contextlib
 import importlib
 from collections.abc import Iterator
 from types import ModuleType
 
-_PACKAGES = {"plot": "matplotlib", "sklearn": "scikit-learn"}
+_PACKAGES = {"plot": "matplotlib", "sklearn": "scikit-learn", "formula": "formulaic"}
+_MODULES = ("plot", "sklearn")
 
 
 def import_extra(name: str) -> ModuleType:
     """The package's `__getattr__`, so that `import esljax` pays for no extra."""
-    if name not in _PACKAGES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'esljax' has no attribute {name!r}")
     return importlib.import_module(f"esljax.{name}")
 
@@ -21,9 +22,12 @@ def needing_extra(name: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        package = _PACKAGES[name]
+        package, user = (
+            _PACKAGES[name],
+            f"esljax.{name}" if name in _MODULES else f"A {name}",
+        )
         raise ModuleNotFoundError(
-            f"esljax.{name} needs {package} ({error}). Run `pip install {package}`, or "
+            f"{user} needs {package} ({error}). Run `pip install {package}`, or "
             f'`pip install ".[{name}]"` in a clone of esljax.',
             name=error.name,
         ) from error

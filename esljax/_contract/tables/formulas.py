@@ -1,0 +1,124 @@
+"""R's model formulas. formulaic expands them into terms, and evaluates nothing."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..extras import needing_extra
+from .columns import Table
+from .encoding import Mask, Variable
+from .expressions import QUOTED, arguments_of
+from .schema import Schema
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+# These mark an argument of the fit, and not a column of the design.
+_PER_ROW = ("offset", "strata")
+
+
+class Formula(NamedTuple):
+    response: tuple[Variable, ...]
+    products: list[list[Variable]]
+    per_row: tuple[tuple[str, Variable], ...]
+    has_intercept: bool
+
+    @classmethod
+    def parsed(cls, text: str, table: Table, reserved: Collection[str]) -> "Formula":
+        """A dot stands for every column but the response and those `reserved`."""
+        left, right = _sides(text, [c for c in table.columns if c not in reserved])
+        if not left or any(len(product) != 1 for product in left):
+            raise ValueError(
+                f"The response of {text!r} must be a column, or several with +."
+            )
+        response = [
+            v for (own,) in left for v in _inside(own, table, "cbind", "Surv") or [own]
+        ]
+        products, per_row = [], []
+        for product in filter(None, right):
+            marked = [
+                (name, found)
+                for name in _PER_ROW
+                for variable in product
+                if (found := _inside(variable, table, name))
+            ]
+            if not marked:
+                products.append(product)
+            elif len(product) > 1 or len(marked[0][1]) > 1:
+                raise ValueError(
+                    f"{marked[0][0]}() takes one column, and is a term by itself."
+                )
+            else:
+                per_row.append((marked[0][0], marked[0][1][0]))
+        if [name for name, _ in per_row].count("strata") > 1:
+            raise ValueError("A formula takes one strata(). Join the columns into one.")
+        if not products:
+            raise ValueError(f"The formula {text!r} needs a term beside the intercept.")
+        return cls(tuple(response), products, tuple(per_row), [] in right)
+
+    def columns(self, table: Table) -> list[str]:
+        others = [*self.response, *(variable for _, variable in self.per_row)]
+        variables = [*others, *(v for product in self.products for v in product)]
+        return list(dict.fromkeys(c for v in variables for c in v.columns(table)))
+
+    def learned(self, table: Table, weight: np.ndarray, rows: Mask) -> Schema:
+        schema = Schema.learned(table, self.products, weight, rows, self.has_intercept)
+        assert schema.encoding is not None
+
+        def trained(variable: Variable) -> Variable:
+            return (
+                variable
+                if variable.is_column
+                else variable.trained(table, weight, rows)
+            )
+
+        encoding = dataclasses.replace(
+            schema.encoding,
+            response=tuple(map(trained, self.response)),
+            per_row=tuple((name, trained(variable)) for name, variable in self.per_row),
+        )
+        return dataclasses.replace(schema, encoding=encoding)
+
+
+def _inside(variable: Variable, table: Table, *functions: str) -> list[Variable] | None:
+    """The arguments, if `variable` calls one of these functions."""
+    found = None if variable.is_column else arguments_of(variable.text, *functions)
+    return found and [  # type: ignore[return-value]
+        Variable(text.strip("`"))
+        if text.strip("`") in table.columns
+        else Variable(text, False)
+        for text in found
+    ]
+
+
+def _sides(text: str, columns: list[str]) -> list[list[list[Variable]]]:
+    """The terms on the left and on the right. The intercept is one with no variables."""
+    with needing_extra("formula"):
+        import formulaic
+
+    # Inside a call, Python would take ^ for an operator that binds more loosely than +.
+    parts = QUOTED.split(text)
+    parts[::2] = [part.replace("^", "**") for part in parts[::2]]
+    kind = formulaic.parser.DefaultFormulaParser
+    try:
+        formula: Any = formulaic.Formula.from_spec(
+            "".join(parts),
+            parser=kind(feature_flags=kind.FeatureFlags.TWOSIDED),
+            context={"__formulaic_variables_available__": columns},
+        )
+    except (formulaic.errors.FormulaicError, SyntaxError, RecursionError) as error:
+        raise ValueError(
+            f"Cannot read the formula {text!r}. Names with spaces or signs go in `backticks`. "
+            + _COLOURS.sub("", str(error))
+        ) from None
+    if not hasattr(formula, "lhs"):
+        raise ValueError(f'The formula {text!r} needs a response, as in "y ~ x".')
+
+    def variables(term: Any) -> list[Variable]:
+        kinds = [(factor.expr, factor.eval_method.value) for factor in term.factors]
+        if kinds == [("1", "literal")]:
+            return []
+        return [Variable(expression, kind == "lookup") for expression, kind in kinds]
+
+    return [[*map(variables, side)] for side in (formula.lhs, formula.rhs)]
