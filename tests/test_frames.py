@@ -78,13 +78,24 @@ def test_assessment_takes_series_as_response_weights_and_folds(make):
 
 
 @each_library
+def test_text_and_categories_are_factors(make):
+    for column in ("site", "label"):
+        rows = TABLE.select(["dose", column])
+        expected = pd.get_dummies(
+            rows.to_pandas().astype({column: str}), drop_first=True
+        )
+        given = make(rows)
+        assert_allclose(
+            esl.ols(given, y).predict(given),
+            Ridge(0).fit(expected, y).predict(expected),
+        )
+
+
+@each_library
 def test_faults_name_their_column(make):
     model = esl.ridge(frame[COLUMNS], y, sample_weight=w)
     with pytest.raises(ValueError, match=r"lacks \['count'\]"):
         model.predict(make(TABLE.drop_columns("count")))
-    for column in ("site", "label"):
-        with pytest.raises(ValueError, match=f"Column '{column}' of X"):
-            esl.ridge(make(TABLE.select(["dose", column])), y)
     for column in COLUMNS:
         rows = TABLE.select(COLUMNS).drop_columns(column)
         rows = make(rows.append_column(column, HOLES[column]))

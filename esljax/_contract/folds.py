@@ -229,19 +229,24 @@ def _room_for_largest(codes: np.ndarray) -> int:
 
 def row_codes(name: str, values: Any, sample: Sample) -> Any:
     """Codes below n for an id in each row, with `NO_CLASS` where the id is missing."""
+    return row_labels(name, values, sample)[1]
+
+
+def row_labels(name: str, values: Any, sample: Sample) -> tuple[Any, Any]:
+    """The sorted ids, and the `row_codes`."""
     ids = as_array(name, values)
     if ids.ndim != 1:
         raise ValueError(f"{name} must hold an id for each row, not shape {ids.shape}.")
     require_rows(name, ids, sample)
     sample.beside(name, values)
     if is_traced(ids):
-        _, codes = jnp.unique(ids, return_inverse=True, size=len(ids))
-        return jnp.where(jnp.isfinite(ids), codes, NO_CLASS)
-    _, codes = distinct_codes(name, np.asarray(ids))
+        distinct, codes = jnp.unique(ids, return_inverse=True, size=len(ids))
+        return distinct, jnp.where(jnp.isfinite(ids), codes, NO_CLASS)
+    labels, places = distinct_codes(name, np.asarray(ids))
     if not is_traced(sample.weight):
-        valid = (codes != NO_CLASS) | (np.asarray(sample.weight_or_ones) == 0)
+        valid = (places != NO_CLASS) | (np.asarray(sample.weight_or_ones) == 0)
         require(name, ids, valid, "given in rows of nonzero weight")
-    return codes
+    return labels, places
 
 
 def _arranged(

@@ -56,7 +56,9 @@ def describe(result: Any, outcome: str) -> list[str]:
     for name in _FIELDS:
         if name in shown and (value := _attribute(result, name)) is not None:
             names = _column_names(result) if name in _PER_COLUMN else None
-            rows |= _rows(name, value, bool(batch) and name != "classes", names)
+            rows |= _rows(
+                name, value, bool(batch) and name not in ("classes", "groups"), names
+            )
     width = max(map(len, rows), default=0)
     title = f"Batch of {_shape(batch)} " * bool(batch) + type(result).__name__
     indent = "\n" + " " * (width + 4)

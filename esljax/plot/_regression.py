@@ -156,7 +156,7 @@ def residuals(
         across, x_label = np.asarray(found.leverage, float), "leverage"
         extremity = one_output(found.cooks_distance, 1, output)
     ax.scatter(across, up, s=10)
-    ax.margins(0.08)
+    ax.margins(0.12)
     _number_rows(ax, np.column_stack([across, up]), np.argsort(-extremity), rows.index)
     ax.set(xlabel=x_label, ylabel=y_label)
     return ax

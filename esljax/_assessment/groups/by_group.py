@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..._contract.arrays import as_array
 from ..._contract.batching import batched
 from ..._contract.compiling import program
 from ..._contract.data import Sample, classification_sample, regression_sample
-from ..._contract.folds import row_codes
-from ..._contract.labels import Labels, as_successes, distinct_codes
+from ..._contract.folds import row_labels
+from ..._contract.labels import Labels, as_successes
 from ..._contract.linear import Linear
 from ..._contract.model import map_schemas
 from ..._contract.run import sealed
@@ -63,12 +62,12 @@ def by_group(
     ['high' 'low'] (2, 4) (3,)
     """
     refits = Refits.of(fit, X, y, sample_weight, offset, per_row)
-    if is_traced(ids := as_array("groups", groups)):
+    if is_traced(groups):
         raise ValueError(
             "groups fixes the shapes, so it must be concrete. Close over it."
         )
-    codes = row_codes("groups", groups, refits.sample)
-    labels = Labels.of(distinct_codes("groups", np.asarray(ids))[0])
+    distinct, codes = row_labels("groups", groups, refits.sample)
+    labels = Labels.of(distinct)
     fit, sample = _with_response(refits)
     sample.raise_if_bad()
     options = None if summary is False else {} if summary is True else dict(summary)
@@ -97,9 +96,8 @@ def by_group(
 
     parts, members = [], []
     for pack in packs(codes):
-        rows, response, weight, extra = pack.take(
-            (sample.X, sample.y, sample.weight_or_ones, sample.per_row)
-        )
+        rows, response, weight, extra = pack.take(sample.arrays)
+        weight = np.ones((), sample.dtype) if weight is None else weight
         weight = (jnp if is_traced(weight) else np).where(pack.real, weight, 0)
         parts.append(batched(one, 0, batch_size)(rows, response, weight, extra))
         members.append(pack.groups)

@@ -18,7 +18,9 @@ class Pack(NamedTuple):
     real: Bool[np.ndarray, "G size"]
 
     def take(self, arrays: PyTree) -> PyTree:
-        return jax.tree.map(lambda values: on_numpy(values)[self.rows], arrays)
+        return jax.tree.map(
+            lambda values: on_numpy(values).take(self.rows, axis=0), arrays
+        )
 
 
 def packs(codes: Int[np.ndarray, "n"]) -> Iterator[Pack]:
@@ -28,7 +30,9 @@ def packs(codes: Int[np.ndarray, "n"]) -> Iterator[Pack]:
     its rows. So the size more than halves from one pack to the next, and few are compiled.
     """
     sizes = np.bincount(codes[codes >= 0])
-    by_group = np.argsort(codes, stable=True)[np.count_nonzero(codes < 0) :]
+    # NumPy sorts narrow integers in linear time.
+    narrow = codes.astype(np.min_scalar_type(-len(sizes) - 1))
+    by_group = np.argsort(narrow, stable=True)[np.count_nonzero(codes < 0) :]
     starts = sizes.cumsum() - sizes
     left = np.argsort(-sizes, stable=True)[: np.count_nonzero(sizes)]
     while len(left):
