@@ -169,6 +169,7 @@ def test_anova_tests_each_term(kind, number):
     )
     assert_allclose(table.rss, expected.sum_sq["Residual"])
     assert "education:age" in repr(table)
+    assert repr(esl.anova(esl.ols(formula, data), data, kind=kind)) == repr(table)
 
 
 def test_tests_and_penalties_know_the_terms():

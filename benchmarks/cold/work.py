@@ -41,6 +41,12 @@ def our_round(X, y, labels):
     return esl.logistic(X, labels).coef, esl.lasso(X, y, alpha=0.1).coef
 
 
+def printed_summary():
+    table = esl.summary(esl.ols(X, Y), X, Y)
+    str(table)
+    return table.std_error
+
+
 def their_round(X, y, labels):
     linear_model.LinearRegression().fit(X, y)
     return UNPENALIZED().fit(X, labels).coef_, linear_model.Lasso(0.1).fit(X, y).coef_
@@ -96,7 +102,7 @@ FIRST_CALLS = {
         ),
     ),
     "`ols` and a printed `summary`": (
-        lambda: len(str(esl.summary(esl.ols(X, Y), X, Y))),
+        printed_summary,
         None,
     ),
     "`lasso_cv`": (

@@ -199,6 +199,15 @@ def distinct_codes(name: str, labels: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """The sorted labels, and each row's index in them, or `NO_CLASS` if it has none."""
     if labels.dtype == object:
         return _distinct_objects(name, labels.tolist())
+    if (
+        labels.dtype.kind == "i"
+        and labels.size
+        and 0 <= labels.min() <= labels.max() < len(labels)
+    ):
+        # Counting is several times as fast as sorting.
+        occurs = np.bincount(labels) > 0
+        places = np.cumsum(occurs, dtype=np.int32) - 1
+        return np.flatnonzero(occurs).astype(labels.dtype), places[labels]
     present, codes = ~missing(labels), np.full(len(labels), NO_CLASS, np.int32)
     distinct, codes[present] = np.unique(labels[present], return_inverse=True)
     return distinct, codes

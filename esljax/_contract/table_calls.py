@@ -72,6 +72,7 @@ def takes_model_data(function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
         schema = schema_of(args[0] if args else kwargs.get(first))
+        _drops(kwargs)  # The model knows whether it dropped any.
         if schema.encoding is None and not schema.n_dropped:
             return function(*args, **kwargs)
         if "data" in kwargs:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..._contract.arrays import on_device
 from ..._contract.batching import batched
 from ..._contract.compiling import program
 from ..._contract.data import Sample, classification_sample, regression_sample
@@ -94,9 +95,9 @@ def by_group(
             )
         return model, table, lost
 
-    parts, members = [], []
+    parts, members, arrays = [], [], jax.tree.map(on_device, sample.arrays)
     for pack in packs(codes):
-        rows, response, weight, extra = pack.take(sample.arrays)
+        rows, response, weight, extra = pack.take(arrays)
         weight = np.ones((), sample.dtype) if weight is None else weight
         weight = (jnp if is_traced(weight) else np).where(pack.real, weight, 0)
         parts.append(batched(one, 0, batch_size)(rows, response, weight, extra))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
-from ..._numerics.eager import on_numpy
+from ..._contract.compiling import program
 
 
 class Pack(NamedTuple):
@@ -18,9 +18,14 @@ class Pack(NamedTuple):
     real: Bool[np.ndarray, "G size"]
 
     def take(self, arrays: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda values: on_numpy(values).take(self.rows, axis=0), arrays
-        )
+        return _gathered(arrays, self.rows)
+
+
+@program(light=False)
+def _gathered(arrays: PyTree, rows: Int[Array, "G size"]) -> PyTree:
+    return jax.tree.map(
+        lambda values: values.at[rows].get(mode="promise_in_bounds"), arrays
+    )
 
 
 def packs(codes: Int[np.ndarray, "n"]) -> Iterator[Pack]:

@@ -18,7 +18,9 @@ from .terms import CONTRASTS, INDICATORS, NUMBERS, Term, spans
 
 Mask = Bool[np.ndarray, "n"]
 
-DROP_ADVICE = 'To leave out the rows with missing values, pass missing="drop".'
+DROP_ADVICE = (
+    'To leave such rows out, give them weight zero, or fit with missing="drop".'
+)
 # 8 GiB in float64. A design past this is far more often a mistake than a model.
 _MOST_ENTRIES, _MOST_COLUMNS = 2**30, 2**20
 

@@ -15,8 +15,9 @@ from ..._contract.printing import aligned, number, one_line, probability
 from ..._contract.run import run_closed_form
 from ..._contract.settings import choice, switch
 from ..._contract.status import Result, Status, advice_lines, is_printable, worst
-from ..._contract.table_calls import takes_formula
-from ..._contract.tables.schema import Schema
+from ..._contract.table_calls import as_fitted, takes_formula
+from ..._contract.tables.schema import Schema, described, schema_of
+from ..._methods.linear.least_squares import LeastSquaresModel
 from ..._numerics.centering import root_mean_square
 from .hypotheses import fit_without, outcome
 from .inputs import are_precisions
@@ -99,13 +100,26 @@ def anova(
     order, as R's `anova` does (type I). The "marginal" kind adds each to all the others that
     do not contain it (type II). The tests are differentiable in the data and the weights.
 
+    In place of a formula, you may pass the `ols` model that it gave.
+
     >>> print(esl.anova(X, y, kind="marginal").p_value < 0.001)
     [ True False  True]
     """
     if isinstance(X, Result):
-        raise ValueError(
-            "anova fits its own models. Pass it the formula and the data, or X and y."
-        )
+        schema = schema_of(X)
+        if not (
+            isinstance(X, LeastSquaresModel)
+            and schema.encoding
+            and schema.encoding.response
+        ):
+            raise ValueError(
+                "anova takes X and y, a formula, or an ols model of a formula."
+            )
+        read = as_fitted(schema, {"X": y, "sample_weight": sample_weight})
+        with described(read["X"], schema):
+            return anova(
+                **read, kind=kind, weighting=weighting, fit_intercept=X.fit_intercept
+            )
     sample = regression_sample(X, y, sample_weight)
     require_one_column("y", sample.y)
     sequential = choice("kind", kind, ("sequential", "marginal")) == "sequential"

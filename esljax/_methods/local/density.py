@@ -108,6 +108,7 @@ def _live_first(order: Int[Array, "n"], live: Bool[Array, "n"]) -> Int[Array, "n
     return order.at[places].set(order, unique_indices=True)
 
 
+@takes_formula
 def kernel_density(
     X: Any,
     *,

@@ -20,6 +20,7 @@ from ..._contract.settings import (
     stopping,
 )
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide
 from ..._numerics.gaussians import log_gaussians, rounded_sum, whitening_of
 from ..._numerics.sharding import varying_alike
@@ -136,6 +137,7 @@ class EMSettings(NamedTuple):
     max_iter: Any
 
 
+@takes_formula
 def gaussian_mixture(
     X: Any,
     n_components: int,
