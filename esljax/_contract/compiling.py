@@ -140,18 +140,16 @@ def _is_few_refits(plan: Plan, batch: Batch, shapes: tuple[Any, ...]) -> bool:
 def _in_turn(task: Task, batch: Batch) -> _Outputs:
     """By the program of a single fit, which the fit on all rows needs anyway."""
     on_host = batch._replace(values=[on_numpy(_as_compiled(x)) for x in batch.values])
-    each = [
-        call(
-            task.function,
-            task.plan,
-            task.structure.unflatten(member),
-            dict(task.static),
-        )
-        for member in map(on_host.members, np.ndindex(batch.shape))
-    ]
-    found, structure = jax.tree.flatten(
-        jax.tree.map(lambda *x: np.reshape(x, batch.shape + x[0].shape), *each)
+    members = [*map(on_host.members, np.ndindex(batch.shape))]
+    form, padding = _chosen(
+        task, tuple(map(np.shape, members[0])), 1, _small_batch.get()
     )
+    each = [_trimmed(task, form, Batch(member), padding) for member in members]
+    found = [
+        np.reshape([*map(np.asarray, leaves)], batch.shape + leaves[0].shape)
+        for leaves in zip(*(leaves for _, leaves in each), strict=True)
+    ]
+    structure = each[0][0].outputs["structure"]
     levels = tuple(Level(n, (True,) * len(found)) for n, _ in batch.levels)
     return jax.device_put(found), levels, structure
 
@@ -185,7 +183,7 @@ def _chosen(
     routes = Routes.SCREENED if small and plan.screen else routes
     effort = None
     if plan.light and small and entries <= _LIGHT_ENTRIES:
-        effort = int(plan.brief and n_members == 1 and entries > _BRIEF_ENTRIES)
+        effort = int(plan.tight and n_members == 1 and entries > _BRIEF_ENTRIES)
     return Form(routes, tuple(padding.lengths), effort=effort), padding
 
 
@@ -212,7 +210,9 @@ def _is_large(batch: Batch, member: Leaves) -> bool:
     return batch.size * sum(map(np.size, member)) > _ONE_OFF_ENTRIES
 
 
-def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs:
+def _trimmed(
+    task: Task, form: Form, batch: Batch, padding: Padding
+) -> tuple[Program, Leaves]:
     """NumPy pads and trims, since each eager JAX operation would compile for each shape."""
     unscreened = form.routes is Routes.SCREENED and not _passes(task, batch)
     routes = Routes.BOTH if unscreened else form.routes
@@ -229,7 +229,11 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs
             found = _with_care(
                 task, form._replace(routes=Routes.BOTH), batch, found, doubtful
             )
-    found = padding.trimmed(found, chosen.outputs.get("axes"), np.asarray)
+    return chosen, padding.trimmed(found, chosen.outputs.get("axes"), np.asarray)
+
+
+def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs:
+    chosen, found = _trimmed(task, form, batch, padding)
     if on_host := [leaf for leaf in found if isinstance(leaf, np.ndarray)]:
         # A jit moves them in a fifth of the time, but there are too many row counts for it.
         few_shapes = (

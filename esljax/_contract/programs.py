@@ -26,17 +26,19 @@ class Plan(NamedTuple):
     """How a function may be compiled.
 
     `padded` names the axes that may be padded. A `light` function does so little for each
-    entry that small input need not be optimised, unless it is so `brief` that this would
-    show. Up to `quick_entries` in an array, the quick route is tried alone. Small arguments
-    that pass a `screen` get a program that checks nothing. A batch is worked through in
-    chunks, whose `chunk_size` may depend on which arguments are mapped. The result of a
-    `partitioned` function is replicated over any mesh.
+    entry that small input need not be optimised, unless it is so `tight` that it would then
+    fall behind scikit-learn. A `brief` one spends most of its time on the host. Up to
+    `quick_entries` in an array, the quick route is tried alone. Small arguments that pass a
+    `screen` get a program that checks nothing. A batch is worked through in chunks, whose
+    `chunk_size` may depend on which arguments are mapped. The result of a `partitioned`
+    function is replicated over any mesh.
     """
 
     padded: str = ""
     light: bool = True
     quick_entries: float = 0
     brief: bool = False
+    tight: bool = False
     chunk_size: Callable[[Members, Any], int] | None = None
     partitioned: bool = False
     screen: Callable[..., bool] | None = None

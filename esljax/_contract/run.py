@@ -39,6 +39,7 @@ class Runner(NamedTuple):
     light: bool = False
     quick_entries: float = 0
     brief: bool = False
+    tight: bool = False
 
     def __call__(
         self,

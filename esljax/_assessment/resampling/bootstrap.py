@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..._assessment.refits import last_model
 from ..._contract.compiling import program
 from ..._contract.folds import row_codes
 from ..._contract.linear import Linear
@@ -29,6 +28,7 @@ from ..refits import (
     Fit,
     Refits,
     Statistic,
+    last_model,
     mean_and_deviation,
     measure,
     unless_too_few,

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..._assessment.losses import AUC
 from ..._contract.batching import batched
 from ..._contract.compiling import program
 from ..._contract.kinds import saved_as
@@ -19,7 +18,15 @@ from ..._numerics.eager import is_staging
 from ..._numerics.floats import divide, mask_rows, standard_arithmetic
 from ..._numerics.sums import long_dot
 from ..batching import Batching
-from ..losses import Loss, Scored, is_classifier, regression_loss, score, weighted_mean
+from ..losses import (
+    AUC,
+    Loss,
+    Scored,
+    is_classifier,
+    regression_loss,
+    score,
+    weighted_mean,
+)
 from ..refits import Refits, require_one_model
 
 _IN_BAG = 0.632

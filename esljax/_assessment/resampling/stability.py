@@ -10,7 +10,6 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
-from ..._assessment.refits import last_model
 from ..._contract.compiling import program
 from ..._contract.folds import row_codes
 from ..._contract.path import Path, PenaltyPath
@@ -20,7 +19,7 @@ from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, schema_of
 from ..._numerics.floats import divide, fill, standard_arithmetic
 from ..batching import Batching, takes_mesh
-from ..refits import Fit, Refits, unless_too_few, warn_of_failures
+from ..refits import Fit, Refits, last_model, unless_too_few, warn_of_failures
 from .resamples import draw_half
 
 

@@ -54,7 +54,8 @@ def fit_at(
 ) -> Any:
     alpha = nonnegative("alpha", alpha, {(), sample.response_shape})
     start = warm_start(init, sample)
-    run = runner(objective, sample)._replace(brief=objective.family.constant_curvature)
+    is_lasso = objective.family.constant_curvature and not objective.has_closed_form
+    run = runner(objective, sample)._replace(brief=True, tight=is_lasso)
     found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
 
     def detail() -> str:

@@ -17,8 +17,8 @@ from ..._contract.settings import choice, switch
 from ..._contract.status import Result, Status, advice_lines, is_printable, worst
 from ..._contract.table_calls import as_fitted, takes_formula
 from ..._contract.tables.schema import Schema, described, schema_of
-from ..._methods.linear.least_squares import LeastSquaresModel
 from ..._numerics.centering import root_mean_square
+from ..linear.least_squares import LeastSquaresModel
 from .hypotheses import fit_without, outcome
 from .inputs import are_precisions
 

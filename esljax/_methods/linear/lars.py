@@ -23,10 +23,10 @@ from ..._contract.settings import (
 from ..._contract.status import Status, flag, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema
-from ..._methods.engine.fit import column_scale
 from ..._numerics.floats import divide, fill
 from ..._solvers.orthogonal.least_angle import Variant, follow_path
 from ..._solvers.orthogonal.unit_problem import UnitProblem
+from ..engine.fit import column_scale
 
 # The default number of steps for each column that can be active at once.
 _STEPS_PER_COLUMN = {"lar": 1, "lasso": 4, "stagewise": 16}
