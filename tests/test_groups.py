@@ -92,6 +92,18 @@ def test_a_level_that_a_group_lacks_has_no_estimate():
     assert_allclose(frame.estimate[frame.group == "west"], expected)
 
 
+def test_groups_drop_incomplete_rows_in_their_summaries_too():
+    data = DATA.assign(age=DATA.age.where(DATA.index > 6))
+    found = esl.by_group(
+        esl.ols, "wage ~ age", data, "site", summary=True, missing="drop"
+    )
+    expected = [
+        smf.ols("wage ~ age", rows).fit().bse for _, rows in data.groupby("site")
+    ]
+    assert_allclose(found.summaries.std_error, expected)
+    assert found.n_dropped == 7
+
+
 def test_gradients_reach_the_rows_and_the_penalty():
     def loss(rows, alpha):
         found = esl.by_group(

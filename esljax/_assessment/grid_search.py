@@ -289,8 +289,10 @@ def _choose(
     if ranks is not None:
         too_high = mean > mean[best] + jnp.nan_to_num(std_error.ravel()[best])
         chosen = jnp.lexsort((mean, *reversed(ranks), too_high))[0]
-    places = jnp.stack(jnp.unravel_index(jnp.stack([best, chosen]), mean_loss.shape))
-    return unless_too_few(statuses, 1), places[:, 0], places[:, 1]
+    places = jnp.asarray(
+        np.indices(mean_loss.shape).reshape(mean_loss.ndim, -1).T, best.dtype
+    )
+    return unless_too_few(statuses, 1), places[best], places[chosen]
 
 
 def _raise_if_bad(search: GridSearch, refits: Refits) -> None:

@@ -31,12 +31,12 @@ class Layout(NamedTuple):
 
     ids: Int[Array, "n"]
     rows: Int[Array, "K m"]
-    place: Int[Array, "n"]
+    place: Int[Array, "n"] | None
     start: Int[Array, "K"] | None
     status: Int[Array, ""]
 
     def trains(self, fold: Int[Array, ""]) -> Bool[Array, "n"]:
-        if self.start is None:
+        if self.start is None or self.place is None:
             return self.ids != fold
         return self.place < self.start[fold]
 
@@ -70,10 +70,11 @@ class Folds(eqx.Module):
         places = edges[:-1, None] + jnp.arange(min(share + self.surplus, len(ids)))
         rows = order.at[places].get(mode="clip")
         rows = jnp.where(places < edges[1:, None], rows, len(ids))
+        if not self.forward:
+            return Layout(ids, rows, None, None, status)
         ranks = jnp.arange(len(ids), dtype=order.dtype)
         place = jnp.zeros_like(order).at[order].set(ranks)
-        start = edges[:-1] - self.gap if self.forward else None
-        return Layout(ids, rows, place, start, status)
+        return Layout(ids, rows, place, edges[:-1] - self.gap, status)
 
     def _assign(self, live: Bool[Array, "n"]) -> tuple[Int[Array, "n"], Int[Array, ""]]:
         """Each row's fold, `NO_FOLD` for rows never held out, and the split's status."""

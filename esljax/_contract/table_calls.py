@@ -105,9 +105,11 @@ def as_fitted(schema: Schema, arguments: Arguments, *wanted: str) -> Arguments:
         y = arguments["y"] = encoding.y(table) if y is None else y
     _warn_if_misaligned(arguments)
     if schema.n_dropped:
+        # Gaps in traced values are left to the weights.
         unchecked = schema.rows("X", X, np.array(False))
-        complete = ~_has_gaps(unchecked, y, *map(arguments.get, ("offset", "strata")))
-        _keep_rows(arguments, complete)
+        columns = unchecked, y, arguments.get("offset"), arguments.get("strata")
+        if not is_traced(unchecked):
+            _keep_rows(arguments, ~_has_gaps(*(c for c in columns if not is_traced(c))))
     n = len(schema.rows("X", X) if table is None else table)
     live = live_rows(_weight(arguments), n)
     return arguments | {"X": schema.rows("X", X, live)}
@@ -165,7 +167,11 @@ def _keep_rows(arguments: Arguments, complete: Mask) -> int:
     if weight is not None and weight.shape != (n,):
         raise ValueError(f"sample_weight must have shape {(n,)}, not {weight.shape}.")
     # A label that only the dropped rows have must not become a class.
-    if (y := arguments.get("y")) is not None and len(y := as_array("y", y)) == n:
+    if (
+        (y := arguments.get("y")) is not None
+        and not is_traced(y)
+        and len(y := as_array("y", y)) == n
+    ):
         arguments["y"] = np.asarray(y)[
             np.where(complete, np.arange(n), complete.argmax())
         ]
