@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from fits import all_rows
+from test_contract_tables import CASES
 
 import esljax as esl
 
@@ -18,7 +19,6 @@ PACKAGE = Path(esl.__file__).parent
 FLOORS = ["_numerics", "_contract", "_objective", "_solvers", "_methods", "_assessment"]
 # These take a model or a fit, or give something other than a model of their rows.
 NOT_FITS = """
-    anova by_group confusion_matrix roc_curve
     association_scan bag batched bias_variance bootstrap check cross_validate degrees_of_freedom
     diagnostics f_test grid_search influence information_criteria likelihood_ratio_test
     load maximum_likelihood median_nearest_distance nearest_neighbors permutation_test
@@ -72,4 +72,4 @@ def test_no_imports_go_in_a_circle(depth):
 def test_every_public_fit_has_a_row_in_the_battery():
     public = {name for name, value in vars(esl).items() if inspect.isfunction(value)}
     fits = {name for name in public if not name.startswith("_")} - {*NOT_FITS, *STEPS}
-    assert fits - {row.name for row in all_rows()} == set()
+    assert fits - {row.name for row in all_rows()} - set(CASES) == set()

@@ -1,5 +1,6 @@
 """Poisson fits against statsmodels, with their offsets."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -230,3 +231,23 @@ def test_a_path_that_keeps_its_hessian_meets_the_optimality_conditions(dtype, at
         coef == 0, np.clip(score, -alphas, alphas), alphas * np.sign(coef)
     )
     assert_allclose(score, expected, atol=atol)
+
+
+def test_a_permutation_keeps_each_offset_with_its_count():
+    # With one column that marks a half of the rows, the fit is the log of their ratio of rates.
+    marked, key = np.array([1.0, 1, 0, 0]), jax.random.key(0)
+    y, exposure = np.array([3.0, 9, 4, 20]), np.array([1.0, 2, 3, 5])
+    test = esl.permutation_test(
+        poisson,
+        marked,
+        y,
+        key,
+        40,
+        lambda model: model.coef[0],
+        offset=np.log(exposure),
+    )
+    halves = np.array(sorted(set(itertools.permutations(marked))))
+    rates = [half @ y / (half @ exposure) for half in (halves, 1 - halves)]
+    possible = np.log(rates[0] / rates[1])
+    assert_allclose(test.statistic, possible[-1])
+    assert_allclose(np.unique(np.round(test.null, 6)), np.sort(possible), atol=1e-6)

@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._contract.arrays import as_array, on_device
 from .._contract.data import Sample, require_rows, unlabelled_sample
-from .._contract.forwarding import Forwarding
 from .._contract.path import Path
 from .._contract.status import Result, ResultT, Status, explain, is_traced, report, warn
 from .._contract.tables.schema import described
@@ -128,13 +127,6 @@ def supervised(
     if y is None:
         raise ValueError(f"{name} needs y, to set the predictions against.")
     return Refits.of(fit, X, y, sample_weight, offset)
-
-
-def last_model(model: Any) -> Any:
-    """The one that owns the coefficients, inside any pipelines, searches and paths."""
-    while isinstance(model, Forwarding) and model._inner is not None:
-        model = model._inner
-    return model
 
 
 def require_one_model(name: str, model: Any) -> None:

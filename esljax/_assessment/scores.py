@@ -95,17 +95,13 @@ def confusion_matrix(
         )[0]
     codes, labels = encode(guess, classes, n_classes)
     if not is_traced(codes):
-        known = (codes != NO_CLASS) | ~_live(sample_weight, len(codes))
+        known = (codes != NO_CLASS) | ~live_rows(sample_weight, len(codes))
         require("predicted", guess, known, f"one of the classes {labels.array}")
     where = jnp.where if is_traced(codes) else np.where
     column = where(codes == NO_CLASS, np.nan, codes)
     return run_light(
         _count, classification_sample(column, true, sample_weight, labels.array)
     )
-
-
-def _live(weight: Any, n: int) -> np.ndarray:
-    return live_rows(None if weight is None else as_numbers("sample_weight", weight), n)
 
 
 def _count(data: Data) -> ConfusionMatrix:
@@ -154,7 +150,7 @@ def roc_curve(
         require(
             "scores",
             values,
-            np.isfinite(values) | ~_live(sample_weight, len(true)),
+            np.isfinite(values) | ~live_rows(sample_weight, len(true)),
             "finite",
         )
     sample = classification_sample(values, true, sample_weight, classes)

@@ -20,6 +20,13 @@ def as_frame(columns: Mapping[str, Any], backend: Any) -> Any:
     return nw.from_dict(listed, backend=backend).to_native()
 
 
+def require_values(*arrays: Any) -> None:
+    if is_traced(arrays):
+        raise ValueError(
+            "A data frame needs values: make it outside jit, vmap and grad."
+        )
+
+
 def status_names(status: Any) -> np.ndarray:
     names = {code.value: code.name for code in Status}
     return np.array([names.get(c, str(c)) for c in np.ravel(status).tolist()], object)
@@ -36,10 +43,7 @@ def coefficient_columns(
 
     Each of the `values` is (*batch, terms, *t), where `status` has the batch's shape.
     """
-    if is_traced(status, dict(values)):
-        raise ValueError(
-            "A data frame needs values: make it outside jit, vmap and grad."
-        )
+    require_values(status, dict(values))
     outputs = np.shape(next(iter(values.values())))[status.ndim + 1 :]
     shape = status.size, len(terms), math.prod(outputs)
     member, block, term = np.indices((shape[0], shape[2], shape[1])).reshape(3, -1)

@@ -331,8 +331,10 @@ class Data:
         )
 
     def without(self, columns: Bool[Array, "p"]) -> "Data":
+        """With these columns zero, and left out of any fit."""
         X = jnp.where(columns, 0, self.given_X)
-        return dataclasses.replace(self, given_X=X, redundant=columns)
+        redundant = columns if self.redundant is None else columns | self.redundant
+        return dataclasses.replace(self, given_X=X, redundant=redundant)
 
     def less_offset(self) -> "Data":
         """Under squared loss, an offset is simply taken from the response."""

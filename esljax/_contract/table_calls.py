@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .arrays import as_array, as_numbers, warn_if_misaligned
-from .labels import missing
 from .settings import choice
 from .status import is_traced, warn
-from .tables.columns import Table
+from .tables.columns import Table, is_null
 from .tables.encoding import DROP_ADVICE, Mask
 from .tables.formulas import Formula
 from .tables.schema import Schema, described, live_rows, schema_of, training_rows
@@ -58,7 +57,7 @@ def takes_formula(function: Callable[..., T]) -> Callable[..., T]:
         with described(arguments["X"], schema):
             result = function(**arguments)
         if schema.n_dropped and getattr(result, "n_dropped", 0) != schema.n_dropped:
-            warn(f"{schema.n_dropped:,} rows with missing values were left out.")
+            warn(schema.dropped_note)
         return result
 
     return call
@@ -153,8 +152,7 @@ def _has_gaps(*columns: Any) -> Mask:
             "sample_weight of zero."
         )
     arrays = [np.asarray(a) for a in given if a.shape[:1] == given[0].shape[:1]]
-    gaps = [np.isnan(a) if a.dtype.kind == "f" else missing(a) for a in arrays]
-    return np.any([gap.reshape(len(gap), -1).any(axis=1) for gap in gaps], axis=0)
+    return np.any([is_null(a).reshape(len(a), -1).any(axis=1) for a in arrays], axis=0)
 
 
 def _keep_rows(arguments: Arguments, complete: Mask) -> int:

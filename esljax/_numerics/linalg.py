@@ -105,6 +105,15 @@ def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
     return only_if(failed, lambda: by(lax.linalg.SvdAlgorithm.QR), quick)
 
 
+def symmetric_eigen(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
+    """The eigenvalues, largest first, and their vectors, without derivatives."""
+    if not on_cpu():
+        _, values, vectors = svd(matrix)
+        return values, vectors.T
+    vectors, values = lax.linalg.eigh(lax.stop_gradient(matrix), symmetrize_input=False)
+    return values[::-1], vectors[:, ::-1]
+
+
 @custom_vmap
 def _svd_on_gpu(matrices: Float[Array, "... n p"]) -> Any:
     shorter, longer = sorted(matrices.shape[-2:])

@@ -13,12 +13,11 @@ from matplotlib.ticker import MaxNLocator
 
 from .._assessment.bias_variance import BiasVariance
 from .._assessment.grid_search import GridSearch
-from .._assessment.refits import last_model
 from .._contract.arrays import as_numbers
 from .._contract.path import Path
 from .._contract.settings import choice
 from .._contract.tables.schema import schema_of
-from .._methods.bases.pipeline import PipelineModel
+from .._methods.bases.pipeline import PipelineModel, last_fit
 from .._methods.engine.cross_validation import Tuned
 from .._methods.linear.lars import LarsPath
 from .._methods.local.select_bandwidth import BandwidthSelection
@@ -79,7 +78,7 @@ def coefficient_path(
         "against", against or default, [a for a in _PATH_AXES if a not in left_out]
     )
     if names is None:
-        names = schema_of(last_model(path)).column_names(coef.shape[1])
+        names = schema_of(last_fit(path).model).column_names(coef.shape[1])
     labels = [plain(name) for name in given_names(names, coef.shape[1])]
 
     def by_step(values: Any) -> Float[np.ndarray, "steps"]:

@@ -34,6 +34,7 @@ from .problems import counts, curve, response, rounded, three_classes, two_class
 from .trial import Entry
 
 FLOOR = 1e-6
+GROUPS = np.random.default_rng(0).permutation(np.repeat(range(4), [900, 200, 150, 150]))
 
 
 # Responses that reshape the rows too.
@@ -67,6 +68,10 @@ def scaled_errors(table, problem):
     spread = jnp.sqrt(problem.share @ deviations**2)
     errors = table.std_error[1:]
     return [jnp.where(jnp.isnan(errors), 0, errors) * spread]
+
+
+def of_each_group(found, problem):
+    return [jax.vmap(lambda model: model.predict(problem.queries))(found.models)]
 
 
 def streamed_ols(X, y, sample_weight):
@@ -152,6 +157,18 @@ ENTRIES = [
         call(ols_summary, outputs=scaled_errors),
         regression.ols_errors,
         (TALL,),
+    ),
+    regressor(
+        "anova",
+        call(esl.anova, outputs=fields("sum_of_squares")),
+        regression.sequential_squares,
+        (TALL,),
+    ),
+    regressor(
+        "by_group",
+        call(partial(esl.by_group, esl.ols), outputs=of_each_group, groups=GROUPS),
+        partial(regression.by_group, GROUPS),
+        ((len(GROUPS), 6),),
     ),
     regressor("Moments.ols", call(streamed_ols), regression.ols, (TALL,)),
     regressor("gram_schmidt", call(esl.gram_schmidt), regression.ols, (TALL,)),

@@ -78,6 +78,7 @@ def by_group(
         with described(X, sample.schema):
             model = fit(*data, sample_weight=weight, **per_row)
         last, features = last_fit(model)
+        last = None if jnp.ndim(last.status) else last
         if isinstance(last, LeastSquaresModel):
             model = _unless_too_small(
                 model,

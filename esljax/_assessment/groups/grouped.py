@@ -11,18 +11,18 @@ from jaxtyping import Array, Bool, Int
 
 from ..._contract.arrays import as_array, require, warn_if_misaligned
 from ..._contract.batching import batched
-from ..._contract.coefficient_frames import as_frame, status_names
+from ..._contract.coefficient_frames import as_frame, require_values, status_names
 from ..._contract.data import row_arrays
 from ..._contract.labels import NO_CLASS, Labels, encode, name_classes
 from ..._contract.linear import Linear
 from ..._contract.padding import with_rows_alike
 from ..._contract.path import Path
-from ..._contract.status import Result, Status, explain, is_readable, is_traced
+from ..._contract.status import Result, Status, explain, is_traced
 from ..._contract.tables.columns import Table
 from ..._contract.tables.schema import Schema
+from ..._methods.bases.pipeline import last_fit
 from ..batching import joined
 from ..losses import is_classifier, labels_of
-from ..refits import last_model
 from .packing import packs
 
 
@@ -145,13 +145,10 @@ class Grouped(Result, kind="grouped"):
         Models that have no coefficients give a row for each group.
         """
         self._require_single()
-        if not is_readable(self):
-            raise ValueError(
-                "A data frame needs values: make it outside jit, vmap and grad."
-            )
-        source, last = self.summaries, last_model(self.batches[0])
+        require_values(self)
+        source, last = self.summaries, last_fit(self.batches[0]).model
         if source is None and isinstance(last, Linear) and last.status.ndim == 1:
-            source = last_model(self.models)
+            source = last_fit(self.models).model
         if source is None:
             columns = {"group": self.groups, "status": status_names(self.group_status)}
             return as_frame(columns, backend)

@@ -28,7 +28,6 @@ from ..refits import (
     Fit,
     Refits,
     Statistic,
-    last_model,
     mean_and_deviation,
     measure,
     unless_too_few,
@@ -124,7 +123,7 @@ def bootstrap(
         if isinstance(model, Value):
             own = statistic or (lambda value: value)
             return measure(model.value, own, refits.X.dtype), model.status
-        last = last_model(model)
+        last = last_fit(model).model
         if statistic is not None or not isinstance(last, Linear) or last.status.ndim:
             return measure(model, statistic, refits.X.dtype, out_of_bag), model.status
         linear.update(
@@ -165,7 +164,7 @@ def bootstrap(
     if linear and by_weights and (levels := Levels.of(linear["terms"])):
         rows = refits.X
         if linear["terms"] != refits.sample.schema.terms:
-            rows = last_fit(refits.on_all_rows())[1](rows)
+            rows = last_fit(refits.on_all_rows()).features(rows)
         found = batching.map(
             lambda key: _undetermined(levels, rows, weights(key), estimate), keys
         )

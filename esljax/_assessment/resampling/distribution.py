@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from ..._contract.coefficient_frames import as_frame
+from ..._contract.coefficient_frames import as_frame, require_values
 from ..._contract.kinds import ADDED
 from ..._contract.printing import aligned, number, one_line
 from ..._contract.settings import choice, fraction
-from ..._contract.status import Result, is_printable, is_readable
+from ..._contract.status import Result, is_printable
 from ..._numerics.floats import standard_arithmetic
 from .intervals import METHODS, interval, warn_if_undefined
 from .out_of_bag import BootstrapError
@@ -85,10 +85,7 @@ class Bootstrap(Result, kind="bootstrap"):
         self, backend: str = "pandas", *, level: Any = 0.95, method: str = "percentile"
     ) -> Any:
         """A "pandas", "polars" or "pyarrow" frame of the intervals, with any intercept first."""
-        if not is_readable(self):
-            raise ValueError(
-                "A data frame needs values: make it outside jit, vmap and grad."
-            )
+        require_values(self)
         return as_frame(self._columns(level, method), backend)
 
     def _columns(self, level: Any, method: str) -> dict[str, np.ndarray]:

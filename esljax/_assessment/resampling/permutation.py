@@ -69,6 +69,7 @@ def permutation_test(
     n_folds: int | None = None,
     within: Any = None,
     sample_weight: Any = None,
+    offset: Any = None,
     batch_size: int | None = None,
     progress: bool = False,
 ) -> PermutationTest:
@@ -80,13 +81,14 @@ def permutation_test(
     `alternative`. A one-sided p-value is (1 + permutations as extreme)/(1 + B).
 
     `within`, an id for each row, permutes only among rows of the same id. Weights must
-    be whole numbers, since each repeat is permuted alone, and zero or one if traced.
+    be whole numbers, since each repeat is permuted alone, and zero or one if traced. An
+    `offset` stays with its response.
 
     >>> test = esl.permutation_test(esl.ols, X, y, jax.random.key(0), n_permutations=99)
     >>> print(f"{test.p_value:.2f}")
     0.01
     """
-    refits = supervised("permutation_test", fit, X, y, sample_weight)
+    refits = supervised("permutation_test", fit, X, y, sample_weight, offset)
     keys = split_key(key, size("n_permutations", n_permutations))
     if statistic is not None and not (loss is None and folds is None):
         raise ValueError("loss and folds apply only to the default statistic.")
@@ -97,7 +99,8 @@ def permutation_test(
     within = None if within is None else row_codes("within", within, refits.sample)
     if (rows := _repeats(refits)) is not None:
         with described(repeated := refits.X[rows], refits.sample.schema):
-            refits = Refits.of(fit, repeated, refits.y[rows], None)
+            per_row = {name: a[rows] for name, a in refits.sample.per_row.items()}
+            refits = Refits.of(fit, repeated, refits.y[rows], None, **per_row)
         within = None if within is None else within[rows]
         folds = folds if np.ndim(folds) == 0 else as_array("folds", folds)[rows]
     split = None if folds is None else Split.of(refits, folds, None, n_folds)
@@ -119,8 +122,8 @@ def permutation_test(
 
     def permuted(key: Array) -> tuple[PyTree, Array]:
         order = _permutation(key, refits.weight, within)
-        if numbers is None:
-            # Labels must stay concrete, so the rows move instead.
+        if numbers is None or offset is not None:
+            # Labels must stay concrete, and an offset in its place, so the rows move instead.
             return measured(dataclasses.replace(refits, X=_reordered(refits.X, order)))
         return measured(dataclasses.replace(refits, y=_reordered(numbers, order)))
 

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from ..._contract.arrays import tabular
-from ..._contract.status import Status, flag, is_traced
-from ..._numerics.floats import all_finite
+from ..._contract.status import Status, flag, is_traced, worst
+from ..._numerics.floats import all_finite, fill, finite_rows
 from ..refits import Fit
 
 
@@ -31,7 +31,14 @@ def giving_status(function: Fit) -> Fit:
                 f"fit gave a {type(found).__name__}, but must give a model with a status, or "
                 "else numbers or arrays."
             )
-        return Value(flag(Status.NOT_FINITE, ~all_finite(found)), found)
+        # Concrete rows have been checked, and traced ones have no fit to check them.
+        weight = options["sample_weight"]
+        known = finite_rows((weight, [rows for rows in data if is_traced(rows)]))
+        bad = (~(known & (weight > 0)) & (weight != 0)).any()
+        status = worst(
+            flag(Status.NOT_FINITE, ~all_finite(found)), flag(Status.BAD_INPUT, bad)
+        )
+        return Value(status, fill(found, bad, jnp.nan))
 
     fit.keywords = getattr(function, "keywords", {})  # type: ignore[attr-defined]
     return fit

@@ -17,9 +17,10 @@ from ..._contract.settings import bounded, size, split_key
 from ..._contract.status import Result, Status, is_traced, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, schema_of
+from ..._methods.bases.pipeline import last_fit
 from ..._numerics.floats import divide, fill, standard_arithmetic
 from ..batching import Batching, takes_mesh
-from ..refits import Fit, Refits, last_model, unless_too_few, warn_of_failures
+from ..refits import Fit, Refits, unless_too_few, warn_of_failures
 from .resamples import draw_half
 
 
@@ -117,7 +118,7 @@ def stability_selection(
     status, *found = _counted(
         whole.status, *supports, statuses, jnp.zeros((), refits.X.dtype)
     )
-    names = schema_of(last_model(whole))
+    names = schema_of(last_fit(whole).model)
     if len(names.feature_names or ()) != p:
         names = refits.sample.schema if p == refits.sample.n_columns else Schema()
     result = Stability(status, found[0], found[1], alphas, found[2], statuses, names)

@@ -39,6 +39,11 @@ def as_level(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else str(value)
 
 
+def is_null(values: np.ndarray) -> np.ndarray:
+    """An infinite number is a bad value, and not a missing one."""
+    return np.isnan(values) if values.dtype.kind == "f" else missing(values)
+
+
 class Categories(NamedTuple):
     """Each row's place among the `levels`, or `NO_CLASS` for a null."""
 
@@ -155,8 +160,7 @@ class Table:
     def is_missing(self, column: str) -> Bool[np.ndarray, "n"]:
         if self.is_factor(column):
             return self.categories(column).codes == NO_CLASS
-        values = np.asarray(as_array(self.name, self.given(column)))
-        return np.isnan(values) if values.dtype.kind == "f" else missing(values)
+        return is_null(np.asarray(as_array(self.name, self.given(column))))
 
     def require_true_factor(self, column: str) -> None:
         """Text that is really numbers, or ids, would become a column for each value."""

@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import AnyArray, Names, as_matrix, as_row, column_names, index_labels
+from ..arrays import (
+    AnyArray,
+    Names,
+    as_matrix,
+    as_numbers,
+    as_row,
+    column_names,
+    index_labels,
+)
 from ..kinds import ADDED, saved_as
 from ..labels import Labels
 from ..status import is_traced
@@ -48,6 +56,10 @@ class Schema:
         require_room(len(table), terms)
         encoding = Encoding(tuple(trained.values()))
         return cls(encoding.names(terms), None, terms, encoding)
+
+    @property
+    def dropped_note(self) -> str:
+        return f"{self.n_dropped:,} rows with missing values were left out."
 
     def with_labels(self, labels: Labels | None) -> "Schema":
         return dataclasses.replace(self, labels=labels)
@@ -150,6 +162,7 @@ def described(rows: Any, schema: Schema) -> Iterator[None]:
 
 def live_rows(weight: Any, n: int) -> Mask:
     """The rows in which a bad value is known to be an error."""
+    weight = None if weight is None else as_numbers("sample_weight", weight)
     if weight is None or is_traced(weight) or np.shape(weight) != (n,):
         return np.full(n, weight is None)
     return np.asarray(weight) != 0

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -180,13 +180,22 @@ def pipeline(
     return Pipeline(parts[:-1], parts[-1])
 
 
-def last_fit(model: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """The model inside pipelines and searches, and the map from rows to its columns."""
+class LastFit(NamedTuple):
+    """The model that owns the coefficients, and the map from rows to its columns."""
+
+    model: Any
+    features: Callable[[Any], Any]
+
+
+def last_fit(model: Any) -> LastFit:
+    """Inside any pipelines, searches and paths. That of a path is a batch of its steps."""
     steps: list[Any] = []
-    while getattr(model, "model", None) is not None:
+    while isinstance(model, Forwarding) and model._inner is not None:
         steps += model.steps if isinstance(model, PipelineModel) else ()
-        model = model.model
-    return model, lambda X: functools.reduce(lambda Z, s: s.transform(Z), steps, X)
+        model = model._inner
+    return LastFit(
+        model, lambda X: functools.reduce(lambda Z, s: s.transform(Z), steps, X)
+    )
 
 
 @program("n")

@@ -80,7 +80,7 @@ class Anova(Result, kind="anova"):
             *map(str.rstrip, aligned(cells)),
         ]
         if self.n_dropped:
-            lines.append(f"{self.n_dropped:,} rows with missing values were left out.")
+            lines.append(self.schema.dropped_note)
         return "\n".join(lines + advice_lines(self))
 
 

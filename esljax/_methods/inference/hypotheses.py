@@ -1,6 +1,5 @@
 """Tests of a smaller model against a larger one (ESL 3.2, 4.4.2)."""
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -158,10 +157,6 @@ def _position(column: Any, p: int, names: tuple[str, ...]) -> int:
     return named
 
 
-def without_columns(data: Data, dropped: Bool[Array, "p"]) -> Data:
-    return dataclasses.replace(data, given_X=jnp.where(dropped, 0, data.given_X))
-
-
 def none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:
     """The masks of the larger and the smaller model, which one loop body fits."""
     return jnp.stack([jnp.zeros_like(dropped), dropped])
@@ -173,7 +168,7 @@ def fit_without(
     """The residuals, noise, rank, degrees of freedom and status, without each mask's columns."""
 
     def one(mask: Array) -> tuple[Any, ...]:
-        part = without_columns(data, mask)
+        part = data.without(mask)
         model = fit_ols(part, fit_intercept=fit_intercept)
         fit = GaussianFit.of(part, model, precisions)
         return fit.residual, fit.noise, fit.geometry.rank, fit.df, fit.status

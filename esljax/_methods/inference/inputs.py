@@ -27,6 +27,7 @@ from ..linear.glm import GLMModel, family_sample
 from ..linear.least_squares import LeastSquaresModel
 from ..linear.logistic import LogisticModel
 from ..survival.model import CoxModel
+from .maximum_likelihood import MaximumLikelihood
 
 _USE_BOOTSTRAP = (
     "Its usual standard errors and p-values would be wrong. Use esljax.bootstrap, or "
@@ -73,6 +74,11 @@ def fitted_sample(
     if not isinstance(model, Result):
         raise ValueError(
             f"model must be a fit from ols, logistic, glm or cox, not {name}."
+        )
+    if isinstance(model, MaximumLikelihood):
+        raise ValueError(
+            "A result of maximum_likelihood has no fitted values or residuals. Use summary, "
+            "or esljax.bootstrap for an interval about a function of its params."
         )
     if not isinstance(model, LeastSquaresModel | LogisticModel | GLMModel | CoxModel):
         raise ValueError(

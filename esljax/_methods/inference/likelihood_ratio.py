@@ -1,6 +1,5 @@
 """The test of a smaller model against a larger one by their likelihoods (ESL 4.4.2)."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide
 from ..._numerics.sums import long_dot
 from ..._objective.objective import Objective
-from ..._objective.penalty import Penalty
 from ..._objective.risk_sets import Cox
 from ..engine.fit import fit_model
 from ..linear.glm import GLMModel, family_sample, glm_objective
@@ -29,7 +27,6 @@ from .hypotheses import (
     dropped_columns,
     none_then,
     outcome,
-    without_columns,
 )
 from .inputs import Counts, are_precisions
 from .likelihood import informative_geometry, linear_predictor
@@ -100,23 +97,17 @@ def fit_with_zeros(
     data: Data, zeros: Bool[Array, "p"], objective: Objective, init: Any = None
 ) -> Any:
     """The unpenalised fit, with these columns taken to be zero."""
-    # A penalty on such columns changes no fit, and keeps them from being singular.
-    own = dataclasses.replace(
-        objective, penalty=Penalty(zeros.astype(data.weight.dtype))
-    )
     kind: Any = GLMModel if data.n_classes is None else LogisticModel
     kind = CoxModel if isinstance(objective.family, Cox) else kind
-    model = fit_model(
-        without_columns(data, zeros), own, jnp.ones_like(data.n), init, model=kind
-    )
-    return dataclasses.replace(model, alpha=jnp.zeros_like(model.alpha))
+    alpha = jnp.zeros_like(data.n)
+    return fit_model(data.without(zeros), objective, alpha, init, model=kind)
 
 
 def _nested(
     data: Data, dropped: Array, objective: Objective, *, precisions: bool
 ) -> HypothesisTest:
     def fit_without(mask: Array) -> tuple[Array, ...]:
-        part, model = without_columns(data, mask), fit_with_zeros(data, mask, objective)
+        part, model = data.without(mask), fit_with_zeros(data, mask, objective)
         if isinstance(model, CoxModel):
             fit = HazardsFit.of(part, model, precisions)
             loss = fit.sets.unsorted(fit.family.loss(fit.eta, fit.sets))

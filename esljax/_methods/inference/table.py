@@ -217,8 +217,8 @@ def _parts(summary: Summary) -> list[str | _Table]:
             caption = f"Log odds of {label!r} against {baseline!r}"
             parts += [_Table(caption, _coefficients(summary, k))]
         parts += ["", _measures(summary, 0)]
-    if count := summary.schema.n_dropped:
-        parts.append(f"{count:,} rows with missing values were left out.")
+    if summary.schema.n_dropped:
+        parts.append(summary.schema.dropped_note)
     if not int(summary.status) and np.isnan(summary.estimate).any():
         parts.append("NaN marks a coefficient that these data do not determine.")
     return [*parts, *advice_lines(summary)]

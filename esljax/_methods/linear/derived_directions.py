@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 from ..._contract.data import Data, Sample, regression_sample
 from ..._contract.linear import LinearRegressor
 from ..._contract.prefixes import Prefix
-from ..._contract.run import run_light
+from ..._contract.run import Runner, run_closed_form, run_light
 from ..._contract.settings import design_options, size
 from ..._contract.status import ok_status
 from ..._contract.table_calls import takes_formula
@@ -47,7 +47,9 @@ def pcr(
     (3,) 2
     """
     sample = regression_sample(X, y, sample_weight)
-    return _run(_fit_pcr, sample, n_components, fit_intercept, standardize)
+    return _run(
+        run_closed_form, _fit_pcr, sample, n_components, fit_intercept, standardize
+    )
 
 
 @takes_formula
@@ -70,10 +72,11 @@ def pls(
     [ 2.  0. -1.]
     """
     sample = regression_sample(X, y, sample_weight)
-    return _run(_fit_pls, sample, n_components, fit_intercept, standardize)
+    return _run(run_light, _fit_pls, sample, n_components, fit_intercept, standardize)
 
 
 def _run(
+    run: Runner,
     body: Callable[..., DirectionsModel],
     sample: Sample,
     n_components: Any,
@@ -85,7 +88,7 @@ def _run(
         Prefix.of(count, sample.X.size),
         design_options(fit_intercept, standardize),
     )
-    return run_light._replace(padded="n p")(body, sample, k, **options)
+    return run._replace(padded="n p")(body, sample, k, **options)
 
 
 def _fit_pcr(
@@ -93,11 +96,12 @@ def _fit_pcr(
 ) -> DirectionsModel:
     problem = UnitProblem.of(data, fit_intercept, standardize)
     A, y = problem.A, problem.y
-    b, rank = principal_components(
-        A, y.reshape(len(y), -1), problem.sizes, problem.noise, k.mask(min(A.shape))
+    wanted = k.mask(min(A.shape))
+    b, rank, status = principal_components(
+        A, y.reshape(len(y), -1), problem.sizes, problem.noise, wanted, data.routes
     )
     fields = problem.coefficients(b.reshape(-1, *y.shape[1:]))
-    return DirectionsModel(ok_status(), *fields, fit_intercept, rank)
+    return DirectionsModel(status, *fields, fit_intercept, rank)
 
 
 def _fit_pls(

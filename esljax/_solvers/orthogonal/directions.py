@@ -1,32 +1,21 @@
 """Least squares on a few derived directions of B = A·diag(sizes) (ESL 3.5).
 
-They are its principal components, by an SVD, or those of partial least squares.
+They are its principal components, or those of partial least squares.
 """
-
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._numerics.derivatives import with_derivative_of
+from ..._contract.routes import Routes
 from ..._numerics.floats import divide, eps, safe_sqrt
-from ..._numerics.linalg import RESOLVED, cholesky, svd
-from ..._numerics.sums import long_dot
-from .orthogonalize import orthogonalize
-from .unit_problem import ROUNDINGS, compress
+from ..._numerics.linalg import cholesky
+from ..._numerics.sums import long_dot, symmetric_product
+from .principal_axes import Axes, Graded, by_gram, moving_span
+from .unit_problem import ROUNDINGS
 
-# Each step toward the moved subspace makes one more order of derivative exact.
-_DERIVATIVE_ORDERS = 3
-
-
-class _Axes(NamedTuple):
-    """The principal axes, with zeros past the rank, and their singular values."""
-
-    V: Float[Array, "p m"]
-    singular: Float[Array, "m"]
-    kept: Bool[Array, "k"]
+Coef = Float[Array, "p t"]
 
 
 def principal_components(
@@ -35,60 +24,49 @@ def principal_components(
     sizes: Float[Array, "p"],
     noise: Float[Array, "p"],
     wanted: Bool[Array, "k"],
-) -> tuple[Float[Array, "p t"], Int[Array, ""]]:
-    """The coefficients of A on the first components, those `wanted`, and how many of those exist.
+    routes: Routes,
+) -> tuple[Coef, Int[Array, ""], Int[Array, ""]]:
+    """The coefficients of A on the `wanted` components, how many of those exist, and a status."""
+    fixed = lax.stop_gradient((A, y, sizes))
 
-    A plain SVD of B would lose its short columns in the rounding of its long ones. So
-    rank is decided on A, and two pivoted factorisations grade the matrix first.
-    """
-    m, fixed_sizes = min(A.shape), lax.stop_gradient(sizes)
-    factors = orthogonalize(
-        *compress(A, y), noise, m, lambda _, lengths, __: lengths * fixed_sizes
-    )
-    place = jnp.full(len(sizes), m).at[factors.order].set(jnp.arange(m))
-    order = jnp.argsort(place)
-    P, upper = jnp.linalg.qr((factors.R * fixed_sizes).T[order])
-    P = jnp.zeros_like(P).at[order].set(P, unique_indices=True)
-    U, singular, right = svd(upper.T)
-    kept = factors.used[: len(wanted)] & wanted
-    U = U[:, : len(wanted)] * kept
+    def careful() -> tuple[Coef, Axes]:
+        return _by_graded_svd(*fixed, noise, wanted)
+
+    if A.shape[1] > len(A):
+        (b, axes), status = careful(), routes.status(jnp.array(True))
+    else:
+        (b, axes), status = routes.join_frozen(*_by_gram(*fixed, wanted), careful)
+    b = routes.with_derivative_of(_on_moving_span, b, A, y, sizes, axes)
+    return b, axes.kept.sum(dtype=jnp.int32), status
+
+
+def _by_gram(
+    A: Array, y: Array, sizes: Array, wanted: Array
+) -> tuple[tuple[Coef, Axes], Bool[Array, ""]]:
+    axes, reliable = by_gram(symmetric_product(A) * sizes * sizes[:, None], wanted)
+    directions = sizes[:, None] * _whitened(axes.V[:, : len(wanted)], axes)
+    return (directions @ (directions.T @ long_dot(A.T, y)), axes), reliable
+
+
+def _by_graded_svd(
+    A: Array, y: Array, sizes: Array, noise: Array, wanted: Array
+) -> tuple[Coef, Axes]:
+    axes, factors, P, upper, U = Graded.of(A, y, sizes, noise, wanted)
+    U = U[:, : len(wanted)] * axes.kept
     fitted = jnp.where(
         factors.used.sum() > wanted.sum(), U @ (U.T @ factors.z), factors.z
     )
     invertible = upper + jnp.diag(~factors.used)
-    b = fixed_sizes[:, None] * (P @ solve_triangular(invertible, fitted, trans=1))
-    axes = _Axes(P @ right.T * factors.used, singular * factors.used, kept)
-    b = with_derivative_of(_on_moving_subspace, b, A, y, sizes, axes)
-    return b, kept.sum(dtype=jnp.int32)
+    return sizes[:, None] * (P @ solve_triangular(invertible, fitted, trans=1)), axes
 
 
-def _on_moving_subspace(
-    A: Float[Array, "n p"],
-    y: Float[Array, "n t"],
-    sizes: Float[Array, "p"],
-    axes: _Axes,
-) -> Float[Array, "p t"]:
-    """The fit, differentiable through the span of the kept axes and not each of them.
+def _whitened(V: Float[Array, "p k"], axes: Axes) -> Float[Array, "p k"]:
+    return divide(V, axes.singular[: len(axes.kept)] * axes.kept)
 
-    Only gaps between kept and dropped values divide, so ties within either are harmless.
-    """
-    B, k = A * sizes, len(axes.kept)
-    dropped = jnp.arange(len(axes.singular)) >= axes.kept.sum()
-    start, rest = axes.V[:, :k] * axes.kept, axes.V * dropped
-    top, others = axes.singular[:k] * axes.kept, axes.singular[:, None]
-    # At a tie across the cut the subspace is a discrete choice, and is held fixed.
-    apart = top - others > RESOLVED * ROUNDINGS * eps(A) * top
-    gap = jnp.where(apart, (top - others) * (top + others), 0)
-    V = start
-    for _ in range(_DERIVATIVE_ORDERS):
-        image = long_dot(B.T, B @ V)
-        error = image - V @ (start.T @ image)
-        move = rest @ divide(rest.T @ error, gap)
-        # Directions outside every axis have singular value zero.
-        incomplete = axes.V.any(axis=0).sum() < A.any(axis=0).sum()
-        outside = error - axes.V @ (axes.V.T @ error)
-        V = V + move + divide(outside, top**2 * incomplete)
-    V = divide(V, top)
+
+def _on_moving_span(A: Array, y: Array, sizes: Array, axes: Axes) -> Coef:
+    B = A * sizes
+    V = _whitened(moving_span(B, axes), axes)
     scores = B @ V
     lower = cholesky(long_dot(scores.T, scores) + jnp.diag(~axes.kept))
     return sizes[:, None] * (V @ cho_solve((lower, True), long_dot(scores.T, y)))

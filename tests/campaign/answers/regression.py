@@ -44,6 +44,21 @@ def ols_errors(problem):
     return [estimable * sigma * np.linalg.norm(inverse, axis=1)]
 
 
+def sequential_squares(problem):
+    """What each column takes from the residual sum of squares, in turn."""
+    Z, _, y, share, _ = scaled(problem)
+    A, y, _ = _rooted(Z, y, share)
+    fits = [A[:, :k] @ _least_squares(A[:, :k], y) for k in range(A.shape[1] + 1)]
+    return [problem.weight.sum() * (np.diff(fits, axis=0) ** 2).sum(axis=1)]
+
+
+def by_group(groups, problem):
+    """The least squares predictions of each group."""
+    masks = groups == np.unique(groups)[:, None]
+    own = (dataclasses.replace(problem, weight=problem.weight * mask) for mask in masks)
+    return [np.stack([ols(part)[0] for part in own])]
+
+
 def _spectrum(problem):
     X, queries, y, share = centered(problem)
     A, y, level = _rooted(X, y, share)

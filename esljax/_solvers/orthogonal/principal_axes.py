@@ -1,0 +1,109 @@
+"""The principal axes of B = A·diag(sizes), where A has columns of length one (ESL 3.4.1).
+
+The quick route takes the eigenvectors of BᵀB, which squares the condition number. The careful
+one takes an SVD of a graded factor of B. Derivatives come from Newton steps on the eigenvector
+equations, which never divide by the gap between two values that are tied.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..._numerics.floats import divide, eps, safe_sqrt
+from ..._numerics.linalg import RESOLVED, svd, symmetric_eigen
+from ..._numerics.sums import long_dot
+from .orthogonalize import Factors, orthogonalize
+from .unit_problem import ROUNDINGS, compress
+
+# Each step toward the moved axes makes one more order of derivative exact.
+_DERIVATIVE_ORDERS = 3
+# If the variances lie within this ratio, squaring loses only a bit or two beside an SVD.
+_HARMLESS_RATIO = 16
+# Otherwise the quick route may lose this share of the digits.
+_DIGITS_LOST = 0.4
+
+
+class Axes(NamedTuple):
+    """The axes, with zeros past the rank, their singular values, and those that are `kept`."""
+
+    V: Float[Array, "p m"]
+    singular: Float[Array, "m"]
+    kept: Bool[Array, "k"]
+
+
+def by_gram(
+    gram: Float[Array, "p p"], wanted: Bool[Array, "k"]
+) -> tuple[Axes, Bool[Array, ""]]:
+    """From BᵀB. Also says whether the `wanted` axes can be relied on."""
+    values, V = symmetric_eigen(gram)
+    values = jnp.maximum(values, 0)
+    gaps = values - jnp.append(values[1:], 0)
+    least, closest = (
+        jnp.where(wanted, v[: len(wanted)], jnp.inf).min() for v in (values, gaps)
+    )
+    reliable = (values[0] < _HARMLESS_RATIO * least) | (
+        values[0] < eps(gram) ** -_DIGITS_LOST * closest
+    )
+    return Axes(V, safe_sqrt(values), wanted), reliable
+
+
+class Graded(NamedTuple):
+    """B = Q·upperᵀ·Pᵀ for the Q of `factors`, and upperᵀ = U·diag(singular)·(PᵀV)ᵀ.
+
+    A plain SVD of B would lose its short columns in the rounding of its long ones. So
+    rank is decided on A, and two pivoted factorisations grade the matrix first.
+    """
+
+    axes: Axes
+    factors: Factors
+    P: Float[Array, "p m"]
+    upper: Float[Array, "m m"]
+    U: Float[Array, "m m"]
+
+    @classmethod
+    def of(
+        cls,
+        A: Float[Array, "n p"],
+        y: Float[Array, "n t"],
+        sizes: Float[Array, "p"],
+        noise: Float[Array, "p"],
+        wanted: Bool[Array, "k"],
+    ) -> "Graded":
+        m = min(A.shape)
+        factors = orthogonalize(
+            *compress(A, y), noise, m, lambda _, lengths, __: lengths * sizes
+        )
+        place = jnp.full(len(sizes), m).at[factors.order].set(jnp.arange(m))
+        order = jnp.argsort(place)
+        P, upper = jnp.linalg.qr((factors.R * sizes).T[order])
+        P = jnp.zeros_like(P).at[order].set(P, unique_indices=True)
+        U, singular, right = svd(upper.T)
+        used = factors.used
+        axes = Axes(P @ right.T * used, singular * used, used[: len(wanted)] & wanted)
+        return cls(axes, factors, P, upper, U)
+
+
+def moving_span(B: Float[Array, "n p"], axes: Axes) -> Float[Array, "p k"]:
+    """The kept axes, with the derivatives of their span and not of each of them.
+
+    Only gaps between kept and dropped values divide, so ties within either are harmless.
+    """
+    axes, k = lax.stop_gradient(axes), len(axes.kept)
+    dropped = jnp.arange(len(axes.singular)) >= axes.kept.sum()
+    start, rest = axes.V[:, :k] * axes.kept, axes.V * dropped
+    top, others = axes.singular[:k] * axes.kept, axes.singular[:, None]
+    # At a tie the choice of axes is a discrete one, and is held fixed.
+    apart = top - others > RESOLVED * ROUNDINGS * eps(B) * top
+    gap = jnp.where(apart, (top - others) * (top + others), 0)
+    V = start
+    for _ in range(_DERIVATIVE_ORDERS):
+        image = long_dot(B.T, B @ V)
+        error = image - V @ (start.T @ image)
+        move = rest @ divide(rest.T @ error, gap)
+        # Directions outside every axis have singular value zero.
+        incomplete = axes.V.any(axis=0).sum() < B.any(axis=0).sum()
+        outside = error - axes.V @ (axes.V.T @ error)
+        V = V + move + divide(outside, top**2 * incomplete)
+    return V
