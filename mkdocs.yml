@@ -30,11 +30,14 @@ nav:
   - Methods:
       - linear-models.md
       - glm.md
+      - additive-models.md
       - survival-and-quantiles.md
       - subsets-and-directions.md
       - classification.md
       - inference.md
       - kernel-methods.md
+      - kernel-machines.md
+      - components-and-clusters.md
       - neighbours-and-bases.md
       - assessment.md
       - extending.md

@@ -1,4 +1,4 @@
-"""Peak memory of three large jobs, and each family's growth at ten times the size.
+"""Peak memory of some large jobs, and each family's growth at ten times the size.
 
     python -m benchmarks.memory [WORD ...]
 
@@ -90,6 +90,12 @@ def spline_model(X, y):
 
 
 LARGE = {
+    "`kernel_ridge`, 1,000,000×10, 300 centres": partial(
+        fitting, esl.kernel_ridge, 10**6, 10, n_centers=300
+    ),
+    "`kernel_svm`, 1,000,000×10, 100 centres": partial(
+        fitting, esl.kernel_svm, 10**6, 10, 2, n_centers=100
+    ),
     "kNN, 300,000×16, 20,000 queries": partial(
         predicting, esl.knn_regression, 300_000, 16, 20_000, k=10
     ),

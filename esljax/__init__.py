@@ -27,6 +27,7 @@ from ._contract.model import trainable as trainable
 from ._contract.status import FitWarning as FitWarning
 from ._contract.status import Status as Status
 from ._contract.status import check as check
+from ._methods.additive.gam import gam as gam
 from ._methods.bases.pipeline import pipeline as pipeline
 from ._methods.bases.polynomial import polynomial_features as polynomial_features
 from ._methods.bases.radial import radial_basis as radial_basis
@@ -53,6 +54,8 @@ from ._methods.inference.maximum_likelihood import (
 )
 from ._methods.inference.scan import association_scan as association_scan
 from ._methods.inference.summary import summary as summary
+from ._methods.kernels.kernel_ridge import kernel_ridge as kernel_ridge
+from ._methods.kernels.kernel_svm import kernel_svm as kernel_svm
 from ._methods.linear.bridge import bridge as bridge
 from ._methods.linear.derived_directions import pcr as pcr
 from ._methods.linear.derived_directions import pls as pls
@@ -95,7 +98,9 @@ from ._methods.streaming.moments import Moments as Moments
 from ._methods.survival.cox import cox as cox
 from ._methods.survival.cox import cox_cv as cox_cv
 from ._methods.survival.cox import cox_path as cox_path
+from ._methods.unsupervised.kmeans import kmeans as kmeans
 from ._methods.unsupervised.mixture import gaussian_mixture as gaussian_mixture
+from ._methods.unsupervised.pca import pca as pca
 from ._saving.saving import load as load
 from ._saving.saving import save as save
 

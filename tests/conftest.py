@@ -17,6 +17,7 @@ EXHAUSTIVE_ROWS = """
     backward_stepwise cox_cv cox_path elastic_net forward_stagewise glm:groups
     glm:negative_binomial glm:tweedie glm_cv glm_path indicator_regression
     kernel_density_classifier knn_classifier logistic_cv logistic_path mixture_discriminant
+    gam:poisson gam:surface kernel_ridge:centers kernel_svm:centers
     nadaraya_watson naive_bayes qda ridge_path select_bandwidth
 """.split()  # noqa: SIM905
 # These tests are of a mechanism that all fits share, so CI tries only the rows after them.

@@ -226,7 +226,11 @@ def test_no_quadratic_array_forward_or_backward(row):
             for part in (point, fixed)
         )
         X, X_new = (jax.ShapeDtypeStruct((rows, p), float) for rows in (n, m))
-        assert (
-            largest_array(jax.grad(loss), args | {"X": X}, labels, X_new)
-            < max(n, p) ** 2 / 200
+        size = functools.partial(
+            largest_array, jax.grad(loss), args | {"X": X}, labels, X_new
         )
+        if row.exact_kernel and n > p:
+            with pytest.raises(ValueError, match="at most 20,000 rows.*n_centers"):
+                size()
+        else:
+            assert size() < max(n, p) ** 2 / 200

@@ -26,7 +26,8 @@ FILES = sorted(path.stem for path in FOLDER.glob("*.npz"))
 # Bases, of which no function returns an instance.
 NEVER_SAVED = """
     Bagged BayesClassifier Classifier Ensemble EnsembleClassifier EnsembleRegressor
-    GaussianClasses HeldOut Hyperplanes Inference KernelModel Linear LinearRegressor
+    GaussianClasses HeldOut Hyperplanes Inference KernelMachine KernelModel
+    KernelRidgeModel KernelSVMModel Linear LinearRegressor
     Model NeighborModel OffsetModel Path ProbabilisticClassifier Regressor Selected
     Scores SparseRegressor Stacked Step
 """.split()  # noqa: SIM905

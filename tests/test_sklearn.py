@@ -10,7 +10,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn import linear_model, model_selection, naive_bayes
+from sklearn import (
+    cluster,
+    decomposition,
+    linear_model,
+    metrics,
+    model_selection,
+    naive_bayes,
+)
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
@@ -39,13 +46,20 @@ WELL_POSED = {
     "QuantileRegression": {"alpha": 0.013, "quantile": 0.37},
     "BestSubset": {"size": 2},
     "ForwardStepwise": {"size": 2},
+    "PCA": {"n_components": 3},
 }
 # With these estimators the check must fail, and in this way.
 CANNOT_APPLY = {
     "BackwardStepwise": (ValueError, "too few rows"),
+    "GAM": (ValueError, "too few rows"),
+    "KMeans": (AssertionError, "not equivalent"),
     "Perceptron": (AssertionError, "not equivalent"),
 }
-QUICKER = {"LogisticCV": {"n_alphas": 5}}
+QUICKER = {
+    "LogisticCV": {"n_alphas": 5},
+    "GAM": {"smooth": [0], "n_knots": 4},
+    "KMeans": {"n_clusters": 3, "n_starts": 2},
+}
 # Checking an estimator takes about a minute. These cover the code that all of them share.
 IN_CI = ("Ridge", "LDA")
 
@@ -162,7 +176,7 @@ def test_estimator_checks(name):
         assert not failures, "\n".join(failures)
 
     # The estimator must give what its function gives.
-    if name.endswith(("CV", "Stepwise", "Subset", "Discriminant")):
+    if name.endswith(("CV", "Stepwise", "Subset", "Discriminant", "PCA", "KMeans")):
         return
     rows = X[:, :1] if name == "SmoothingSpline" else X
     target = LABELS if is_classifier(estimator) else y
@@ -204,3 +218,15 @@ def test_a_glm_takes_an_offset():
     assert_allclose(ours.predict(X, offset=0.0), theirs.predict(X))
     with pytest.raises(ValueError, match="offset"):
         ours.predict(X)
+
+
+def test_the_unsupervised_estimators_agree_with_scikit_learn():
+    ours, theirs = adapter.PCA(n_components=2), decomposition.PCA(2)
+    assert_allclose(ours.fit_transform(X), theirs.fit_transform(X))
+    assert_allclose(ours.explained_variance_, theirs.explained_variance_)
+    assert ours.get_feature_names_out().tolist() == ["pca0", "pca1"]
+    ours, theirs = (
+        adapter.KMeans(n_clusters=2, random_state=0),
+        cluster.KMeans(2, n_init=10, random_state=0),
+    )
+    assert metrics.adjusted_rand_score(ours.fit_predict(X), theirs.fit_predict(X)) == 1

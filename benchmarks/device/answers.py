@@ -46,6 +46,10 @@ def mixture(X, y, weight):
     return model.status, model.log_density(rows[:QUERIES])
 
 
+def clusters(X, y, **options):
+    return esl.kmeans(X + 8 * jnp.sign(y)[:, None], 2, jax.random.key(0), **options)
+
+
 def poisson(X, y, **options):
     return esl.glm(X, jnp.exp(y / 4), family="poisson", **options)
 
@@ -74,6 +78,11 @@ FAMILIES = {
     ),
     "smoothing_spline": scores(esl.smoothing_spline, 1, df=6.0),
     "pipeline": scores(spline_ridge, 2),
+    "gam": scores(esl.gam, 2, n_knots=5),
+    "kernel_ridge": scores(esl.kernel_ridge, 8),
+    "kernel_svm": scores(esl.kernel_svm, 8, classifier=True),
+    "pca": scores(lambda X, _, **options: esl.pca(X, 1, **options)),
+    "kmeans": scores(clusters, 2),
     "gaussian_mixture": mixture,
     "cross_validate": held_out_loss,
 }

@@ -9,8 +9,8 @@ X <- data[, -1]
 y <- data[, 1]
 
 # The first call loads code, so the second is timed.
-answer <- function(fit, result) {
-  fit()
+answer <- function(fit, result, first = fit) {
+  first()
   start <- Sys.time()
   fitted <- fit()
   seconds <- as.numeric(Sys.time() - start, units = "secs")

@@ -54,7 +54,7 @@ class History(NamedTuple):
 
 
 class Tuning(Selected, HeldOut, kind="tuning"):
-    """The point of least held-out `loss` in `history`, and `model`, refitted at it."""
+    """The point of least `loss` in `history`, and `model`, refitted at it."""
 
     params: PyTree
     loss: Float[Array, ""]
@@ -76,6 +76,7 @@ def tune(
     loss: Loss = None,
     *,
     validation: tuple[Any, ...] | None = None,
+    criterion: Callable[[Any], Array] | None = None,
     positive: Any = True,
     optimizer: optax.GradientTransformation | None = None,
     n_steps: int = 100,
@@ -96,7 +97,8 @@ def tune(
     `init` maps keyword arguments of `fit` to numbers, arrays or pytrees of them. The
     loss is that on `validation`, `(X, y)` or `(X, y, sample_weight)`, or else that of
     `cross_validate` with `folds` (10), `offset` and `per_row`. For a classifier it
-    defaults to "log_loss".
+    defaults to "log_loss". In place of either, `criterion(model)` may give a number to minimise
+    from the fit on all rows, such as a leave-one-out error or minus a marginal likelihood.
 
     `positive` is a bool, or a dict of them like `init`. Positive values are tuned as
     logarithms. `optimizer` (Adam at 0.1) takes `n_steps` steps on the loss divided by
@@ -112,8 +114,23 @@ def tune(
     optimizer = checked_optimizer(optimizer) or _ADAM
     n_steps, first = size("n_steps", n_steps), refits.at(start).on_all_rows()
     require_one_model("tune", first)
-    loss = _smooth_loss(first, loss, method)
-    if validation is None:
+    given_loss, loss = loss, _smooth_loss(first, loss, method)
+    if criterion is not None:
+        reason = (
+            "criterion takes the place of folds, validation and loss: pass only one."
+        )
+        options = key, n_folds, stratify, groups, forward, gap
+        refuse_fold_options(reason, folds, validation, given_loss, *options)
+
+        def objective(params: PyTree) -> tuple[Array, Array]:
+            model = refits.at(params)(refits.weight)
+            if jnp.shape(value := criterion(model)):
+                raise ValueError(
+                    f"criterion must give one number, not shape {value.shape}."
+                )
+            return value, model.status
+
+    elif validation is None:
         count = 10 if folds is None else folds
         split = Split.of(refits, count, key, n_folds, stratify, groups, forward, gap)
 

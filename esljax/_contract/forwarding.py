@@ -13,7 +13,7 @@ from .tables.schema import Schema, schema_of
 # The methods of a model that take rows.
 QUERIES = """
     predict predict_index predict_proba predict_log_proba decision_function transform
-    std_error equivalent_kernel density log_density survival concordance
+    std_error partial_effects equivalent_kernel density log_density survival concordance
 """.split()  # noqa: SIM905
 
 

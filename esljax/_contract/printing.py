@@ -14,11 +14,11 @@ import numpy as np
 _FIELDS = """
     groups steps model models kernel metric k degree natural n_steps alphas alpha alpha_1se
     bandwidths spans bandwidth span params classes priors weights intercept coef
-    mean means scale variances knots centers explained_variance_ratio rank df df_residual
-    estimate prediction statistic p_value auc best_loss mean_loss loss member_loss squared_bias
-    variance noise error std_error conf_low conf_high pred_low pred_high fold_loss samples null
-    probability leverage cooks_distance training_error loo_error rss sigma gcv loo cp log_likelihood
-    aic bic n n_dropped n_failed n_iter
+    mean means scale variances knots centers sizes inertia explained_variance_ratio rank df term_df
+    df_residual estimate prediction statistic p_value auc best_loss mean_loss loss member_loss
+    squared_bias variance noise error std_error conf_low conf_high pred_low pred_high fold_loss
+    samples null probability leverage cooks_distance training_error loo_error rss sigma gcv loo cp
+    log_likelihood aic bic n n_dropped n_failed n_iter
 """.split()  # noqa: SIM905
 # Those that may also be properties. Others, such as a smoother's df, cost a whole fit.
 _CHEAP = {
@@ -56,6 +56,7 @@ def describe(result: Any, outcome: str) -> list[str]:
     for name in _FIELDS:
         if name in shown and (value := _attribute(result, name)) is not None:
             names = _column_names(result) if name in _PER_COLUMN else None
+            names = result.terms if name == "term_df" else names
             rows |= _rows(
                 name, value, bool(batch) and name not in ("classes", "groups"), names
             )
@@ -74,7 +75,8 @@ def _rows(
 ) -> dict[str, str]:
     """One line, or one for each entry of a long mapping."""
     value = value._asdict() if hasattr(value, "_asdict") else value
-    if name == "coef" and not batched and (lines := _every_coefficient(value, names)):
+    listed = name in ("coef", "term_df") and not batched
+    if listed and (lines := _every_coefficient(value, names)):
         return {name: "\n".join(lines)}
     text = _text(value, batched, names)
     if len(text) > _WIDTH and isinstance(value, dict) and len(value) <= _MOST_ENTRIES:
@@ -125,7 +127,7 @@ def _column_names(result: Any) -> Sequence[str] | None:
         return None  # A path's first axis is its steps.
     while hasattr(result, "model"):
         result = result.model
-    return getattr(result, "feature_names", None)
+    return getattr(result, "coef_names", getattr(result, "feature_names", None))
 
 
 def _sizes(result: Any) -> list[str]:
@@ -138,7 +140,12 @@ def _sizes(result: Any) -> list[str]:
 
 def _text(value: Any, batched: bool, names: Sequence[str] | None = None) -> str:
     if isinstance(value, eqx.Module):
-        return type(value).__name__
+        # A kernel machine's kernel is known by its function.
+        return (
+            _text(value.function, batched)
+            if hasattr(value, "function")
+            else type(value).__name__
+        )
     if eqx.is_array(value):
         return _array(np.asarray(value), batched, names)
     if isinstance(value, dict):

@@ -198,7 +198,7 @@ def _chunk_size(members: Members, mapped: Any) -> int:
     if X is not None:
         # Wide members gain little from company, and differ widely in their number of steps.
         wide = X.shape[-1] > max(X.shape[-2], _WIDE_COLUMNS)
-        return 1 if wide else tile_size(member_bytes)
+        return 1 if wide else members.affordable(tile_size(member_bytes))
     X = members.shared[0]
     member_bytes += 0 if weight is None else n_bytes(X)
     cacheful = tile_size(member_bytes // _SHARED_DESIGN_FACTOR)

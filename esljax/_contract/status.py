@@ -29,7 +29,7 @@ class Status(enum.IntEnum):
 
     - `OK`: the result can be used.
     - `NOT_CONVERGED`: the solver stopped short of its tolerance.
-    - `COLLAPSED`: a mixture component has shrunk onto too few distinct rows.
+    - `COLLAPSED`: a mixture component, or a cluster, has too few distinct rows.
     - `SINGULAR`: the data do not determine the parameters at this precision.
     - `SEPARATED`: the likelihood has no finite maximum.
     - `NOT_SEPARABLE`: a separating hyperplane was asked for, and the classes overlap.

@@ -208,6 +208,13 @@ def _read_formula(function: Any, arguments: Arguments, drop: bool) -> Schema:
         has_intercept=_settle_intercept(function, arguments, formula)
     )
 
+    if formula.smooths:
+        if "smooth" in _keywords(arguments):
+            raise ValueError(
+                "Give smooth terms in the formula or as smooth=, and not both."
+            )
+        lacking = "The formula has s() or te(), which this fit lacks. Use gam, or natural_spline()."
+        _tell_fits(function, arguments, lacking, smooth=formula.smooths)
     live, complete = (
         live_rows(_weight(arguments), len(table)),
         np.ones(len(table), bool),
@@ -256,22 +263,41 @@ def accepts(function: Any, name: str) -> bool:
     )
 
 
+def _fits(arguments: Arguments) -> list[Any]:
+    """Those that an assessment was given."""
+    return arguments.get("fits", [arguments["fit"]] if "fit" in arguments else [])
+
+
+def _keywords(arguments: Arguments) -> dict[str, list[Any]]:
+    """The values of each keyword that was passed, or that is fixed in a fit."""
+    found: dict[str, list[Any]] = {}
+    for own in (arguments, *(getattr(fit, "keywords", {}) for fit in _fits(arguments))):
+        for name, value in own.items():
+            found.setdefault(name, []).append(value)
+    return found
+
+
+def _tell_fits(
+    function: Any, arguments: Arguments, lacking: str, **options: Any
+) -> None:
+    """Pass `options` to the function, or to the fits that it assesses."""
+    fits = _fits(arguments)
+    if not all(accepts(fit, name) for fit in fits or [function] for name in options):
+        raise ValueError(lacking)
+    told = [functools.partial(fit, **options) for fit in fits]
+    if "fits" in arguments:
+        arguments["fits"] = told
+    else:
+        arguments |= {"fit": told[0]} if fits else options
+
+
 def _settle_intercept(function: Any, arguments: Arguments, formula: Formula) -> bool:
     """Whether there is one. `- 1` and `fit_intercept=False` mean the same."""
-    fits = arguments.get("fits", [arguments["fit"]] if "fit" in arguments else [])
-    given = [arguments, *(getattr(fit, "keywords", {}) for fit in fits)]
-    choices = {own["fit_intercept"] for own in given if "fit_intercept" in own}
+    choices = set(_keywords(arguments).get("fit_intercept", ()))
     if formula.has_intercept:
         return choices != {False}
     if True in choices:
         raise ValueError("The formula has no intercept, but fit_intercept is True.")
-    if not all(accepts(fit, "fit_intercept") for fit in fits or [function]):
-        raise ValueError(
-            "The formula removes the intercept, but this fit has none to remove."
-        )
-    without = [functools.partial(fit, fit_intercept=False) for fit in fits]
-    if "fits" in arguments:
-        arguments["fits"] = without
-    else:
-        arguments |= {"fit": without[0]} if fits else {"fit_intercept": False}
+    lacking = "The formula removes the intercept, but this fit has none to remove."
+    _tell_fits(function, arguments, lacking, fit_intercept=False)
     return False

@@ -35,15 +35,24 @@ class Centered(NamedTuple):
         """`values`, for some of the rows."""
         return self._replace(given=rows, share=share).values
 
-    def scale(self) -> Float[Array, "*p"]:
-        """A unit for each column, and one for a column of zeros. It has no gradient."""
+    def _sizes(self) -> Float[Array, "*p"]:
         fixed = lax.stop_gradient(self)
-        size = reduce_rows(
+        return reduce_rows(
             lambda rows, share: root_mean_square(fixed.tile(rows, share), share),
             fixed.given,
             fixed.share,
             jnp.hypot,
         )
+
+    def scale(self) -> Float[Array, "*p"]:
+        """A unit for each column, and one for a column of zeros. It has no gradient."""
+        size = self._sizes()
+        return jnp.where(size > 0, size, 1)
+
+    def common_scale(self) -> Float[Array, ""]:
+        """One unit for them all, which keeps the ratios of distances."""
+        sizes = self._sizes()
+        size = root_mean_square(sizes, jnp.full_like(sizes, 1 / len(sizes)))
         return jnp.where(size > 0, size, 1)
 
 

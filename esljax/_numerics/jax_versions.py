@@ -15,6 +15,8 @@ SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 2)
 # as long for one row as for two, once the matrix has a few thousand entries.
 ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
 _SLOW_ENTRIES = 2**12
+# Seen on 0.12.2, and not on 0.9.2. On a CPU, a Cholesky factorisation uses only one core.
+CHOLESKY_IS_SERIAL = ONE_ROW_IS_SLOW
 # Seen on 0.9.2. A transpose that is folded into a product halves its speed on a CPU. On
 # 0.12.2 it is writing the transpose out that is slow.
 TRANSPOSE_IS_SLOW = not ONE_ROW_IS_SLOW

@@ -13,8 +13,10 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from .branches import only_if
+from .derivatives import with_derivative_of
 from .floats import diagonal_of, divide, eps, safe_sqrt
 from .jacobi import jacobi_svd
+from .jax_versions import CHOLESKY_IS_SERIAL
 from .tiling import on_cpu
 
 # A value this many times its rounding has one good digit.
@@ -24,6 +26,7 @@ _DAMPING_GROWTH = 30
 # Up to this size, LAPACK's SVD uses QR iteration anyway.
 _LARGEST_UNDIVIDED = 25
 _LARGEST_CONSTANT = 64
+_LEAST_IN_PANELS, _PANELS = 3000, 14
 _LARGEST_ELIMINATED, _MANY_MATRICES = 24, 32
 # CUDA decomposes larger matrices one at a time, and up to 128 columns Jacobi takes few steps.
 _LARGEST_BATCHED_SVD, _LARGEST_JACOBI = 32, 128
@@ -45,6 +48,23 @@ def unit_diagonal(
 def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     """The lower factor, or NaN if the matrix is not positive definite."""
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def large_cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """`cholesky`, with most of the work in matrix products where only those use every core."""
+    if not (CHOLESKY_IS_SERIAL and on_cpu() and len(matrix) >= _LEAST_IN_PANELS):
+        # It is symmetric, and LAPACK reads its transpose with no copy.
+        return cholesky(matrix.T)
+    fixed, width = lax.stop_gradient(matrix), math.ceil(len(matrix) / _PANELS)
+    # The factor is built as its transpose, by rows, which is how LAPACK reads it.
+    upper = jnp.zeros_like(fixed)
+    for start in range(0, len(matrix), width):
+        own = slice(start, start + width)
+        panel = fixed[own, start:] - upper[:start, own].T @ upper[:start, start:]
+        corner = cholesky(panel[:, :width])
+        rest = solve_triangular(corner, panel[:, width:], lower=True)
+        upper = upper.at[own, start:].set(jnp.hstack([corner.T, rest]))
+    return with_derivative_of(cholesky, upper.T, matrix)
 
 
 def inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
@@ -106,8 +126,11 @@ def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
 
 
 def symmetric_eigen(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
-    """The eigenvalues, largest first, and their vectors, without derivatives."""
-    if not on_cpu():
+    """The eigenvalues, largest first, and their vectors, without derivatives.
+
+    On a GPU, a matrix of more than 32 rows gives the sizes of its eigenvalues.
+    """
+    if not on_cpu() and len(matrix) > _LARGEST_BATCHED_SVD:
         _, values, vectors = svd(matrix)
         return values, vectors.T
     vectors, values = lax.linalg.eigh(lax.stop_gradient(matrix), symmetrize_input=False)

@@ -163,6 +163,14 @@ class Family(eqx.Module):
         least = 0 if self.strictly_convex else self.information(eta, y)(ones)
         return jnp.maximum(self.hessian(eta, y)(ones), LEAST_CURVATURE * jnp.abs(least))
 
+    def laplace_weight(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
+        """Each row's curvature in Laplace's approximation. It must be continuous in `eta`."""
+        return self.hessian(eta, y)(jnp.ones_like(eta))
+
+    def restricted_dispersion(self, deviance: Array, n: Array, df: Array) -> Array:
+        """The one that maximises the restricted likelihood, given the penalised deviance."""
+        return deviance / df
+
     def loss_unit(self, eta: Array, y: Array, share: Array) -> Array | float:
         """The mean curvature at `eta`, against which tolerances are set."""
         return long_dot(share, self.information(eta, y)(jnp.ones_like(eta)))

@@ -39,6 +39,9 @@ class Huber(Family):
         chord = self._chord(eta, y)
         return jnp.where(chord < 1, LEAST_CURVATURE * chord, 1)
 
+    def laplace_weight(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
+        return self._chord(eta, y)
+
     def information(self, eta: Array, y: Array) -> Callable[[Array], Array]:
         """The observed Hessian, since there is no distribution to take a mean over."""
         return self.hessian(eta, y)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._contract.kinds import saved_as
@@ -11,6 +12,8 @@ from .links import PositiveMean
 
 # Within this of zero, a power is expanded in a series.
 _NEAR_ZERO = 1e-4
+# Each step toward a gamma dispersion cuts its error at least fivefold.
+_DISPERSION_STEPS = 10
 
 
 @saved_as("gamma_family")
@@ -31,6 +34,14 @@ class Gamma(PositiveMean):
 
     def in_domain(self, y: Any) -> Any:
         return y > 0
+
+    def restricted_dispersion(self, deviance: Array, n: Array, df: Array) -> Array:
+        def refined(_: Array, dispersion: Array) -> Array:
+            return deviance / (
+                df - 2 * n * tails.stirling_slope(1 / dispersion) / dispersion
+            )
+
+        return lax.fori_loop(0, _DISPERSION_STEPS, refined, deviance / df)
 
     def log_likelihood(
         self, eta: Array, y: Array, dispersion: Array

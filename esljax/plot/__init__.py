@@ -5,9 +5,12 @@ from .._contract import extras as _extras
 with _extras.needing_extra("plot"):
     from ._classes import decision_regions as decision_regions
     from ._classes import discriminant_coordinates as discriminant_coordinates
+    from ._components import biplot as biplot
+    from ._components import scree as scree
     from ._curves import bias_variance as bias_variance
     from ._curves import coefficient_path as coefficient_path
     from ._curves import cv_curve as cv_curve
+    from ._effects import partial_effects as partial_effects
     from ._regression import residuals as residuals
     from ._regression import smooth as smooth
     from ._resamples import bootstrap as bootstrap

@@ -8,7 +8,13 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Float, Shaped
 from scipy.sparse import issparse
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    RegressorMixin,
+    TransformerMixin,
+)
 from sklearn.utils import Tags, check_array
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -40,14 +46,7 @@ class Estimator(BaseEstimator):
     def _fit(self, X: Any, y: Any, sample_weight: Any, **extra: Any) -> Self:
         self.__dict__.pop("model_", None)
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, **extra)
-        X, y = validate_data(
-            self,
-            _complete("X", X),
-            _complete("y", y),
-            dtype=_DTYPES,
-            ensure_min_samples=2,
-            multi_output=self.__sklearn_tags__().target_tags.multi_output,
-        )
+        X, y = self._validated(_complete("X", X), _complete("y", y))
         # Nothing here is traced, so float64 can be on for just this thread and call.
         with jax.enable_x64(True):
             labels = self._labels(y)
@@ -61,6 +60,12 @@ class Estimator(BaseEstimator):
             # NumPy leaves keep their precision when they are unpickled without x64.
             self.model_ = jax.tree.map(np.array, model)
         return self
+
+    def _validated(self, X: Any, y: Any) -> tuple[np.ndarray, Any]:
+        multi_output = self.__sklearn_tags__().target_tags.multi_output
+        return validate_data(
+            self, X, y, dtype=_DTYPES, ensure_min_samples=2, multi_output=multi_output
+        )
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -98,9 +103,40 @@ class Estimator(BaseEstimator):
             output = getattr(self.model_, method)(X, **per_row)
         return np.array(output)
 
+
+class Predictor(Estimator):
     def predict(self, X: Any) -> Shaped[np.ndarray, "m *t"]:
-        """The fitted value, or the label of the best class, at each row."""
+        """The fitted value, the label of the best class or the nearest cluster, at each row."""
         return self._query("predict", X)
+
+
+class Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+    """A step that is learned from `X` alone."""
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit, and keep the esljax model as `model_`. Weights count repeats, and `y` is ignored."""
+        return self._fit(X, None, sample_weight)
+
+    def _validated(self, X: Any, y: Any) -> tuple[np.ndarray, Any]:
+        return validate_data(self, X, dtype=_DTYPES, ensure_min_samples=2), None
+
+    def _solve(
+        self, X: np.ndarray, y: np.ndarray, weight: np.ndarray, options: dict[str, Any]
+    ) -> Any:
+        return type(self)._function(X, sample_weight=weight, **options)
+
+    def transform(self, X: Any) -> Float[np.ndarray, "m q"]:
+        """The features of each row."""
+        return self._query("transform", X)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.model_.output_names)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
 
 
 def _complete(name: str, values: Any) -> Any:
@@ -127,7 +163,7 @@ def _weights(X: np.ndarray, sample_weight: Any) -> Float[np.ndarray, "n"]:
     return np.asarray(unlabelled_sample(X, given).weight)
 
 
-class Regressor(RegressorMixin, Estimator):
+class Regressor(RegressorMixin, Predictor):
     """A regression of one response or, unless a subclass says otherwise, of several."""
 
     _multi_output: ClassVar[bool] = True
@@ -141,7 +177,7 @@ class Regressor(RegressorMixin, Estimator):
         return tags
 
 
-class Classifier(ClassifierMixin, Estimator):
+class Classifier(ClassifierMixin, Predictor):
     """A classifier with a score for each class."""
 
     # Whether the fit may need n to count rows: for a divisor, a bandwidth or a window.

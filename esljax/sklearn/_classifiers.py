@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags
 
 from .._methods.discriminant.gaussian_classes import naive_bayes, qda, rda
 from .._methods.discriminant.lda import lda
 from .._methods.discriminant.mixture_discriminant import mixture_discriminant
+from .._methods.kernels.kernel_svm import kernel_svm
 from .._methods.linear.indicator import indicator_regression
 from .._methods.linear.logistic import logistic, logistic_cv
 from .._methods.linear.perceptron import perceptron
@@ -20,7 +20,7 @@ from .._methods.local.density import kernel_density_classifier
 from .._methods.local.knn import knn_classifier
 from .._methods.local.local_logistic import local_logistic
 from ._base import ITERATIVE, LINEAR, Classifier, ProbabilisticClassifier
-from ._options import CrossValidated, Penalized, Windowed
+from ._options import CrossValidated, Penalized, Seeded, Windowed, WithKernel
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -121,7 +121,7 @@ class NaiveBayes(ProbabilisticClassifier):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class MixtureDiscriminant(ProbabilisticClassifier):
+class MixtureDiscriminant(Seeded, ProbabilisticClassifier):
     """A Gaussian mixture for each class, by `esljax.mixture_discriminant`."""
 
     n_components: int = 2
@@ -131,15 +131,9 @@ class MixtureDiscriminant(ProbabilisticClassifier):
     variance_floor: float = 1e-6
     tol: float | None = None
     max_iter: int = 5000
-    random_state: Any = None
 
     _function = mixture_discriminant
     _reported = ("n_iter",)
-
-    def _options(self, X: np.ndarray, y: np.ndarray) -> dict[str, Any]:
-        options = super()._options(X, y)
-        seed = check_random_state(options.pop("random_state")).randint(2**31 - 1)
-        return options | {"key": jax.random.key(seed)}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -198,3 +192,15 @@ class LocalLogistic(Windowed, ProbabilisticClassifier):
 
     _function = local_logistic
     _counts_rows = True
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class KernelSVM(WithKernel, Classifier):
+    """The support vector classifier with a kernel, by `esljax.kernel_svm`."""
+
+    C: float = 1.0
+    tol: float | None = None
+    max_iter: int | None = None
+
+    _function = kernel_svm
+    _reported = ("intercept", "n_iter")

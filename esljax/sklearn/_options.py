@@ -3,13 +3,35 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import jax
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.model_selection import check_cv
+from sklearn.utils import check_random_state
 
 from ._base import Estimator
 
 _LOESS_SPAN = 0.75
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Seeded(Estimator):
+    """`random_state` stands in for `key`."""
+
+    random_state: Any = None
+
+    def _options(self, X: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+        options = super()._options(X, y)
+        seed = check_random_state(options.pop("random_state")).randint(2**31 - 1)
+        return options | {"key": jax.random.key(seed)}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class WithKernel(Estimator):
+    bandwidth: Any = None
+    kernel: Any = "gaussian"
+    degree: int = 3
+    n_centers: int | None = None
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -1,11 +1,13 @@
 """The regressions as estimators."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from .._methods.additive.gam import gam
 from .._methods.bases.smoothing_spline import smoothing_spline
+from .._methods.kernels.kernel_ridge import kernel_ridge
 from .._methods.linear.bridge import bridge
 from .._methods.linear.derived_directions import pcr, pls
 from .._methods.linear.glm import glm, glm_cv
@@ -17,7 +19,7 @@ from .._methods.linear.subsets import backward_stepwise, best_subset, forward_st
 from .._methods.local.knn import knn_regression
 from .._methods.local.smoother import local_regression, nadaraya_watson
 from ._base import ITERATIVE, LINEAR, Regressor
-from ._options import CrossValidated, Penalized, Windowed
+from ._options import CrossValidated, Penalized, Windowed, WithKernel
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -94,27 +96,18 @@ class LassoCV(CrossValidated, Regressor):
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Generalized(Regressor):
     family: Any = "gaussian"
-    column_groups: Any = None
     tol: float | None = None
     max_iter: int | None = None
 
     _multi_output = False
-    _reported = ITERATIVE
+    _reported: ClassVar[tuple[str, ...]] = ITERATIVE
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The mean at each row. A fit with an offset needs one here too."""
         return self._query("predict", X, offset=offset)
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class GLM(_Generalized, Penalized):
-    """A generalised linear model, by `esljax.glm`."""
-
-    alpha: Any = 0.0
-    l1_ratio: float = 0
-
-    _function = glm
-
+class _WithOffset(_Generalized):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None
     ) -> Self:
@@ -128,12 +121,37 @@ class GLM(_Generalized, Penalized):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
+class GLM(_WithOffset, Penalized):
+    """A generalised linear model, by `esljax.glm`."""
+
+    alpha: Any = 0.0
+    l1_ratio: float = 0
+    column_groups: Any = None
+
+    _function = glm
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class GAM(_WithOffset):
+    """An additive model, by `esljax.gam`. `smooth` lists indices, and not names."""
+
+    smooth: Any = None
+    n_knots: Any = 10
+    alpha: Any = None
+    max_iter: int = 100
+
+    _function = gam
+    _reported = ("alpha", "df", "term_df", "n_iter")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class GLMCV(_Generalized, CrossValidated):
     """A generalised linear model at its best penalty, by `esljax.glm_cv`."""
 
     alpha_min_ratio: float | None = None
     cv: Any = 5
     l1_ratio: float = 1.0
+    column_groups: Any = None
 
     _function = glm_cv
 
@@ -278,3 +296,14 @@ class SmoothingSpline(Regressor):
 
     _function = smoothing_spline
     _reported = ("df", "alpha")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class KernelRidge(WithKernel, Regressor):
+    """Kernel ridge regression, by `esljax.kernel_ridge`. It has an intercept by default."""
+
+    alpha: Any = 1.0
+    fit_intercept: bool = True
+
+    _function = kernel_ridge
+    _reported = ("intercept", "bandwidth")

@@ -30,6 +30,7 @@ from .calls import (
     scores,
 )
 from .generalized import GENERALIZED
+from .nonlinear import NONLINEAR
 from .problems import counts, curve, response, rounded, three_classes, two_classes
 from .trial import Entry
 
@@ -269,6 +270,7 @@ ENTRIES = [
         ((300, 8),),
     ),
     *GENERALIZED,
+    *NONLINEAR,
     Entry(
         "logistic",
         call(esl.logistic, outputs=contrasts, n_classes=2),

@@ -13,7 +13,7 @@ import numpy as np
 import esljax as esl
 
 from . import problems
-from .answers import NoAnswer
+from .answers import NoAnswer, SeveralOptima
 
 # Errors are relative to the largest entry of an output, and to a derivative's usual size.
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 5e-3, 5e-2
@@ -122,6 +122,8 @@ def judge(entry, seed):
         expected = entry.answer(problem)
     except NoAnswer:
         expected = None
+    except SeveralOptima:
+        return Trial("unjudged", False, np.nan, np.nan, f"seed {seed}")
     sizes = np.ones(entry.n_outputs)
     if expected is not None:
         sizes = np.array([np.abs(values).max() or 1 for values in expected])

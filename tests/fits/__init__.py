@@ -30,6 +30,8 @@ class Row:
     wide: bool = True
     # The model keeps nothing of length n, and has trainable parameters.
     parametric: bool = True
+    # The fit forms an n×n matrix, and so refuses many rows.
+    exact_kernel: bool = False
     # Adding a constant to the columns, and to the queries, changes no output.
     shift_invariant: bool = True
 

@@ -163,6 +163,21 @@ CASES = {
     "by_group": lambda: esl.by_group(esl.ols, X, y, three, summary=True),
     "confusion_matrix": lambda: esl.confusion_matrix(three, three[::-1]),
     "roc_curve": lambda: esl.roc_curve(two, y),
+    "gam": lambda: esl.gam(X.assign(site=three), y, n_knots=3),
+    "gam_surface": lambda: esl.gam(
+        X, codes, family="poisson", smooth=[(0, 1)], n_knots=3, alpha=1.0
+    ),
+    "gam_summary": lambda: esl.summary(esl.gam(X, y, smooth=[0], n_knots=3), X, y),
+    "kernel_ridge": lambda: esl.kernel_ridge(X, Y, bandwidth=[1.0, 2.0]),
+    "kernel_ridge_centers": lambda: esl.kernel_ridge(
+        X, y, kernel="polynomial", n_centers=4
+    ),
+    "kernel_svm": lambda: esl.kernel_svm(X, three),
+    "kernel_svm_centers": lambda: esl.kernel_svm(
+        X, two, kernel="laplacian", n_centers=4
+    ),
+    "pca": lambda: esl.pca(X, standardize=True),
+    "kmeans": lambda: esl.kmeans(X, 3, key),
     "f_test": lambda: esl.f_test(X, y, drop=[0]),
 }
 

@@ -20,6 +20,7 @@ from ..._contract.status import Status, flag, is_traced, report, worst
 from ..._contract.table_calls import accepts, takes_formula
 from ..._contract.tables.schema import Schema
 from ..._contract.tables.terms import Levels
+from ..._methods.additive.model import AdditiveModel
 from ..._methods.bases.pipeline import last_fit
 from ..._numerics.floats import fill, mask_rows, standard_arithmetic
 from ..batching import Batching, takes_mesh
@@ -124,10 +125,18 @@ def bootstrap(
             own = statistic or (lambda value: value)
             return measure(model.value, own, refits.X.dtype), model.status
         last = last_fit(model).model
-        if statistic is not None or not isinstance(last, Linear) or last.status.ndim:
+        has_coef = isinstance(last, Linear | AdditiveModel) and not last.status.ndim
+        if statistic is not None or not has_coef:
             return measure(model, statistic, refits.X.dtype, out_of_bag), model.status
+        columns = np.arange(last.n_features)
+        columns = (
+            columns if isinstance(last, Linear) else last.basis.layout.linear_columns
+        )
+        names = last.schema.column_names(last.n_features)
         linear.update(
-            names=last.schema.column_names(last.n_features), terms=last.schema.terms
+            columns=columns,
+            names=tuple(names[j] for j in columns),
+            terms=last.schema.terms,
         )
         return (last.coef, _intercept(with_schema(last, Schema()))), model.status
 
@@ -166,7 +175,10 @@ def bootstrap(
         if linear["terms"] != refits.sample.schema.terms:
             rows = last_fit(refits.on_all_rows()).features(rows)
         found = batching.map(
-            lambda key: _undetermined(levels, rows, weights(key), estimate), keys
+            lambda key: _undetermined(
+                levels, rows, weights(key), linear["columns"], estimate
+            ),
+            keys,
         )
         result = dataclasses.replace(result, undetermined=found)
     result = _summarize(result, refits.weight, groups)
@@ -198,17 +210,21 @@ def _refits(fit: Fit, plain: bool, X: Any, y: Any, *rest: Any) -> Refits:
 
 
 @program()
-def _intercept(model: Linear) -> Array | None:
+def _intercept(model: Linear | AdditiveModel) -> Array | None:
     return model.intercept if model.fit_intercept else None
 
 
 @program()
 def _undetermined(
-    levels: Levels, X: Float[Array, "n p"], weight: Float[Array, "n"], estimate: PyTree
+    levels: Levels,
+    X: Float[Array, "n p"],
+    weight: Float[Array, "n"],
+    columns: Array,
+    estimate: PyTree,
 ) -> PyTree:
     (first, each), (coef, intercept) = levels.undetermined(X, weight > 0), estimate
     return (
-        jnp.broadcast_to(each, coef.T.shape).T,
+        jnp.broadcast_to(each[columns], coef.T.shape).T,
         None if intercept is None else jnp.broadcast_to(first, intercept.shape),
     )
 

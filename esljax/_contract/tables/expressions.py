@@ -102,17 +102,19 @@ def _dotted(node: ast.expr) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def arguments_of(text: str, *functions: str) -> list[str] | None:
-    """Those of a call of one of the `functions`, as text. None if it is anything else."""
+def call_of(text: str, *functions: str) -> tuple[list[str], dict[str, str]] | None:
+    """The arguments and keywords of a call of one of the `functions`, as text, or else None."""
     node, quoted = _parsed(text)
     if not isinstance(node, ast.Call) or _dotted(node.func) not in functions:
         return None
-    if node.keywords or not node.args:
-        raise ValueError(f"The formula's {text!r} takes columns, with no keywords.")
-    return [
-        re.sub(r"_quoted_\d+", lambda name: f"`{quoted[name[0]]}`", ast.unparse(part))
-        for part in node.args
-    ]
+
+    def as_text(part: ast.expr) -> str:
+        return re.sub(
+            r"_quoted_\d+", lambda name: f"`{quoted[name[0]]}`", ast.unparse(part)
+        )
+
+    keywords = {str(word.arg): as_text(word.value) for word in node.keywords}
+    return [*map(as_text, node.args)], keywords
 
 
 @dataclasses.dataclass

@@ -1,6 +1,7 @@
 """R's model formulas. formulaic expands them into terms, and evaluates nothing."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -10,19 +11,32 @@ import numpy as np
 from ..extras import needing_extra
 from .columns import Table
 from .encoding import Mask, Variable
-from .expressions import QUOTED, arguments_of
+from .expressions import QUOTED, call_of
 from .schema import Schema
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 # These mark an argument of the fit, and not a column of the design.
 _PER_ROW = ("offset", "strata")
+# These mark a smooth term of so many columns.
+_SMOOTHS = {"s": 1, "te": 2}
+
+
+class SmoothRequest(NamedTuple):
+    """A smooth of one column or two, by name or place, perhaps for each level `by` a factor."""
+
+    columns: tuple[Any, ...]
+    by: Any = None
+    n_knots: Any = None
 
 
 class Formula(NamedTuple):
+    """The variables of its `smooths` are among its `products`, as they are."""
+
     response: tuple[Variable, ...]
     products: list[list[Variable]]
     per_row: tuple[tuple[str, Variable], ...]
     has_intercept: bool
+    smooths: tuple[SmoothRequest, ...]
 
     @classmethod
     def parsed(cls, text: str, table: Table, reserved: Collection[str]) -> "Formula":
@@ -35,7 +49,7 @@ class Formula(NamedTuple):
         response = [
             v for (own,) in left for v in _inside(own, table, "cbind", "Surv") or [own]
         ]
-        products, per_row = [], []
+        products, per_row, smooths = [], [], []
         for product in filter(None, right):
             marked = [
                 (name, found)
@@ -43,7 +57,10 @@ class Formula(NamedTuple):
                 for variable in product
                 if (found := _inside(variable, table, name))
             ]
-            if not marked:
+            if smooth := _smooth(product, table):
+                smooths.append(smooth[0])
+                products += [[variable] for variable in smooth[1]]
+            elif not marked:
                 products.append(product)
             elif len(product) > 1 or len(marked[0][1]) > 1:
                 raise ValueError(
@@ -55,7 +72,10 @@ class Formula(NamedTuple):
             raise ValueError("A formula takes one strata(). Join the columns into one.")
         if not products:
             raise ValueError(f"The formula {text!r} needs a term beside the intercept.")
-        return cls(tuple(response), products, tuple(per_row), [] in right)
+        distinct = [*map(list, dict.fromkeys(map(tuple, products)))]
+        return cls(
+            tuple(response), distinct, tuple(per_row), [] in right, tuple(smooths)
+        )
 
     def columns(self, table: Table) -> list[str]:
         others = [*self.response, *(variable for _, variable in self.per_row)]
@@ -81,15 +101,52 @@ class Formula(NamedTuple):
         return dataclasses.replace(schema, encoding=encoding)
 
 
+def _variable(text: str, table: Table) -> Variable:
+    name = text.strip("`")
+    return Variable(name) if name in table.columns else Variable(text, False)
+
+
 def _inside(variable: Variable, table: Table, *functions: str) -> list[Variable] | None:
     """The arguments, if `variable` calls one of these functions."""
-    found = None if variable.is_column else arguments_of(variable.text, *functions)
-    return found and [  # type: ignore[return-value]
-        Variable(text.strip("`"))
-        if text.strip("`") in table.columns
-        else Variable(text, False)
-        for text in found
-    ]
+    if variable.is_column or not (call := call_of(variable.text, *functions)):
+        return None
+    arguments, keywords = call
+    if keywords or not arguments:
+        raise ValueError(
+            f"The formula's {variable.text!r} takes columns, with no keywords."
+        )
+    return [_variable(text, table) for text in arguments]
+
+
+def _smooth(
+    product: list[Variable], table: Table
+) -> tuple[SmoothRequest, list[Variable]] | None:
+    """A term that calls `s` or `te`, and the variables that it reads."""
+    for variable, (name, count) in itertools.product(product, _SMOOTHS.items()):
+        if variable.is_column or not (call := call_of(variable.text, name)):
+            continue
+        arguments, keywords = call
+        knots, by = keywords.pop("k", None), keywords.pop("by", None)
+        if (
+            len(product) > 1
+            or len(arguments) != count
+            or keywords
+            or not (knots or "0").isdigit()
+        ):
+            raise ValueError(
+                f"The formula's {variable.text!r} must be a term by itself, and look like s(age), "
+                "s(age, k=5), s(age, by=education) or te(age, year)."
+            )
+        read = [
+            _variable(text, table)
+            for text in arguments + [by] * (by is not None)
+            if text
+        ]
+        names = tuple(own.text for own in read)
+        return SmoothRequest(
+            names[:count], by and names[-1], knots and int(knots)
+        ), read
+    return None
 
 
 def _sides(text: str, columns: list[str]) -> list[list[list[Variable]]]:

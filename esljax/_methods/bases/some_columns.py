@@ -63,7 +63,7 @@ def on_columns(learn: Callable[[Sample], Any], sample: Sample, columns: Any) -> 
     chosen = numeric
     if columns is not None:
         asked = np.array(columns, object, ndmin=1).tolist()
-        chosen = [_position(column, names) for column in asked]
+        chosen = [column_position(column, names) for column in asked]
     if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(numeric):
         known = first_few([names[j] for j in numeric])
         raise ValueError(
@@ -77,7 +77,7 @@ def on_columns(learn: Callable[[Sample], Any], sample: Sample, columns: Any) -> 
     return SomeColumns(basis.status, basis, tuple(chosen), p, schema=sample.schema)
 
 
-def _position(column: Any, names: tuple[str, ...]) -> int:
+def column_position(column: Any, names: tuple[str, ...]) -> int:
     """Past the last column, if there is no such one."""
     if isinstance(column, int | np.integer) and not isinstance(column, bool):
         return int(column) + len(names) * int(column < 0)

@@ -34,6 +34,12 @@ _MOST_TURNS, _MOST_STEPS, _LONGEST_STEP = 50, 60, 3
 _HUGE_ALPHA = 1e15
 
 
+def log_theta_range(mean: Float[Array, ""]) -> tuple[Array, Array]:
+    """For counts with this mean."""
+    low = jnp.log(jnp.full_like(mean, _SMALLEST_THETA))
+    return low, jnp.log(_POISSON_RATIO * jnp.maximum(mean, 1))
+
+
 class _Search(NamedTuple):
     log_theta: Float[Array, ""]
     low: Float[Array, ""]
@@ -60,7 +66,7 @@ class Overdispersed(Problem):
 
     @property
     def _largest(self) -> Float[Array, ""]:
-        return jnp.log(_POISSON_RATIO * jnp.maximum(self.mean, 1))
+        return log_theta_range(self.mean)[1]
 
     def _family(self, log_theta: Array) -> NegativeBinomial:
         return jax.tree.map(lambda _: jnp.exp(log_theta), self.first.loss.family)
@@ -97,7 +103,7 @@ class Overdispersed(Problem):
             new = jnp.where((new >= low) & (new <= high), new, (low + high) / 2)
             return _Search(new, low, high, new - at, count + 1)
 
-        low, high = jnp.log(jnp.full_like(start, _SMALLEST_THETA)), self._largest
+        low, high = log_theta_range(self.mean)
         return lax.while_loop(
             lambda s: (
                 ~self._has_settled(s.log_theta, s.step) & (s.n_steps < _MOST_STEPS)

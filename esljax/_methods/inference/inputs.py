@@ -22,6 +22,7 @@ from ..._contract.settings import Setting, bounded, choice
 from ..._contract.status import Result, Status, flag, is_traced, worst
 from ..._contract.tables.schema import Schema
 from ..._numerics.sums import long_dot
+from ..additive.model import AdditiveModel
 from ..bases.pipeline import PipelineModel
 from ..linear.glm import GLMModel, family_sample
 from ..linear.least_squares import LeastSquaresModel
@@ -74,6 +75,10 @@ def fitted_sample(
     if not isinstance(model, Result):
         raise ValueError(
             f"model must be a fit from ols, logistic, glm or cox, not {name}."
+        )
+    if isinstance(model, AdditiveModel):
+        raise ValueError(
+            "For a gam, use summary, or the model's std_error and partial_effects."
         )
     if isinstance(model, MaximumLikelihood):
         raise ValueError(

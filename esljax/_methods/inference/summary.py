@@ -21,7 +21,10 @@ from ..._contract.table_calls import takes_model_data
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.floats import divide, fill, finite, safe_sqrt
 from ..._objective.gaussian import GAUSSIAN
+from ..additive.model import AdditiveModel
+from ..bases.pipeline import last_fit
 from ..survival.model import CoxModel
+from .additive import additive_summary
 from .gaussian import GaussianFit
 from .hazards import HazardsFit
 from .inputs import are_precisions, confidence_level, estimates, fitted_sample
@@ -53,9 +56,10 @@ def summary(
     """Standard errors, tests and intervals for `ols`, or unpenalised `logistic`, `glm` or `cox`.
 
     Pass the data, weights, `offset` and `strata` that `model` was fitted on. A result of
-    `maximum_likelihood` needs none. `statistic` is the estimate over its standard error: t
-    where a dispersion is estimated (ESL 3.12), and otherwise z (ESL 4.4.2). Logistic
-    estimates are log odds against the `baseline` class, by default the first.
+    `maximum_likelihood` needs none, and a `gam` also gets a test of each term. `statistic` is
+    the estimate over its standard error: t where a dispersion is estimated (ESL 3.12), and
+    otherwise z (ESL 4.4.2). Logistic estimates are log odds against the `baseline` class, by
+    default the first.
 
     `covariance` is "classical", "HC0" to "HC3" for a sandwich, or "cluster" with `groups`, an
     id for each row. Weights are repeats, or inverse variances with `weighting="precision"`.
@@ -73,6 +77,16 @@ def summary(
         return parameter_table(model, confidence_level(level))
     if X is None or y is None:
         raise ValueError("summary needs the X and y that the model was fitted on.")
+    if isinstance(last_fit(model).model, AdditiveModel):
+        asked = covariance, weighting, baseline, strata is None, groups is None
+        if asked != ("classical", "repeats", None, True, True):
+            raise ValueError(
+                "The summary of a gam takes only sample_weight, offset and level."
+            )
+        last, features = last_fit(model)
+        return additive_summary(
+            last, features(X), y, sample_weight, offset, confidence_level(level)
+        )
     model, sample = fitted_sample(model, X, y, sample_weight, offset, strata)
     if (covariance == "cluster") != (groups is not None):
         raise ValueError('covariance="cluster" and groups= need each other.')

@@ -114,6 +114,9 @@ class Summary(Inference, kind="summary"):
         classes = labels and np.delete(labels.array, self.baseline_index or 0)
         return coefficient_columns(self.status, self.terms, values, classes, members)  # type: ignore[arg-type]
 
+    def _further_tables(self) -> "list[TextTable]":
+        return []
+
     def _repr_html_(self) -> str | None:
         return _html(self)
 
@@ -151,7 +154,7 @@ class ParameterSummary(Summary, kind="parameter_summary"):
         return "Maximum likelihood"
 
 
-class _Table(NamedTuple):
+class TextTable(NamedTuple):
     """Cells by row. The first row holds the titles, and the first column the terms."""
 
     caption: str
@@ -166,7 +169,7 @@ def _text(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def _aligned(table: _Table) -> list[str]:
+def _aligned(table: TextTable) -> list[str]:
     lines = aligned(table.cells)
     return [table.caption, *lines] if table.caption else lines
 
@@ -184,7 +187,7 @@ def _html(summary: Summary) -> str | None:
     return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
 
 
-def _html_table(table: _Table) -> str:
+def _html_table(table: TextTable) -> str:
     titles, *rows = table.cells
     head = "".join(_element("th", title) for title in titles)
     body = "\n".join(
@@ -201,21 +204,24 @@ def _element(tag: str, text: str) -> str:
     return f"<{tag}>{html.escape(text)}</{tag}>"
 
 
-def _parts(summary: Summary) -> list[str | _Table]:
+def _parts(summary: Summary) -> list[str | TextTable]:
     labels = summary.schema.labels
-    parts: list[str | _Table] = [summary._heading]
+    parts: list[str | TextTable] = [summary._heading]
     if labels is None:
         overall = _overall_lines(summary)
         for k in range(summary.sigma.size):
             caption = f"Response {k}" if summary.sigma.ndim else ""
-            parts += [_Table(caption, _coefficients(summary, k))]
+            parts += [
+                TextTable(caption, _coefficients(summary, k)),
+                *summary._further_tables(),
+            ]
             parts += ["", _measures(summary, k), *overall[k : k + 1]]
     else:
         others = list(labels.values)
         baseline = others.pop(summary.baseline_index or 0)
         for k, label in enumerate(others):
             caption = f"Log odds of {label!r} against {baseline!r}"
-            parts += [_Table(caption, _coefficients(summary, k))]
+            parts += [TextTable(caption, _coefficients(summary, k))]
         parts += ["", _measures(summary, 0)]
     if summary.schema.n_dropped:
         parts.append(summary.schema.dropped_note)

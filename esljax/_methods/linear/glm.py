@@ -38,16 +38,20 @@ FAMILIES: dict[str, Family] = {
 _WITH_PARAMETERS = {"tweedie": "Tweedie(power)", "huber": "Huber(delta)"}
 
 
+def require_offset(has_offset: bool, offset: Any) -> None:
+    if has_offset and offset is None:
+        raise ValueError(
+            "This model was fitted with an offset, so it needs offset= here too. To "
+            "assess it, give offset= to cross_validate, bootstrap or their like, "
+            "and not to the fit alone."
+        )
+
+
 class OffsetModel(SparseRegressor):
     """A subclass has the static field `has_offset`."""
 
     def _require_offset(self, offset: Any) -> None:
-        if self.has_offset and offset is None:  # type: ignore[attr-defined]
-            raise ValueError(
-                "This model was fitted with an offset, so it needs offset= here too. To "
-                "assess it, give offset= to cross_validate, bootstrap or their like, "
-                "and not to the fit alone."
-            )
+        require_offset(self.has_offset, offset)  # type: ignore[attr-defined]
 
     def _eta(self, X: Float[Array, "m p"], offset: Any) -> Float[Array, "m"]:
         self._require_offset(offset)

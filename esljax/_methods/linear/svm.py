@@ -20,7 +20,8 @@ from ..._numerics.linalg import RESOLVED
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.design import Design
-from ..._solvers.constrained.hinge import Hinge, Margin
+from ..._solvers.constrained.hinge import Hinge
+from ..._solvers.constrained.interior_point import Margin
 
 # A row this far inside a hard margin is not there by rounding.
 _OVERLAP = 0.01
@@ -108,7 +109,7 @@ def svm(
     """
     sample = classification_sample(X, y, sample_weight, classes, n_classes)
     return run_optimized(
-        _fit,
+        fit_svm,
         sample,
         bounded("C", C, low=0, open_below=True, allow_inf=True),
         *stopping(tol, max_iter, sample.dtype, tol32=1e-4, tol64=1e-9),
@@ -116,7 +117,7 @@ def svm(
     )
 
 
-def _fit(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMModel:
+def fit_svm(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMModel:
     hard, live = jnp.isinf(C), data.live
     C = jnp.where(hard, 1, C)
     design = _design(data)
@@ -126,10 +127,7 @@ def _fit(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMMod
     cost = jnp.where(hard, equal, data.share)
     penalty = _penalty(design.scale, jnp.where(hard, 0, divide(1 / C, data.n)), live)
 
-    present = data.counts > 0
-    signs, fitted = 2 * data.indicators.T - 1, present & (present.sum() >= 2)
-    if len(present) == 2:
-        signs, fitted = signs[1:], fitted[1:]
+    present, signs, fitted = one_against_rest(data)
 
     def fit_plane(plane: tuple[Array, Array, Array]) -> Margin:
         sign, used, start = plane
@@ -163,6 +161,19 @@ def _fit(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVMMod
         n_iter=found.n_iter.max(),
         residual=found.residual.max(),
         objective=objective[0] if len(present) == 2 else objective,
+    )
+
+
+def one_against_rest(
+    data: Data,
+) -> tuple[Bool[Array, "K"], Array, Bool[Array, "planes"]]:
+    """The classes present, each plane's sign for every row, and the planes that can be fitted."""
+    present = data.counts > 0
+    signs, fitted = 2 * data.indicators.T - 1, present & (present.sum() >= 2)
+    return (
+        (present, signs[1:], fitted[1:])
+        if len(present) == 2
+        else (present, signs, fitted)
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
@@ -29,8 +30,14 @@ from ..._contract.data import (
 from ..._contract.model import with_schema
 from ..._contract.prefixes import Prefix
 from ..._contract.resolution import warn_if_collapsed
-from ..._contract.run import run
-from ..._contract.settings import design_options, nonnegative, penalty_factors, size
+from ..._contract.run import run, sealed
+from ..._contract.settings import (
+    design_options,
+    nonnegative,
+    penalty_factors,
+    size,
+    switch,
+)
 from ..._contract.status import Result, Status, is_traced, ok_status, report
 from ..._contract.tables.schema import Schema
 from ..._numerics.floats import divide
@@ -41,6 +48,7 @@ from ..discriminant.pooled_covariance import PooledCovariance
 from ..linear.lasso import SparseModel, elastic_net
 from ..linear.least_squares import LeastSquaresModel, ols
 from ..linear.ridge import RidgeModel, ridge
+from ..unsupervised.pca import PrincipalComponents, component_count, of_products
 from .stand_in import ModelT, relocated, stand_in
 from .totals import Totals
 
@@ -55,7 +63,7 @@ class Moments(Result, kind="moments"):
 
     Start with `of` or `empty`, add chunks with `update`, and join streams with `merge`.
     Each returns a new pytree of the same structure, so it can be a `lax.scan` carry.
-    `ols`, `ridge`, `lasso`, `elastic_net` and `lda` then give the ordinary models.
+    `ols`, `ridge`, `lasso`, `elastic_net`, `lda` and `pca` then give the ordinary models.
 
     >>> moments = esl.Moments.of(X[:60], y[:60]).update(X[60:], y[60:])
     >>> print(moments.n, jnp.allclose(moments.ols().coef, esl.ols(X, y).coef, atol=1e-5))
@@ -72,7 +80,7 @@ class Moments(Result, kind="moments"):
     def of(
         cls,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         sample_weight: Any = None,
         classes: Any = None,
@@ -81,10 +89,10 @@ class Moments(Result, kind="moments"):
         """The moments of a first chunk, whose dtype they keep.
 
         `y` is a response, (n,) or (n, t), unless `classes` or `n_classes` declares every
-        label that the stream will hold.
+        label that the stream will hold. Without `y`, the moments fit only `pca`.
         """
         if classes is None and n_classes is None:
-            return _gathered(regression_sample(X, y, sample_weight))
+            return _gathered(_with_response(X, y, sample_weight))
         return _gathered(classification_sample(X, y, sample_weight, classes, n_classes))
 
     @classmethod
@@ -97,12 +105,16 @@ class Moments(Result, kind="moments"):
         n_classes: int | None = None,
         dtype: Any = float,
     ) -> "Moments":
-        """The moments of no rows. `n_responses` is t, for a `y` of shape (n, t)."""
+        """The moments of no rows. `n_responses` is t, for a `y` of shape (n, t), or 0 for none."""
         X = np.zeros((1, size("n_features", n_features)), dtype)
         if classes is None and n_classes is None:
-            shape = () if n_responses is None else (size("n_responses", n_responses),)
-            sample = regression_sample(X, np.zeros((1, *shape)), None)
+            shape = (
+                ()
+                if n_responses is None
+                else (size("n_responses", n_responses, least=0),)
+            )
             t = int(np.prod(shape))
+            sample = _with_response(X, np.zeros((1, *shape)) if t else None, None)
         elif n_responses is None:
             sample, t = classification_sample(X, [0], None, classes, n_classes), 0
         else:
@@ -110,7 +122,7 @@ class Moments(Result, kind="moments"):
         totals = Totals.empty(X.shape[1], t, sample.n_classes or 1, sample.dtype)
         return cls(ok_status(), totals, sample.response_shape, schema=sample.schema)
 
-    def update(self, X: Any, y: Any, *, sample_weight: Any = None) -> "Moments":
+    def update(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> "Moments":
         """These moments with one more chunk, which may have no rows or no weight."""
         self._require_single()
         dtype, labels = self.totals.scale.dtype, self.schema.labels
@@ -122,14 +134,14 @@ class Moments(Result, kind="moments"):
                 f"X has shape {rows.shape}, but these moments have "
                 f"{self.totals.n_features} columns. (A 1-D X is one column.)"
             )
-        if not len(rows) and as_array("y", y).shape[:1] == (0,):
+        if not len(rows) and (y is None or as_array("y", y).shape[:1] == (0,)):
             return self
         weight = unlabelled_sample(cast(rows, dtype), sample_weight).weight
         if rows.dtype != dtype and not spans_processes(rows, weight):
             live = None if weight is None else weight != 0
             warn_if_collapsed("X", rows, dtype, live, names)
         if labels is None:
-            sample = regression_sample(cast(rows, dtype), y, weight)
+            sample = _with_response(cast(rows, dtype), y, weight)
         else:
             sample = classification_sample(cast(rows, dtype), y, weight, labels.array)
         schema = Schema(names, labels)
@@ -224,7 +236,11 @@ class Moments(Result, kind="moments"):
         self, fit: Callable[..., ModelT], alpha: Any, factor: Any, options: Any
     ) -> ModelT:
         if self.schema.labels is not None:
-            raise ValueError("These moments are of classes, so they fit only lda.")
+            raise ValueError(
+                "These moments are of classes, so they fit only lda and pca."
+            )
+        if self.response_shape == (0,):
+            raise ValueError("These moments have no response, so they fit only pca.")
         self._require_rows()
         rows = stand_in(
             self.totals, alpha, factor, shape=self.response_shape, **options
@@ -260,6 +276,19 @@ class Moments(Result, kind="moments"):
             run(_fit_lda, means, self.totals, *settings), n_components
         )
 
+    def pca(
+        self, n_components: int | None = None, *, standardize: bool = False
+    ) -> PrincipalComponents:
+        """`esljax.pca` on the rows seen. It is `SINGULAR` if rounding hides a variance."""
+        self._require_rows()
+        found = _components(
+            self.status,
+            self.totals,
+            count=component_count(n_components, self.totals.n_features),
+            standardize=switch("standardize", standardize),
+        )
+        return report(with_schema(found, Schema(self.schema.feature_names)))
+
     def _unless_bad(self, weight: Array) -> Array:
         """A weight of NaN hands a bad chunk's status on to the fit."""
         return jnp.where(self.ok, weight, jnp.nan) if is_traced(self) else weight
@@ -274,6 +303,13 @@ class Moments(Result, kind="moments"):
             raise ValueError(
                 "These moments hold no rows with any weight: too few rows."
             )
+
+
+def _with_response(X: Any, y: Any, sample_weight: Any) -> Sample:
+    if y is not None:
+        return regression_sample(X, y, sample_weight)
+    sample = unlabelled_sample(X, sample_weight)
+    return dataclasses.replace(sample, y=np.zeros((len(sample.X), 0), sample.dtype))
 
 
 def _gathered(sample: Sample) -> Moments:
@@ -305,6 +341,17 @@ def _merged(
     status: Array, totals: Totals, other_status: Array, other: Totals
 ) -> tuple[Array, Totals]:
     return jnp.maximum(status, other_status), totals.merged(other)
+
+
+@program(partitioned=True)
+def _components(
+    status: Array, totals: Totals, *, count: int, standardize: bool
+) -> PrincipalComponents:
+    whole, p = totals.pooled(), totals.n_features
+    (n,), mean = whole.counts.value, jax.tree.map(lambda part: part[0, :p], whole.means)
+    products = divide(whole.products.value[:, :p], n)
+    found = of_products(mean, products, whole.scale[:p], n, count, standardize)
+    return sealed(found, status)
 
 
 def _fit_lda(

@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -70,7 +71,9 @@ class Totals(eqx.Module):
     def of(cls, data: Data) -> "Totals":
         n, p = data.given_X.shape
         if data.n_classes is None:
-            columns = jnp.hstack([data.given_X, data.y.reshape(n, -1)])
+            columns = jnp.hstack(
+                [data.given_X, data.y[:, None] if data.y.ndim == 1 else data.y]
+            )
             data = Data(columns, jnp.zeros(n, jnp.int32), data.weight, 1)
         moments = ClassMoments.of(data)
         moments = moments._replace(scale=_power_of_two(moments.scale))
@@ -120,6 +123,21 @@ class Totals(eqx.Module):
             a.squares.plus(b.squares).plus(Sum.of((weighted * apart).sum(axis=0)[p:])),
             scale,
         )
+
+    def pooled(self) -> "Totals":
+        """With its classes joined into one."""
+
+        def of_class(k: Array | int) -> "Totals":
+            own = jax.tree.map(lambda part: part[k][None], (self.counts, self.means))
+            within = jax.tree.map(
+                lambda part: part * (k == 0), (self.products, self.squares)
+            )
+            return Totals(own[0], own[1], within[0], within[1], self.scale)
+
+        def add(total: "Totals", k: Array) -> tuple["Totals", None]:
+            return total.merged(of_class(k)), None
+
+        return lax.scan(add, of_class(0), jnp.arange(1, len(self.counts.value)))[0]
 
     @property
     def _classes(self) -> tuple[Float[Array, "K 1"], Sum]:

@@ -26,11 +26,11 @@ from ..._numerics.gaussians import (
 )
 from ..._numerics.linalg import RESOLVED, conjugate_gradient
 from ..._numerics.tiling import n_bytes, sum_tiles, tile_size
-from .kmeans import kmeans
+from .kmeans import Clustering
 
 # Starts are compared once they move less than this; only the best goes on.
 _SCREENING_TOL = 1e-3
-_MAX_CG_STEPS = 2000
+_LLOYD_STEPS, _MAX_CG_STEPS = 5, 2000
 
 
 class Components(NamedTuple):
@@ -125,8 +125,9 @@ class Mixture(eqx.Module):
 
     def start(self, key: Array, n_components: int) -> Components:
         """Equal weights at k-means centres, with the variances within those clusters."""
-        means, variances = kmeans(self.Z, self.share, key, n_components)
-        covariance = self._diagonal(variances + self.floor)
+        rows = Clustering(self.Z, self.share)
+        means = rows.descend(rows.seeds(key, n_components), 0.0, _LLOYD_STEPS).centers
+        covariance = self._diagonal(rows.variances(means) + self.floor)
         return Components(
             jnp.full_like(means[:, 0], 1 / n_components),
             means,

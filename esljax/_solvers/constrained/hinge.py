@@ -1,10 +1,10 @@
-"""The hinge problem, by a primal-dual interior point method (Mehrotra, 1992).
+"""The exact solution of the hinge problem, and its derivatives.
 
     minimise  Σ penalty·θ²/2 + Σ cost·max(0, 1 − Aθ)
 
-Each step solves one system the size of θ. The last iterate suggests which rows lie on
-the margin, and an active set method corrects it where rounding misled. A linear solve on
-those rows makes the answer exact and gives its derivatives.
+The last iterate of an interior point method suggests which rows lie on the margin, and an
+active set method corrects it where rounding misled. A linear solve on those rows makes the
+answer exact and gives its derivatives.
 """
 
 from collections.abc import Callable
@@ -13,27 +13,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from ..._numerics.branches import select
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import divide, eps
 from ..._numerics.linalg import (
-    damped_cholesky,
     pseudo_solve,
     rounding_level,
     svd,
-    unit_diagonal,
 )
-from ..._numerics.sums import gram, long_dot
+from ..._numerics.sums import long_dot
+from .interior_point import InteriorPoint, Margin, Products
 
-# How much of the way to the boundary a step goes.
-_STEP_SHARE = 0.99
-# Going this many times past `tol` makes the rows' places clear.
-_OVERSHOOT = 100
-# Once the gap is below _NEAR, this many steps with no new best mean rounding has won.
-_NEAR, _PATIENCE = 1e-3, 12
 # A row within this many roundings of the margin may count as on either side of it.
 _ROUNDINGS = 8
 # Where the best plane is flat, θ is rounding error, which must not be resolved further.
@@ -45,27 +37,6 @@ _CROWD = 0.01
 Unknowns = tuple[Float[Array, "q"], Float[Array, "n"]]
 
 
-class Point(NamedTuple):
-    """`Aθ + slack − excess = 1`. `dual` is a multiplier over its cost; `spare` is 1 − dual."""
-
-    theta: Float[Array, "q"]
-    dual: Float[Array, "n"]
-    spare: Float[Array, "n"]
-    excess: Float[Array, "n"]
-    slack: Float[Array, "n"]
-
-
-class Margin(NamedTuple):
-    """`on` marks rows on the margin, and `inside` those that violate it."""
-
-    theta: Float[Array, "q"]
-    dual: Float[Array, "n"]
-    on: Bool[Array, "n"]
-    inside: Bool[Array, "n"]
-    residual: Float[Array, ""]
-    n_iter: Int[Array, ""]
-
-
 class Hinge(NamedTuple):
     """Rows of `A` carry their label's sign. Those of no cost are zero."""
 
@@ -73,33 +44,13 @@ class Hinge(NamedTuple):
     cost: Float[Array, "n"]
     penalty: Float[Array, "q"]
 
+    @property
+    def _interior(self) -> InteriorPoint:
+        return InteriorPoint(Products.of(self.A), self.cost, self.penalty)
+
     def solve(self, start: Float[Array, "q"], tol: Array, max_iter: Array) -> Margin:
         """Find θ. Call it on values that carry no gradient."""
-        margins, half = self.A @ start, jnp.full_like(self.cost, 0.5)
-        excess, slack = jnp.maximum(margins - 1, 0), jnp.maximum(1 - margins, 0)
-        point = Point(start, half, half, excess + 1, slack + 1)
-        never, zero = half < 0, jnp.zeros_like(half[0], jnp.int32)
-        unsolved = Margin(start, half, never, never, half[0] * jnp.inf, zero)
-
-        def unfinished(state: tuple[Point, Margin, Array]) -> Array:
-            _, best, count = state
-            stalled = (count - best.n_iter > _PATIENCE) & (best.residual < _NEAR)
-            return (best.residual > tol / _OVERSHOOT) & (count < max_iter) & ~stalled
-
-        def advance(state: tuple[Point, Margin, Array]) -> tuple[Point, Margin, Array]:
-            point, best, count = state
-            following, on, inside = self._step(point)
-            now = Margin(
-                point.theta, point.dual, on, inside, self._gap(point), count + 1
-            )
-            # Far from the solution the gap need not fall, and the latest point is best.
-            better = (now.residual < best.residual) | ~(best.residual < _NEAR)
-            # A step that overflowed has marked no row's place.
-            better &= jnp.isfinite(now.residual + following.theta.sum())
-            return following, select(better, now, best), count + 1
-
-        _, best, count = lax.while_loop(unfinished, advance, (point, unsolved, zero))
-        return self._settled(best._replace(n_iter=count), tol, max_iter)
+        return self._settled(self._interior.solve(start, tol, max_iter), tol, max_iter)
 
     def _shortfall(self, theta: Float[Array, "q"]) -> Float[Array, "n"]:
         """1 − Aθ. Beside a rare class the intercept nearly cancels the 1, so it goes first."""
@@ -114,61 +65,6 @@ class Hinge(NamedTuple):
         terms = jnp.abs(self.A[:, :-1]) @ jnp.abs(theta[:-1])
         size = jnp.abs(1 - signs * theta[-1]) + terms + _LEAST_TERM
         return jnp.where(self.cost > 0, shortfall - signs * shift, 0), size
-
-    def _complementarity(self, point: Point) -> Array:
-        products = point.dual * point.excess + point.spare * point.slack
-        return long_dot(self.cost, products)
-
-    def _imbalance(self, theta: Array, dual: Array) -> Float[Array, "q"]:
-        return self.penalty * theta - long_dot(self.cost * dual, self.A)
-
-    def _gap(self, point: Point) -> Array:
-        """The duality gap or the dual infeasibility, whichever is relatively larger."""
-        objective = self.penalty @ point.theta**2 / 2 + long_dot(self.cost, point.slack)
-        imbalance = jnp.abs(self._imbalance(point.theta, point.dual)).max()
-        return jnp.maximum(
-            self._complementarity(point) / objective,
-            imbalance / long_dot(self.cost, point.dual),
-        )
-
-    def _step(self, point: Point) -> tuple[Point, Array, Array]:
-        """A predictor and a corrector, and where the predictor sends each row."""
-        theta, dual, spare, excess, slack = point
-        live = self.cost > 0
-        row_weight = 1 / (slack / spare + excess / dual)
-        matrix = gram(self.A, self.cost * row_weight) + jnp.diag(self.penalty)
-        unit, factor = unit_diagonal(matrix)
-        lower = damped_cholesky(unit)
-
-        def direction(low: Array, high: Array) -> Point:
-            """Newton's step to change dual·excess by `low`, and spare·slack by `high`."""
-            wanted = low / dual - high / spare
-            rhs = -self._imbalance(theta, dual + row_weight * wanted)
-            step = factor * cho_solve((lower, True), factor * rhs)
-            change = row_weight * (wanted - self.A @ step)
-            pair = (low - excess * change) / dual, (high + slack * change) / spare
-            rows = change, -change, *pair
-            return Point(step, *(jnp.where(live, row, 0) for row in rows))
-
-        def along(step: Point, share: float) -> Point:
-            pairs = zip(step[1:], point[1:], strict=True)
-            fastest = jnp.stack([-change / value for change, value in pairs]).max()
-            length = share / jnp.maximum(fastest, share)
-            return jax.tree.map(
-                lambda value, change: value + length * change, point, step
-            )
-
-        guess = direction(-dual * excess, -spare * slack)
-        gap = self._complementarity(point)
-        target = (self._complementarity(along(guess, 1)) / gap) ** 3 * gap / 2
-        step = direction(
-            target - dual * excess - guess.dual * guess.excess,
-            target - spare * slack - guess.spare * guess.slack,
-        )
-        # Of each complementary pair, the one that is falling faster goes to zero.
-        inside = live & (guess.spare / spare < guess.slack / slack)
-        on = live & ~inside & (guess.excess / excess < guess.dual / dual)
-        return along(step, _STEP_SHARE), on, inside
 
     def _settled(self, found: Margin, tol: Array, max_iter: Array) -> Margin:
         """Exchange rows until each is in its place. If that fails, keep the interior θ."""
@@ -217,7 +113,7 @@ class Hinge(NamedTuple):
         misplaced = jnp.where(inside, -shortfall, shortfall)
         misplaced = jnp.where(on, jnp.abs(shortfall), misplaced) / size
         dual = jnp.clip(target, 0, 1)
-        imbalance = self._imbalance(theta, dual) / long_dot(self.cost, dual)
+        imbalance = self._interior.imbalance(theta, dual) / long_dot(self.cost, dual)
         residual = jnp.maximum(misplaced.max(), jnp.abs(imbalance).max())
 
         # Multipliers move toward their target until one meets a bound. If the rows cannot

@@ -11,8 +11,15 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.routes import Routes
 from ..._numerics.floats import divide, eps, safe_sqrt
 from ..._numerics.linalg import cholesky
-from ..._numerics.sums import long_dot, symmetric_product
-from .principal_axes import Axes, Graded, by_gram, moving_span
+from ..._numerics.sums import long_dot
+from .principal_axes import (
+    Axes,
+    Graded,
+    by_smaller_gram,
+    gram_times,
+    moving_axes,
+    spans_columns,
+)
 from .unit_problem import ROUNDINGS
 
 Coef = Float[Array, "p t"]
@@ -32,10 +39,7 @@ def principal_components(
     def careful() -> tuple[Coef, Axes]:
         return _by_graded_svd(*fixed, noise, wanted)
 
-    if A.shape[1] > len(A):
-        (b, axes), status = careful(), routes.status(jnp.array(True))
-    else:
-        (b, axes), status = routes.join_frozen(*_by_gram(*fixed, wanted), careful)
+    (b, axes), status = routes.join_frozen(*_by_gram(*fixed, wanted), careful)
     b = routes.with_derivative_of(_on_moving_span, b, A, y, sizes, axes)
     return b, axes.kept.sum(dtype=jnp.int32), status
 
@@ -43,7 +47,7 @@ def principal_components(
 def _by_gram(
     A: Array, y: Array, sizes: Array, wanted: Array
 ) -> tuple[tuple[Coef, Axes], Bool[Array, ""]]:
-    axes, reliable = by_gram(symmetric_product(A) * sizes * sizes[:, None], wanted)
+    axes, reliable = by_smaller_gram(A * sizes, wanted)
     directions = sizes[:, None] * _whitened(axes.V[:, : len(wanted)], axes)
     return (directions @ (directions.T @ long_dot(A.T, y)), axes), reliable
 
@@ -66,7 +70,8 @@ def _whitened(V: Float[Array, "p k"], axes: Axes) -> Float[Array, "p k"]:
 
 def _on_moving_span(A: Array, y: Array, sizes: Array, axes: Axes) -> Coef:
     B = A * sizes
-    V = _whitened(moving_span(B, axes), axes)
+    complete = spans_columns(axes, B.any(axis=0))
+    V = _whitened(moving_axes(gram_times(B), axes, complete, each=False), axes)
     scores = B @ V
     lower = cholesky(long_dot(scores.T, scores) + jnp.diag(~axes.kept))
     return sizes[:, None] * (V @ cho_solve((lower, True), long_dot(scores.T, y)))

@@ -5,6 +5,7 @@ one takes an SVD of a graded factor of B. Derivatives come from Newton steps on 
 equations, which never divide by the gap between two values that are tied.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jaxtyping import Array, Bool, Float
 
 from ..._numerics.floats import divide, eps, safe_sqrt
 from ..._numerics.linalg import RESOLVED, svd, symmetric_eigen
-from ..._numerics.sums import long_dot
+from ..._numerics.sharding import varying_alike
+from ..._numerics.sums import long_dot, symmetric_product
 from .orthogonalize import Factors, orthogonalize
 from .unit_problem import ROUNDINGS, compress
 
@@ -47,6 +49,18 @@ def by_gram(
         values[0] < eps(gram) ** -_DIGITS_LOST * closest
     )
     return Axes(V, safe_sqrt(values), wanted), reliable
+
+
+def by_smaller_gram(
+    B: Float[Array, "n p"], wanted: Bool[Array, "k"]
+) -> tuple[Axes, Bool[Array, ""]]:
+    """`by_gram`, from BBᵀ if B is wide."""
+    if B.shape[1] <= len(B):
+        return by_gram(symmetric_product(B), wanted)
+    (U, singular, kept), reliable = by_gram(symmetric_product(B.T), wanted)
+    # The axis of a smaller value would be lost in the rounding of the larger ones.
+    singular *= singular**2 > eps(B) ** (1 - _DIGITS_LOST) * singular[0] ** 2
+    return Axes(divide(B.T @ U, singular), singular, kept), reliable
 
 
 class Graded(NamedTuple):
@@ -85,25 +99,41 @@ class Graded(NamedTuple):
         return cls(axes, factors, P, upper, U)
 
 
-def moving_span(B: Float[Array, "n p"], axes: Axes) -> Float[Array, "p k"]:
-    """The kept axes, with the derivatives of their span and not of each of them.
+def gram_times(B: Float[Array, "n p"]) -> Callable[[Array], Array]:
+    return lambda V: long_dot(B.T, B @ V)
 
-    Only gaps between kept and dropped values divide, so ties within either are harmless.
+
+def moving_axes(
+    times: Callable[[Array], Array], axes: Axes, complete: Array | bool, *, each: bool
+) -> Float[Array, "p k"]:
+    """The kept axes, with derivatives through `times`, which applies BᵀB.
+
+    Unless `each`, they are the derivatives of the span alone, so no gap within it divides.
+    If the axes are not `complete`, the directions outside them have singular value zero.
     """
     axes, k = lax.stop_gradient(axes), len(axes.kept)
-    dropped = jnp.arange(len(axes.singular)) >= axes.kept.sum()
-    start, rest = axes.V[:, :k] * axes.kept, axes.V * dropped
+    toward = each or jnp.arange(len(axes.singular)) >= axes.kept.sum()
+    start, rest = axes.V[:, :k] * axes.kept, axes.V * toward
     top, others = axes.singular[:k] * axes.kept, axes.singular[:, None]
     # At a tie the choice of axes is a discrete one, and is held fixed.
-    apart = top - others > RESOLVED * ROUNDINGS * eps(B) * top
-    gap = jnp.where(apart, (top - others) * (top + others), 0)
-    V = start
-    for _ in range(_DERIVATIVE_ORDERS):
-        image = long_dot(B.T, B @ V)
-        error = image - V @ (start.T @ image)
-        move = rest @ divide(rest.T @ error, gap)
-        # Directions outside every axis have singular value zero.
-        incomplete = axes.V.any(axis=0).sum() < B.any(axis=0).sum()
+    apart = jnp.abs(top - others) > RESOLVED * ROUNDINGS * eps(top) * top
+    gap = jnp.where(apart & axes.kept, (top - others) * (top + others), 0)
+
+    def advance(V: Array, _: None) -> tuple[Array, None]:
+        image = times(V)
+        error = image - (
+            V * (start * image).sum(axis=0) if each else V @ (start.T @ image)
+        )
         outside = error - axes.V @ (axes.V.T @ error)
-        V = V + move + divide(outside, top**2 * incomplete)
-    return V
+        move = rest @ divide(rest.T @ error, gap)
+        return V + move + divide(outside, jnp.where(complete, 0, top**2)), None
+
+    V = lax.scan(
+        advance, varying_alike((start, times(start)))[0], length=_DERIVATIVE_ORDERS
+    )[0]
+    return divide(V, safe_sqrt((V**2).sum(axis=0))) if each else V
+
+
+def spans_columns(axes: Axes, varies: Bool[Array, "p"]) -> Bool[Array, ""]:
+    """Whether the axes are complete."""
+    return axes.V.any(axis=0).sum() >= varies.sum()

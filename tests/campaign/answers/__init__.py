@@ -10,6 +10,10 @@ class NoAnswer(Exception):
     """The problem has no finite or no unique solution, so a fit must not say OK."""
 
 
+class SeveralOptima(Exception):
+    """The answer depends on how it is sought, so the problem can judge no fit."""
+
+
 def centered(problem):
     """The live rows and the queries about their mean, and the rows' `y` and shares."""
     live = problem.weight > 0
