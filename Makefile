@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 # adelie needs an older NumPy than JAX does.
 ADELIE = .venv-adelie
 
-.PHONY: demo test test-all campaign lint docs bench bench-cold bench-memory
+.PHONY: demo test test-all campaign lint docs tutorials bench bench-cold bench-memory
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,9 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.docs
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+tutorials: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m manual $(ARGS)
 
 bench: $(VENV)/.bench $(ADELIE)
 	ADELIE_PYTHON="$(abspath $(ADELIE))/bin/python" $(BIN)/python -m benchmarks $(ARGS)

@@ -12,9 +12,18 @@ nav:
   - Home: index.md
   - Start here:
       - quickstart.md
+      - jax.md
       - choosing.md
       - coming-from.md
       - book.md
+  - Tutorials:
+      - tutorials/table.md
+      - tutorials/association-scan.md
+      - tutorials/many-targets.md
+      - tutorials/stability-selection.md
+      - tutorials/many-series.md
+      - tutorials/through-a-fit.md
+      - tutorials/own-fit.md
   - Every fit:
       - fits.md
       - frames.md
@@ -25,6 +34,7 @@ nav:
       - precision.md
       - failures.md
       - saving.md
+      - serving.md
       - scale.md
       - performance.md
   - Methods:
@@ -40,6 +50,7 @@ nav:
       - components-and-clusters.md
       - neighbours-and-bases.md
       - assessment.md
+      - resampling.md
       - extending.md
   - With other libraries:
       - plots.md

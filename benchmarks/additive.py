@@ -27,7 +27,8 @@ def large_race(family, function, rng):
 
     def agree(model, answer):
         error = np.abs(esl.check(model).predict(X[:COMPARED]) - answer.values).max()
-        assert error < 1e-3
+        # bam takes its knots from a sample of the rows, so its basis is not ours.
+        assert error < (0.05 if function == "bam" else 1e-3)
         return f"means within {error:.0e}"
 
     ours = functools.partial(esl.gam, jnp.asarray(X), jnp.asarray(y), family=family)

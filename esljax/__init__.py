@@ -101,8 +101,11 @@ from ._methods.survival.cox import cox_path as cox_path
 from ._methods.unsupervised.kmeans import kmeans as kmeans
 from ._methods.unsupervised.mixture import gaussian_mixture as gaussian_mixture
 from ._methods.unsupervised.pca import pca as pca
+from ._saving.exporting import register_kinds as _register_kinds
 from ._saving.saving import load as load
 from ._saving.saving import save as save
+
+_register_kinds()
 
 if _typing.TYPE_CHECKING:
     from . import plot as plot

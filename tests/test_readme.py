@@ -1,36 +1,19 @@
-"""Every Python block of the README and the manual runs."""
+"""Every Python block of the README and the manual runs, and tutorials show what they give."""
 
 import re
-import textwrap
-from pathlib import Path
+from decimal import Decimal
 
 import jax
-import matplotlib.pyplot as plt
-import pandas as pd
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
+from manual import BLOCK, DOCS, ROOT, TUTORIALS, run
 
 pytestmark = pytest.mark.usefixtures("x32")
 
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
+PAGES = sorted(DOCS.glob("*.md"))
 # The pages that must run with nothing given.
 STANDALONE = ("quickstart.md", "index.md")
-
-
-def blocks(page):
-    """Each block, compiled so that a traceback gives its line in the page."""
-    text = page.read_text(encoding="utf-8")
-    for found in re.finditer(r"^ *```py\w*\n(.*?)^ *```", text, flags=re.M | re.S):
-        lines_before = "\n" * text.count("\n", 0, found.start(1))
-        yield compile(lines_before + textwrap.dedent(found[1]), str(page), "exec")
-
-
-def run(page, names):
-    for block in blocks(page):
-        exec(block, names)
-    plt.close("all")
-    return names
+NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
 @pytest.fixture(autouse=True)
@@ -47,20 +30,48 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.mark.quick
 def test_readme_runs():
-    names = run(ROOT / "README.md", {})
-    assert names["models"].ok.all()
-    assert names["boot"].samples.shape == (2000, 5)
-    assert names["slope"] > 0
+    run(ROOT / "README.md", names := {})
+    assert names["model"].ok
+    assert names["slopes"].shape == (1000,)
+    assert jax.numpy.isfinite(names["slopes"]).all()
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in sorted(DOCS.rglob("*.md")) if any(blocks(page))],
+    [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))],
     ids=lambda page: page.stem,
 )
 def test_page_runs(page):
-    names = {} if page.name in STANDALONE else run(DOCS / "index.md", {})
-    if page.name == "inference.md":
-        columns = ["age", "lcp", *"abcdefgh"]
-        names["X"] = pd.DataFrame(names["X"], columns=columns)
+    names = {}
+    if page.name not in STANDALONE:
+        run(DOCS / "index.md", names)
     run(page, names)
+
+
+def as_shown(number):
+    """Counts are exact. Processors round float32 differently, so other last digits may vary."""
+    if number.lstrip("-").isdigit() and len(number) < 4:
+        return int(number)
+    if "e-" in number:  # A tiny p-value is accurate in its logarithm.
+        return pytest.approx(float(number), rel=0.05, abs=0)
+    last_digit = 10.0 ** Decimal(number).as_tuple().exponent
+    return pytest.approx(float(number), rel=1e-3, abs=1.5 * last_digit)
+
+
+@pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
+def test_a_tutorial_shows_what_its_code_gives(page):
+    for block, printed, figure in run(page, {}):
+        shown = block["output"] or ""
+        assert NUMBER.sub("0", printed).split() == NUMBER.sub("0", shown).split()
+        expected = [as_shown(number) for number in NUMBER.findall(shown)]
+        assert [float(number) for number in NUMBER.findall(printed)] == expected
+        assert bool(figure) == bool(block["picture"])
+        assert not figure or (page.parent / block["picture"]).exists()
+
+
+@pytest.mark.quick
+def test_every_page_links_to_the_one_on_jax():
+    pages = set(DOCS.rglob("*.md")) - {DOCS / "jax.md"}
+    assert [
+        p.name for p in pages if "jax.md" not in p.read_text(encoding="utf-8")
+    ] == []

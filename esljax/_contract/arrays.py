@@ -277,9 +277,10 @@ def as_matrix(name: str, values: Any, select: Names = None) -> AnyArray:
     """A real (n, p) array; a 1-D one is a single column."""
     array = as_numbers(name, values, select)
     if array.ndim not in (1, 2):
+        remedy = "For a batch, use jax.vmap or esljax.batched."
         raise ValueError(
             f"{name} must have shape (n, p) or (n,), not {array.shape}. "
-            "For a batch, use jax.vmap or esljax.batched."
+            + (remedy if array.ndim else "Put a single number in a list.")
         )
     return array[:, None] if array.ndim == 1 else array
 

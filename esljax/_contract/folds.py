@@ -187,7 +187,7 @@ def _counted_or_given(
     if is_traced(ids):
         if n_folds is None or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(
-                "Traced folds must be integers 0..K-1, with n_folds=K given."
+                "Traced folds cannot be counted. Number the K folds from 0, and pass n_folds=K."
             )
         return Folds(jnp.asarray(ids), None, size("n_folds", n_folds, least=2), n)
     codes = row_codes("folds", folds, sample)

@@ -148,14 +148,14 @@ def encode(
 def _encode_traced(y: AnyArray, known: np.ndarray | None) -> tuple[AnyArray, Labels]:
     if known is None:
         raise ValueError(
-            "y is traced, so its classes cannot be read. Pass boolean y, or codes "
-            "0..K-1 with n_classes=K."
+            "y is traced, as an argument of jit or vmap is, so its classes cannot be read. "
+            "Pass boolean y, or number the K classes from 0 and pass n_classes=K."
         )
     labels = Labels.of(known)
     if not labels.fit_on_device:
         raise ValueError(
-            f"y is traced, so it cannot hold {known.dtype} classes. Pass codes 0..K-1 "
-            "with n_classes=K."
+            f"y is traced, so it cannot hold {known.dtype} classes. Number the K "
+            "classes from 0, and pass n_classes=K."
         )
     table = jnp.asarray(known)
     matches = jnp.asarray(y)[:, None] == table

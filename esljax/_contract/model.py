@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from .._numerics.floats import fill, finite_rows, mask_rows
 from .._numerics.sharding import partitioned
+from .._numerics.tiling import map_symbolic_rows
 from .arrays import (
     AnyArray,
     Names,
@@ -112,12 +113,26 @@ def is_scalar(X: Any) -> bool:
     return isinstance(X, int | float) or getattr(X, "ndim", None) == 0
 
 
+def _has_symbolic_rows(X: Any) -> bool:
+    is_rows = isinstance(X, jax.core.Tracer) and X.ndim > 0
+    return is_rows and jax.export.is_symbolic_dim(X.shape[0])
+
+
 def _query(model: Model, function: Any, method: Any, X: Any, per_row: Any) -> Any:
     # Methods are taken from the class, since Equinox binds one as slowly as a query runs.
     cls = type(model)
     if is_scalar(X):
         found = _query(model, function, method, as_numbers("X", X).reshape(1), per_row)
         return jax.tree.map(lambda leaf: leaf[0], found)
+    if _has_symbolic_rows(X):
+        by_row, shared = eqx.partition(per_row, _has_symbolic_rows)
+
+        def on_tile(tile: tuple[Array, Any]) -> Any:
+            return _query(
+                model, function, method, tile[0], eqx.combine(tile[1], shared)
+            )
+
+        return map_symbolic_rows(on_tile, (X, by_row))
     # The checks are most of a light query's program, and little of any other's.
     plan = cls._plan._replace(screen=_is_usable if cls._plan.light else None)
     arguments = cls._query_arguments(model, X, per_row)

@@ -15,6 +15,8 @@ from .sharding import row_shards
 T = TypeVar("T")
 
 _SHORT_TILE = 128
+# A request for one row pays for this many, and a large one loops over such tiles.
+_SYMBOLIC_TILE = 64
 
 
 def on_cpu() -> bool:
@@ -72,6 +74,17 @@ def map_tiles(function: Callable[[Any], T], items: PyTree, size: int) -> T:
         jax.checkpoint(function, prevent_cse=False), _split(items, size, "repeat")
     )
     return jax.tree.map(lambda out: lax.collapse(out, 0, 2)[:length], tiles)
+
+
+def map_symbolic_rows(function: Callable[[Any], T], rows: PyTree) -> T:
+    """`map_tiles` where `jax.export` leaves the number of rows open. Each tile has a known size."""
+    length = jax.tree.leaves(rows)[0].shape[0]
+    count = (length + _SYMBOLIC_TILE - 1) // _SYMBOLIC_TILE
+    # The last tile is filled with copies of the last row.
+    places = jnp.minimum(jnp.arange(count * _SYMBOLIC_TILE), length - 1)
+    tiles = jax.tree.map(lambda a: a[places.reshape(count, _SYMBOLIC_TILE)], rows)
+    tile, place = jnp.divmod(jnp.arange(length), _SYMBOLIC_TILE)
+    return jax.tree.map(lambda out: out[tile, place], lax.map(function, tiles))
 
 
 def tiled_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:

@@ -21,8 +21,13 @@ _HEADER = "header.json"
 
 def write(path: Path, root: Any, arrays: dict[str, np.ndarray]) -> None:
     """Write the whole file, or leave what was there."""
+    with _replacing(path) as file:
+        write_to(file, root, arrays)
+
+
+def write_to(file: IO[bytes], root: Any, arrays: dict[str, np.ndarray]) -> None:
     header = {"format": _FORMAT, "version": VERSION, "model": root}
-    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         # A bare ZipInfo has a fixed date, so that equal models give equal files.
         archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header, allow_nan=False))
         for name, array in arrays.items():

@@ -146,7 +146,7 @@ def _refusal(value: Any, place: str) -> str:
     )
 
 
-def _built(cls: Any, values: dict[str, Any]) -> Any:
+def built(cls: Any, values: dict[str, Any]) -> Any:
     """An instance with these fields. A user's `__init__` may take others, and is not run."""
     if issubclass(cls, tuple):
         return cls(**values)
@@ -209,7 +209,7 @@ class Reader:
             attribute: self.value(nodes[name], f"{place}.{name}", static or is_static)
             for name, (attribute, is_static) in fields.items()
         }
-        instance = _built(cls, values)
+        instance = built(cls, values)
         require_consistent(instance, place)
         return instance
 

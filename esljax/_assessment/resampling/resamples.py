@@ -51,7 +51,8 @@ def warn_if_self_tuned(refits: Refits) -> None:
         warn(
             "This fit tunes itself by GCV or leave-one-out error. Resamples repeat rows, so "
             "they are smoothed too little and vary too much. Fix df, alpha or the bandwidth "
-            'at its tuned value, tune with folds, or bootstrap with method="residual".'
+            'at its tuned value, tune with folds, or bootstrap with method="subsample" or '
+            'method="residual".'
         )
 
 

@@ -144,7 +144,7 @@ def smoothing_spline(
     if sample.n_columns != 1:
         raise ValueError(
             f"X must have one column, not {sample.n_columns}. For an additive model of "
-            "several, use natural_spline in a pipeline."
+            "several, use gam."
         )
     if (n := len(sample.X)) < 2:
         raise ValueError("X must have at least two rows.")
