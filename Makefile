@@ -27,7 +27,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 docs: $(VENV)/.docs
-	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --strict --clean
 
 tutorials: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m manual $(ARGS)

@@ -4,7 +4,6 @@ exclude_docs: "*.py*"
 use_directory_urls: false
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
 

@@ -67,9 +67,7 @@ def logistic_batch(rng):
     X = correlated(rng, 2000, 500, 10)
     y = X @ rng.normal(size=10) / 2 + rng.logistic(size=X.shape[:2]) > 0
     fits = jax.vmap(functools.partial(esl.logistic, alpha=1 / 500))
-    peer = functools.partial(
-        linear_model.LogisticRegression, C=1, solver="newton-cholesky"
-    )
+    peer = functools.partial(linear_model.LogisticRegression, solver="newton-cholesky")
     ours = functools.partial(fits, jnp.asarray(X), jnp.asarray(y))
     # The peer keeps its default tolerance, which is far looser than ours.
     return loop_race(ours, lambda i: peer().fit(X[i], y[i]), len(X), 5e-3)

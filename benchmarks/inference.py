@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
 from scipy.special import expit, log_ndtr
-from sklearn.linear_model import LogisticRegression
 
 import esljax as esl
 from examples.association_scan import simulate_responses
 
 from .harness import Race, benchmark
+from .peers import sklearn_logistic
 
 LOOP_SHARE = 0.05
 
@@ -68,9 +68,7 @@ def many_markers(rng):
     )
 
     def by_numpy():
-        null = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-7).fit(
-            X, y
-        )
+        null = sklearn_logistic(0, solver="newton-cholesky", tol=1e-7).fit(X, y)
         mean = expit(null.decision_function(X))
         weight, root = mean * (1 - mean), np.sqrt(mean * (1 - mean))[:, None]
         basis = root * np.linalg.qr(root * np.column_stack([np.ones_like(mean), X]))[0]

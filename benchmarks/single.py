@@ -11,6 +11,7 @@ from sklearn import linear_model
 import esljax as esl
 
 from .harness import Race, benchmark, correlated
+from .peers import sklearn_logistic
 
 
 def coef_race(fit, peer, X, y, atol):
@@ -43,13 +44,13 @@ def logistic_race(rng, peer):
 
 @benchmark("Logistic, 200,000×100", "`newton-cholesky`", 1.5)
 def logistic_newton(rng):
-    peer = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-7)
+    peer = sklearn_logistic(0, solver="newton-cholesky", tol=1e-7)
     return logistic_race(rng, peer)
 
 
 @benchmark("Logistic, 200,000×100", "`lbfgs`")
 def logistic_lbfgs(rng):
-    return logistic_race(rng, linear_model.LogisticRegression(C=np.inf, tol=1e-8))
+    return logistic_race(rng, sklearn_logistic(0, tol=1e-8))
 
 
 @benchmark("Logistic, 200,000×100", "glum")

@@ -109,8 +109,9 @@ def tune_penalties(X, y, n_steps):
 def classify_digits():
     print("4. Ten digits from 64 pixels, by penalised logistic regression")
     X, y = datasets.load_digits(return_X_y=True)
-    X, test, alpha = X / 16, np.arange(len(y)) % 4 == 0, 1e-3
-    peer = linear_model.LogisticRegression(C=1 / (alpha * (~test).sum()), max_iter=1000)
+    X, test = X / 16, np.arange(len(y)) % 4 == 0
+    alpha = 1 / (~test).sum()  # scikit-learn's default penalty
+    peer = linear_model.LogisticRegression(max_iter=1000)
     models = race(
         lambda: esl.logistic(X[~test], y[~test], alpha=alpha),
         lambda: peer.fit(X[~test], y[~test]),

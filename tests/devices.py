@@ -28,21 +28,21 @@ def cases(X, y, weight):
     """A fit, its response and weights, and the coefficients that it must find."""
     n, codes = len(X), np.digitize(y, [0, 2])
     lasso, logistic = (partial(fit, alpha=0.01) for fit in (esl.lasso, esl.logistic))
-    newton = LogisticRegression(
-        C=100 / weight.sum(), solver="newton-cholesky", tol=1e-12
-    )
+    # Under weights that sum to 100, the peer's default penalty is our 0.01.
+    newton = LogisticRegression(solver="newton-cholesky", tol=1e-12)
+    scaled = 100 * weight / weight.sum()
     # This peer takes no weights, and divides by n, not n − K.
     lda = LinearDiscriminantAnalysis(solver="lsqr").fit(X, y > 0)
     return [
         (esl.ols, y, weight, LinearRegression().fit(X, y, weight).coef_),
         (esl.ridge, y, weight, Ridge().fit(X, y, weight).coef_),
         (lasso, y, weight, Lasso(0.01, tol=1e-14).fit(X, y, weight).coef_),
-        (logistic, y > 0, weight, newton.fit(X, y > 0, weight).coef_[0]),
+        (logistic, y > 0, weight, newton.fit(X, y > 0, scaled).coef_[0]),
         (
             partial(logistic, n_classes=3),
             codes,
             weight,
-            newton.fit(X, codes, weight).coef_.T,
+            newton.fit(X, codes, scaled).coef_.T,
         ),
         (esl.lda, y > 0, np.ones(n), lda.coef_[0] * (n - 2) / n),
     ]

@@ -8,7 +8,7 @@ import shared
 from numpy.testing import assert_allclose, assert_array_equal
 from own_fits import classification, own_ridge, positive_only_in, regression, slope
 from programs import compilations
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import (
     KFold,
     StratifiedKFold,
@@ -19,6 +19,7 @@ from sklearn.model_selection import (
 from sklearn.neighbors import KernelDensity
 
 import esljax as esl
+from benchmarks.peers import sklearn_logistic
 
 pytestmark = pytest.mark.quick
 
@@ -28,7 +29,7 @@ KEY = jax.random.key(0)
 RIDGE = partial(esl.ridge, alpha=2.0)
 LOGISTIC = partial(esl.logistic, alpha=0.05)
 # With 30 rows in each training fold, this is the same penalty.
-PEER = LogisticRegression(C=1 / (30 * 0.05), tol=1e-12)
+PEER = sklearn_logistic(30 * 0.05, tol=1e-12)
 
 
 def looped(X, y, ids, weight=None):

@@ -6,10 +6,10 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from own_fits import classification, own_ridge, regression
-from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import esljax as esl
+from benchmarks.peers import sklearn_logistic
 
 X, y = regression()
 OLS = partial(own_ridge, alpha=0.0)
@@ -31,7 +31,7 @@ def test_least_squares_has_its_closed_forms():
 
 def test_logistic_regression_is_near_real_refits():
     X, labels = classification(n=200)
-    peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-10)
+    peer = sklearn_logistic(0, solver="newton-cholesky", tol=1e-10)
     found = jax.jit(
         lambda X: esl.influence(
             esl.logistic, X, labels, prediction_error=True, loss="log_loss"

@@ -10,15 +10,16 @@ import pytest
 from checks import linear_data
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 
 import esljax as esl
+from benchmarks.peers import sklearn_logistic
 
 pytestmark = pytest.mark.quick
 
 X, y, w = linear_data(40, 3)
 codes = (y + 2 * np.sin(np.arange(40)) > np.median(y)).astype(int)
-predicted = LogisticRegression(C=1 / 4).fit(X, codes).predict(X)
+predicted = sklearn_logistic(4).fit(X, codes).predict(X)
 table = dict(zip("abc", X.T, strict=True))
 
 

@@ -5,10 +5,10 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
-from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KernelDensity
 
 import esljax as esl
+from benchmarks.peers import sklearn_logistic
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(90, 2))
@@ -93,7 +93,7 @@ def test_two_class_local_logistic_is_a_weighted_glm():
 def test_multinomial_local_logistic_matches_scikit_learn():
     def proba(x0):
         weights = np.exp(-((X - x0) ** 2).sum(axis=1) / 2)
-        peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
+        peer = sklearn_logistic(0, solver="newton-cholesky", tol=1e-12)
         return peer.fit(X, CODES, weights).predict_proba(x0[None])[0]
 
     model = esl.local_logistic(X, CODES, bandwidth=1.0, kernel="gaussian")

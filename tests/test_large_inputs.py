@@ -8,6 +8,7 @@ from programs import largest_array
 from sklearn import linear_model
 
 import esljax as esl
+from benchmarks.peers import sklearn_logistic
 
 rng = np.random.default_rng(0)
 
@@ -28,9 +29,7 @@ NOISY = SIGNAL + rng.logistic(size=N)
         (
             esl.logistic,
             {},
-            linear_model.LogisticRegression(
-                C=np.inf, solver="newton-cholesky", tol=1e-12
-            ),
+            sklearn_logistic(0, solver="newton-cholesky", tol=1e-12),
             NOISY > 0,
         ),
     ],
@@ -118,9 +117,7 @@ def test_broad_gaussian_smoother_matches_weighted_lines():
 
 def test_a_rough_hessian_hides_no_collinearity():
     close = np.column_stack([X, X[:, 0] + 1e-4 * np.sin(np.arange(N))])
-    peer = linear_model.LogisticRegression(
-        C=np.inf, solver="newton-cholesky", tol=1e-12
-    )
+    peer = sklearn_logistic(0, solver="newton-cholesky", tol=1e-12)
     peer.fit(np.column_stack([X - 50, np.sin(np.arange(N))]), NOISY > 0)
     assert_allclose(
         esl.logistic(close, NOISY > 0).coef[-1], 1e4 * peer.coef_[0, -1], 1e-6

@@ -10,9 +10,9 @@ from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose
 from programs import largest_array
 from scipy.special import expit, softmax
-from sklearn.linear_model import LogisticRegression
 
 import esljax as esl
+from benchmarks.peers import sklearn_logistic
 from esljax import Status
 
 pytestmark = pytest.mark.quick
@@ -29,10 +29,9 @@ _, y4, _ = class_data(120, 4, 4)
 
 
 def peer_fit(X, y, w, alpha, **options):
-    C = np.inf if alpha == 0 else 1 / (alpha * w.sum())
-    return LogisticRegression(C=C, solver="newton-cholesky", tol=1e-13, **options).fit(
-        X, y, w
-    )
+    return sklearn_logistic(
+        alpha * w.sum(), solver="newton-cholesky", tol=1e-13, **options
+    ).fit(X, y, w)
 
 
 @pytest.mark.parametrize("labels", [y, y4], ids=["two", "four"])

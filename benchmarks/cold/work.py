@@ -25,7 +25,11 @@ def table(n=400, p=12):
 
 
 X, Y, LABELS = table()
-UNPENALIZED = functools.partial(linear_model.LogisticRegression, C=np.inf)
+# As in benchmarks.peers, which this script cannot import beside an older release.
+HAS_ALPHA = "alpha" in linear_model.LogisticRegression().get_params()
+UNPENALIZED = functools.partial(
+    linear_model.LogisticRegression, **({"alpha": 0} if HAS_ALPHA else {"C": np.inf})
+)
 
 
 def analysis(side):

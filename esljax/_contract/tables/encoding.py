@@ -18,7 +18,7 @@ from .terms import CONTRASTS, INDICATORS, NUMBERS, Term, spans
 
 Mask = Bool[np.ndarray, "n"]
 
-DROP_ADVICE = 'To leave such rows out, give them weight zero, or pass missing="drop" to a fit that takes it.'
+DROP_ADVICE = 'To leave such rows out, give them weight zero, or in most fits pass missing="drop".'
 # 8 GiB in float64. A design past this is far more often a mistake than a model.
 _MOST_ENTRIES, _MOST_COLUMNS = 2**30, 2**20
 
