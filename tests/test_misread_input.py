@@ -252,3 +252,58 @@ def test_check_names_the_failure_of_a_users_model():
     batch = type(model)(model.shares, np.array([0, esl.Status.SINGULAR, 3]), ())
     with pytest.raises(ValueError, match="status 3 in member 2.*SINGULAR in member 1"):
         esl.check(batch)
+
+
+def test_nan_in_a_list_of_text_is_missing_on_every_route():
+    rows = np.arange(12.0)
+    texts = [np.nan, *"abababbaabb"]
+    assert esl.lda(rows, texts, missing="drop").n_dropped == 1
+    with pytest.raises(ValueError, match=r"y\[0\]"):
+        esl.cross_validate(esl.lda, rows, texts, folds=2)
+
+
+def test_a_mask_in_a_dict_of_columns_marks_missing_values():
+    x = np.ma.array([0.0, 1, 2, 3, 99], mask=[0, 0, 0, 0, 1])
+    model = esl.ols("y ~ x", {"x": x, "y": 2 * np.arange(5.0)}, missing="drop")
+    assert model.n_dropped == 1
+    assert_allclose(model.coef, [2])
+
+
+def test_dates_are_the_same_levels_with_or_without_nulls_or_categories():
+    days = pd.Series(pd.to_datetime(["2020-01-01", "2020-01-02"] * 3))
+    data = pd.DataFrame({"day": days, "y": [1.0, 3.0] * 3})
+    gaps = data.assign(day=days.where(days.index > 0))
+    for table in (gaps, data.astype({"day": "category"})):
+        model = esl.ols("y ~ C(day)", table, missing="drop")
+        assert_allclose(model.predict(data), data.y)
+
+
+@pytest.mark.usefixtures("x32")
+def test_a_quantile_that_rounds_to_one_is_not_fitted():
+    with pytest.warns(esl.FitWarning, match="BAD_INPUT"):
+        esl.quantile_regression(np.arange(5.0), np.arange(5.0), quantile=1 - 1e-9)
+
+
+@pytest.mark.parametrize("fit", [esl.ridge_cv, esl.lasso_cv])
+def test_n_folds_in_place_of_folds_warns(fit):
+    rows = np.arange(20.0)
+    with pytest.warns(esl.FitWarning, match="Pass folds=5"):
+        fit(rows, np.sin(rows), n_folds=5)
+
+
+def test_moments_match_penalty_factors_by_name_and_refuse_a_factor():
+    # The columns are orthogonal, so each coefficient shrinks by 4 / (4 + its penalty).
+    frame = pd.DataFrame({"a": [1.0, 1, -1, -1], "b": [1.0, -1, 1, -1]})
+    moments = esl.Moments.of(frame, frame.a + frame.b)
+    factors = pd.Series({"b": 1.0, "a": 0.0})
+    assert_allclose(moments.ridge(alpha=4, penalty_factor=factors).coef, [1, 0.5])
+    assert_allclose(moments.lasso(alpha=0.25, penalty_factor=factors).coef, [1, 0.75])
+    with pytest.raises(ValueError, match="only numbers"):
+        esl.Moments.of(frame.assign(site=list("ssnn")), frame.a)
+
+
+def test_components_and_clusters_drop_missing_rows():
+    rows = np.array([0.0, 2, 10, 12, np.nan])
+    assert_allclose(esl.pca(rows, missing="drop").variances, [np.var(rows[:4], ddof=1)])
+    clusters = esl.kmeans(rows, 2, jax.random.key(0), missing="drop")
+    assert_allclose(clusters.centers[:, 0], [1, 11])

@@ -81,3 +81,17 @@ def test_stability_selection_counts_the_supports_of_those_halves():
     assert "gene1" in str(found)
     with pytest.raises(ValueError, match="threshold"):
         found.selected(0.5)
+
+
+def test_stability_takes_a_pipelines_grid_from_all_rows_and_a_least_angle_path():
+    rng, key = np.random.default_rng(3), jax.random.key(0)
+    rows = rng.normal(size=(60, 4))
+    response = 3 * rows[:, 1] + rng.normal(size=60)
+    scaled = esl.pipeline(esl.standardize, esl.lasso_path)
+    found = esl.stability_selection(scaled, rows, response, key, n_resamples=4)
+    standard = (rows - rows.mean(axis=0)) / rows.std(axis=0)
+    assert_allclose(
+        found.alphas[0], np.abs(standard.T @ response).max() / 60, rtol=1e-5
+    )
+    found = esl.stability_selection(esl.lars_path, rows, response, key, n_resamples=4)
+    assert found.probability.tolist() == [0, 1, 0, 0]

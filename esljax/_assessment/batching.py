@@ -50,7 +50,7 @@ class Batching(NamedTuple):
         many = batched(
             function, 0, self.batch_size, mesh=self.mesh, progress=self.progress
         )
-        # Small chunks of a large batch would each pass for small.
+        # Not with a batch size: each chunk of a large batch would pass for a small batch.
         with contextlib.nullcontext() if self.batch_size else one_off_batches():
             outputs = many(*members)
         return outputs if self.mesh is None else replicated(outputs, self.mesh)

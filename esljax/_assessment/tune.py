@@ -213,7 +213,7 @@ def _smooth_loss(model: Any, loss: Loss, method: str) -> Loss:
         return loss
     if loss in ("error_rate", AUC) or (callable(loss) and method == "predict"):
         raise ValueError(
-            'A loss of predicted classes has no gradient. Use "log_loss", '
+            'A loss of predicted classes or of ranks has no gradient. Use "log_loss", '
             '"brier_score", or a function with method="decision_function".'
         )
     return loss or "log_loss"

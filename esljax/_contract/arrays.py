@@ -152,9 +152,14 @@ def as_array(name: str, values: Any) -> AnyArray:
     if is_traced(values):
         return jnp.asarray(values)
     try:
-        return _plain(np.asarray(without_masks(values)))
+        array = _plain(np.asarray(without_masks(values)))
     except ValueError as error:
         raise ValueError(f"{name} is not rectangular: {error}") from None
+    if isinstance(values, list | tuple) and array.dtype.kind == "U":
+        # NumPy would spell a NaN among text as "nan".
+        objects = np.array(values, object)
+        return objects if (objects != objects).any() else array
+    return array
 
 
 def _plain(array: np.ndarray) -> np.ndarray:

@@ -168,6 +168,14 @@ def refuse_fold_options(reason: str, *options: Any) -> None:
         raise ValueError(reason)
 
 
+def warn_if_unused(n_folds: int | None, count: int | None) -> None:
+    """`n_folds` is easily taken for the argument that sets the `count` of folds."""
+    if n_folds not in (None, count):
+        warn(
+            f"n_folds only counts fold ids, and is ignored here. Pass folds={n_folds}."
+        )
+
+
 def _counted_or_given(
     sample: Sample, folds: Any, key: Any, n_folds: int | None
 ) -> Folds:
@@ -175,6 +183,7 @@ def _counted_or_given(
     n, ids = len(sample.X), as_array("folds", folds)
     if ids.ndim == 0:
         count = size("folds", folds, least=2, most=max(n, 2))
+        warn_if_unused(n_folds, count)
         order = None if key is None else _shuffled(random_key(key), n=n)
         return Folds(None, order, count, 0)
     if ids.ndim > 1:

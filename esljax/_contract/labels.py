@@ -91,10 +91,6 @@ def as_labels(y: Any) -> AnyArray:
     """One label per row."""
     labels = as_array("y", y)
     labels = labels if is_traced(labels) else np.asarray(labels)
-    if isinstance(y, list | tuple) and labels.dtype.kind == "U":
-        # NumPy would spell a NaN among text as the class "nan".
-        objects = np.array(y, object)
-        labels = objects if missing(objects).any() else labels
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:

@@ -83,7 +83,7 @@ class Program:
 
     @property
     def n_equations(self) -> int:
-        """Those that are compiled."""
+        """How many equations it holds compiled, for the cache's budget."""
         return self.outputs.get("n_equations", 0)
 
     def tree(self, found: Leaves) -> Any:

@@ -18,7 +18,7 @@ def warn_if_collapsed(
     live: AnyArray | None,
     names: Names = None,
 ) -> bool:
-    """Warn, and say so, if float32 cannot hold a column's values apart, or hold them at all."""
+    """Warn, and return True, if float32 cannot tell a column's values apart, or hold them."""
     if not _is_narrowed(array, dtype) or is_traced(array, live):
         return False
     values = np.asarray(array).reshape(len(array), -1)

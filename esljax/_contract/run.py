@@ -152,8 +152,6 @@ def _is_good(X: Any, y: Any, weight: Any, per_row: Any, args: Any) -> bool:
         return False
     if y is not None and y.dtype.kind == "i" and np.asarray(y).min() < 0:
         return False
-    if weight is None:
-        return True
     weight = np.asarray(weight)
     live = weight >= np.finfo(X.dtype).tiny
     return bool((live | (weight == 0)).all() and live.any(axis=-1).all())
@@ -168,9 +166,7 @@ def _clean_settings(args: Any, dtype: Any, screened: bool) -> tuple[Any, Any]:
     if screened:
         values = [x.value.astype(dtype) if _is_setting(x) else x for x in leaves]
         return jax.tree.unflatten(structure, values), True
-    cleaned = [
-        x.cleaned(dtype) if isinstance(x, Setting) else (x, True) for x in leaves
-    ]
+    cleaned = [x.cleaned(dtype) if _is_setting(x) else (x, True) for x in leaves]
     valid = jnp.array([True, *(ok for _, ok in cleaned)]).all()
     return jax.tree.unflatten(structure, [value for value, _ in cleaned]), valid
 

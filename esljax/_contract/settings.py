@@ -41,7 +41,7 @@ class Setting:
     def holds_in(self, dtype: np.dtype) -> bool:
         """Whether a concrete value is still in range when it is rounded to `dtype`."""
         if (
-            not self.value.ndim
+            not (self.value.ndim or self.open_above)
             and 1e-30 < (abs(plain := float(self.value)) or 1) < 1e30
         ):
             return self.within_range(plain)
@@ -51,7 +51,7 @@ class Setting:
         return bool(self.within_range(value).all())
 
     def cleaned(self, dtype: np.dtype) -> tuple[Array, Bool[Array, ""]]:
-        """The value with something harmless in place of bad entries, and if none were."""
+        """The value with something harmless in place of bad entries, and whether all were good."""
         value = jnp.asarray(self.value, dtype)
         valid = self.within_range(value)
         harmless = self.high if self.high < math.inf else max(self.low + 1, 1)

@@ -197,11 +197,13 @@ def _drop_incomplete(arguments: Arguments) -> Schema:
 def _read_formula(function: Any, arguments: Arguments, drop: bool) -> Schema:
     """Put the matrix and the response in place of the formula and its data."""
     text, data = arguments["X"], arguments.get("y")
-    if not (table := Table.of("data", data)):
+    if (table := Table.of("data", data)) is None:
         raise ValueError(
             f"X is the formula {text!r}, so the next argument must be a data frame or a dict "
-            f"of columns, with at least one row, and not a {type(data).__name__}."
+            f"of columns, and not a {type(data).__name__}."
         )
+    if not len(table):
+        raise ValueError(f"The table for the formula {text!r} has no rows.")
     _warn_if_misaligned(arguments | {"X": data, "y": None})
     formula = Formula.parsed(text, table, _read_columns(table, arguments))
     formula = formula._replace(

@@ -128,7 +128,7 @@ def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
 def symmetric_eigen(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
     """The eigenvalues, largest first, and their vectors, without derivatives.
 
-    On a GPU, a matrix of more than 32 rows gives the sizes of its eigenvalues.
+    On a GPU, a matrix of more than 32 rows gives the absolute values of its eigenvalues.
     """
     if not on_cpu() and len(matrix) > _LARGEST_BATCHED_SVD:
         _, values, vectors = svd(matrix)
@@ -180,7 +180,7 @@ def smallest_eigenvalue(lower: Float[Array, "p p"]) -> Float[Array, ""]:
 def weakest_direction(
     lower: Float[Array, "p p"], keep: Bool[Array, "p"]
 ) -> Float[Array, "p"]:
-    """A unit vector near the last eigenvector of the kept coordinates, likewise."""
+    """A unit vector near the last eigenvector of the kept coordinates, by inverse iteration."""
     vector = jnp.where(keep, _arbitrary(lower), 0)
     for _ in range(4):
         vector = cho_solve((lower, True), vector)

@@ -137,7 +137,7 @@ class Family(eqx.Module):
     def held_out_loss(
         self, eta: Float[Array, "n *K"], y: Array
     ) -> Float[Array, "n *t"]:
-        """What cross-validation averages: each row's deviance, as in glmnet."""
+        """What cross-validation averages: each row's deviance, unless a family overrides it."""
         return 2 * self.loss(eta, y)
 
     def separates(self, eta: Array, y: Array) -> Bool[Array, "n"] | None:

@@ -62,7 +62,7 @@ class Multinomial(Family):
     def mean(self, eta: Float[Array, "n *K"]) -> Float[Array, "n K"]:
         return jax.nn.softmax(class_scores(eta, self.present))
 
-    def curvatures(self, eta: Float[Array, "n K"], y: Array) -> Float[Array, "n K"]:
+    def curvatures(self, eta: Float[Array, "n K"]) -> Float[Array, "n K"]:
         """The diagonal of each row's Hessian, p·(1 − p).
 
         For the likeliest class, 1 − p would cancel, so the rest are summed.
@@ -95,6 +95,7 @@ class Multinomial(Family):
         return enough[None] if len(self.present) == 2 else self.present & enough
 
     def held_out_loss(self, eta: Float[Array, "n *K"], y: Array) -> Float[Array, "n"]:
+        """The log loss, which is half the deviance. It is infinite for an absent class."""
         return jnp.where(self.present[y], self.loss(eta, y), jnp.inf)
 
     def separates(self, eta: Array, y: Array) -> Bool[Array, "n"]:

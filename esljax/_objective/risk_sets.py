@@ -39,7 +39,7 @@ _LEAST_SHARE = 1e-12
 class RiskSets(NamedTuple):
     """Rows in `order`: by stratum, then by falling time, with censored rows before events.
 
-    Each is so at risk at the times of all later rows in its stratum. `ties` has a code for
+    So each row is at risk at the times of all later rows in its stratum. `ties` has a code for
     the events at one time, and the last of them holds their total weight in `deaths`.
     """
 

@@ -125,7 +125,7 @@ def coefficient_path(
 
 
 def cv_curve(
-    result: Tuned | GridSearch | BandwidthSelection,
+    result: Any,
     *,
     output: int | None = None,
     ax: Axes | None = None,
@@ -136,6 +136,7 @@ def cv_curve(
     `grid_search`. A grid's first entry runs along the axis, and the others get a curve
     for each combination. `output` picks a response that has a penalty of its own.
     """
+    result = result.model if isinstance(result, PipelineModel) else result
     require_drawable(
         result,
         (Tuned, GridSearch, BandwidthSelection),

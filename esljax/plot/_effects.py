@@ -64,7 +64,7 @@ def partial_effects(
 
 
 def _complete(model: AdditiveModel, X: Any) -> np.ndarray | None:
-    """Rows that the fit dropped may hold nulls."""
+    """The `live` mask for `Schema.rows`: if the fit dropped rows, any row may hold nulls."""
     return np.array(False) if model.n_dropped and Table.of("X", X) else None
 
 

@@ -92,7 +92,7 @@ class Estimator(BaseEstimator):
     def _laid_out(self, name: str, value: Any) -> Any:
         """scikit-learn has a row of coefficients for each response or class."""
         if name == "n_iter":
-            # It also counts the pass that finds a warm start or a closed form to need none.
+            # scikit-learn wants at least one, even from a closed form.
             return np.maximum(np.array(value), 1)[()]
         return np.array(value).T if name == "coef" else np.array(value)[()]
 

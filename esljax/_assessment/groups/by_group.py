@@ -155,7 +155,7 @@ def _is_text(y: Any) -> bool:
 def _unless_too_small(
     model: Any, rank: Array, weight: Float[Array, "n"], *, columns: int, constant: bool
 ) -> Any:
-    """A lone fit calls any interpolant of least norm a solution. In a table it would mislead."""
+    """With too few rows `ols` gives the interpolant of least norm, which would mislead here."""
     small = (rank < columns) & (jnp.count_nonzero(weight) <= rank + constant)
     return sealed(model, flag(Status.TOO_FEW_ROWS, small))
 

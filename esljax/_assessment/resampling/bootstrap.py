@@ -146,10 +146,10 @@ def bootstrap(
         return draw_weights(key, refits, groups, method == "bayesian")
 
     error = acceleration = None
-    # A bar, a mesh and a batch size all count the resamples alone.
+    # The fit on all rows joins the batch, unless a bar, mesh or batch size would count it.
     if by_weights and not out_of_bag and batching == Batching():
         (estimate, status), (samples, statuses) = _with_all_rows(
-            refits, weights, measured, keys, batching
+            refits, weights, measured, keys
         )
     else:
         model = refits.on_all_rows()
@@ -202,7 +202,7 @@ def _refits(fit: Fit, plain: bool, X: Any, y: Any, *rest: Any) -> Refits:
         return dataclasses.replace(refits, fit=giving_status(fit))
     if any(argument is not None for argument in rest[1:]):
         raise ValueError(
-            "offset and per_row need a fit that takes them, and sample_weight."
+            "offset and per_row need a fit with a sample_weight argument, which this lacks."
         )
     # Only the statistic knows what its rows may hold, so the refits get a blank column.
     function = giving_status(on_repeated_rows(fit, *((X,) if y is None else (X, y))))
@@ -237,7 +237,7 @@ def _part(both: Bootstrap, index: int) -> Bootstrap:
 
 
 def _with_all_rows(
-    refits: Refits, weights: Any, measured: Any, keys: Array, batching: Batching
+    refits: Refits, weights: Any, measured: Any, keys: Array
 ) -> tuple[Any, Any]:
     """The fit on all rows is one more member of the batch, so that it compiles nothing."""
     refits.sample.raise_if_bad()
@@ -245,7 +245,7 @@ def _with_all_rows(
     def member(key: Array, whole: Array) -> Any:
         return measured(refits(_unless(whole, weights(key), refits.weight)))
 
-    first, rest = _first_and_rest(batching.map(member, *_with_extra(keys)))
+    first, rest = _first_and_rest(Batching().map(member, *_with_extra(keys)))
     if is_traced(first[1]) or not int(first[1]):
         return first, rest
     # The fit itself says what went wrong.

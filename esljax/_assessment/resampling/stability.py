@@ -18,6 +18,7 @@ from ..._contract.status import Result, Status, is_traced, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, schema_of
 from ..._methods.bases.pipeline import last_fit
+from ..._methods.linear.lars import LarsPath
 from ..._numerics.floats import divide, fill, standard_arithmetic
 from ..batching import Batching, takes_mesh
 from ..refits import Fit, Refits, unless_too_few, warn_of_failures
@@ -87,7 +88,8 @@ def stability_selection(
     penalties keeps that of all the rows. It is followed until more than `max_selected` columns
     have entered: by default √(0.8·p), for which at most one noise column is expected to reach a
     probability of 0.9. Each path is reduced to its support at once, so only `batch_size` of
-    them are ever held. The other arguments are those of `bootstrap`.
+    them are ever held. The other arguments are those of `bootstrap`. The grid is passed as
+    `alphas=`, so a function of your own around a path must take that.
 
     >>> found = esl.stability_selection(esl.lasso_path, X, y, jax.random.key(0), max_selected=2)
     >>> print(found.selected(0.9))
@@ -101,12 +103,14 @@ def stability_selection(
         raise ValueError(
             "stability_selection needs a fit that has coef, such as lasso_path."
         )
-    is_path = isinstance(getattr(whole, "model", whole), Path)
+    is_path = isinstance(whole, Path)
     p = whole.coef.shape[is_path]
     most = max(math.isqrt(int(0.8 * p)), 1) if is_path else p
     most = most if max_selected is None else size("max_selected", max_selected)
     alphas = None
-    if isinstance(path := getattr(whole, "model", whole), PenaltyPath):
+    path = getattr(whole, "outline", whole)
+    # A least angle path finds its own knots, and takes no grid.
+    if isinstance(path, PenaltyPath) and not isinstance(path, LarsPath):
         alphas = lax.stop_gradient(path.alphas)
         refits = refits.at({"alphas": alphas})
 

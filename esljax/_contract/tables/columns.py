@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -19,6 +20,7 @@ from ..arrays import (
     is_single_precision,
     require_distinct,
     tabular,
+    without_masks,
 )
 from ..labels import NO_CLASS, distinct_codes, missing
 from ..status import warn
@@ -35,6 +37,9 @@ _FEW_LEVELS, _ID_SHARE = 5, 0.8
 
 def as_level(value: Any) -> Any:
     """A value that a file can hold. Intervals and dates are matched by their text."""
+    if isinstance(value, np.datetime64 | date) and not getattr(value, "tzinfo", None):
+        # A date has one spelling, whichever type its column holds it in.
+        return str(np.datetime_as_string(np.datetime64(value), "auto"))
     value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
     return value if isinstance(value, str | int | float) else str(value)
 
@@ -99,7 +104,7 @@ class Table:
         for key, column in values.items():
             if (series := tabular(name, column)) is None:
                 kind = object if isinstance(column, list | tuple) else None
-                series = np.array(column, kind, ndmin=1)  # type: ignore[assignment]
+                series = np.array(without_masks(column), kind, ndmin=1)  # type: ignore[assignment]
             columns[str(key)] = series
         shapes = {column.shape for column in columns.values()}
         if len(shapes) != 1 or len(*shapes) != 1:

@@ -119,7 +119,10 @@ def call_of(text: str, *functions: str) -> tuple[list[str], dict[str, str]] | No
 
 @dataclasses.dataclass
 class Evaluation:
-    """An expression on a table. With a `weight`, its bases are learned and not `learned`."""
+    """An expression on a table.
+
+    With a `weight` it fits its bases into `learned`, and otherwise reads them from there.
+    """
 
     text: str
     table: Table

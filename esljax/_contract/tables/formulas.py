@@ -30,7 +30,7 @@ class SmoothRequest(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """The variables of its `smooths` are among its `products`, as they are."""
+    """A parsed formula. Each variable of its `smooths` is also a term in `products`."""
 
     response: tuple[Variable, ...]
     products: list[list[Variable]]

@@ -28,7 +28,7 @@ from .terms import Term, spans, with_baselines
 @saved_as("schema")
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """Compiled code never sees it.
+    """Names, labels and terms, kept on the host. Compiled queries get only its `bare` form.
 
     Without `terms`, each column is one. Without an `encoding`, a frame's columns are numbers.
     `n_dropped` counts the training rows that were left out for missing values.

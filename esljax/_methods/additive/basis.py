@@ -167,15 +167,6 @@ class AdditiveBasis(eqx.Module):
             blocks += [(own - mean) * level[:, None] for level in _levels(smooth, X).T]
         return jnp.hstack(blocks)
 
-    def knots(self, column: int) -> Float[Array, "k"]:
-        for margins, columns in zip(
-            self.margins, _by_knots(self.layout).values(), strict=True
-        ):
-            if column in columns:
-                place, splines = columns.index(column), margins.splines
-                return splines.origin[..., place, None] + splines.breaks[..., place]
-        raise ValueError(f"Column {column} is not smooth.")
-
 
 def _levels(smooth: Smooth, X: Float[Array, "m p"]) -> Float[Array, "m curves"]:
     others = X[:, np.array(smooth.by, int)]

@@ -28,7 +28,7 @@ from ..._objective.penalty import Penalty
 from ..._solvers.smooth.restricted import Bounds, PenalizedLoss, Theta, regular
 from ..._solvers.solution import Solution
 from ..engine.likelihood import Likelihood
-from ..engine.overdispersed import log_theta_range
+from ..engine.overdispersed import Overdispersed, log_theta_range
 
 # The sums of squares are taken about a fit with this small ridge, so that they do not cancel.
 _ANCHOR_RIDGE = 1e-4
@@ -151,15 +151,11 @@ class Deviances(AdditiveLoss):
 
     @classmethod
     def of(cls, data: Data, spare: Array, objective: Objective) -> "Deviances":
-        if (
-            isinstance(given := objective.family, NegativeBinomial)
-            and given.theta is None
-        ):
-            family = NegativeBinomial(
-                jnp.ones_like(data.n), link=given.link, estimated=True
-            )
-            objective = dataclasses.replace(objective, family=family)
-        problem = Likelihood.of(data, objective)
+        family = objective.family
+        if isinstance(family, NegativeBinomial) and family.theta is None:
+            problem = Overdispersed.of(data, objective).first
+        else:
+            problem = Likelihood.of(data, objective)
         eta_unit = problem.loss.eta_unit
         units = problem.unit, jnp.ones_like(data.n) if eta_unit is None else eta_unit
         return cls(problem.design, data.n, spare, *units, problem.null[:, 0], problem)

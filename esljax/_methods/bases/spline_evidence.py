@@ -103,7 +103,7 @@ def join(left: Evidence, right: Evidence) -> Evidence:
     )
 
 
-def value(whole: Evidence, beyond: Any = 0) -> Array:
+def value(whole: Evidence, beyond: Array) -> Array:
     """The spline at the point, or its tangent at a distance `beyond`."""
     return whole.level + (whole.lag + beyond) * divide(whole.score, whole.precision)
 

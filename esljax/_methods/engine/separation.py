@@ -17,7 +17,8 @@ from ..._numerics.sums import gram
 from ..._solvers.penalized.hessians import Dense
 from .likelihood import Likelihood
 
-# Powers of eps: a damping above the information's rounding, and one above what is left of it.
+# Dampings, as powers of eps. The light one is above the information's rounding, and the heavy
+# one above what is left along a recession. The middling one gives the inverse.
 _LIGHT, _MIDDLING, _HEAVY = 0.75, 0.5, 0.4
 
 

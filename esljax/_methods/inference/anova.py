@@ -145,7 +145,7 @@ class _Pairs(eqx.Module):
         ]
         if len(terms) > _MOST_TERMS:
             raise ValueError(
-                f"anova takes {_MOST_TERMS:,} terms, not {len(terms):,}. Use summary."
+                f"anova takes at most {_MOST_TERMS:,} terms, not {len(terms):,}. Use summary."
             )
         own = np.eye(len(terms), dtype=bool)
         later = (

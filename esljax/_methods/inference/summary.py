@@ -77,13 +77,13 @@ def summary(
         return parameter_table(model, confidence_level(level))
     if X is None or y is None:
         raise ValueError("summary needs the X and y that the model was fitted on.")
-    if isinstance(last_fit(model).model, AdditiveModel):
+    last, features = last_fit(model)
+    if isinstance(last, AdditiveModel):
         asked = covariance, weighting, baseline, strata is None, groups is None
         if asked != ("classical", "repeats", None, True, True):
             raise ValueError(
                 "The summary of a gam takes only sample_weight, offset and level."
             )
-        last, features = last_fit(model)
         return additive_summary(
             last, features(X), y, sample_weight, offset, confidence_level(level)
         )

@@ -12,13 +12,14 @@ from jaxtyping import Array, Float
 from ..._contract.coefficient_frames import Keys, as_frame, coefficient_columns
 from ..._contract.kinds import ADDED
 from ..._contract.printing import aligned, name_columns, number, one_line, probability
-from ..._contract.status import Status, advice_lines, is_printable
+from ..._contract.status import Result, Status, advice_lines, is_printable
 from ..._contract.tables.schema import Schema
 from ..._objective.family import Family
 from ..._objective.gaussian import GAUSSIAN
 from ..._objective.multinomial import MULTINOMIAL
 from ..._objective.risk_sets import Cox
 from .inputs import Inference
+from .maximum_likelihood import MaximumLikelihood
 
 _COLUMNS = (
     "estimate",
@@ -145,8 +146,14 @@ class CoxSummary(Summary, kind="cox_summary"):
 class ParameterSummary(Summary, kind="parameter_summary"):
     """That of `maximum_likelihood`, which has no null model to be compared with."""
 
+    _remedies = MaximumLikelihood._remedies
+
+    def _advice(self, status: Status) -> str:
+        return Result._advice(self, status)
+
     @property
     def _family(self) -> Family:
+        # Any family without a dispersion will do: it makes the statistics z.
         return MULTINOMIAL
 
     @property

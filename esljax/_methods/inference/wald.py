@@ -10,7 +10,7 @@ from ..._numerics import tails
 from ..._numerics.floats import divide, finite
 from ..._numerics.linalg import RESOLVED, inverse_root, rounding_level, unit_diagonal
 
-# So few tails cost little to work out again at each step towards a quantile.
+# Up to this many tails are cheap to work out again at each step towards a quantile.
 _FEW_TESTS = 128
 
 

@@ -255,6 +255,7 @@ class _Tiled(NamedTuple):
             return self.margins(features.whitening @ theta[:-1], theta[-1])
 
         def sums(values: Array) -> Array:
+            # Two copies, as in `row_times`: some versions of JAX are slow on one row.
             pair = jnp.stack([values * self.signs] * 2, axis=1)
             return jnp.append(
                 self.sums(pair).mean(axis=1), long_dot(values, self.signs)

@@ -5,7 +5,7 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from ..._contract.data import Sample, regression_sample
-from ..._contract.folds import checked_folds, refuse_fold_options
+from ..._contract.folds import checked_folds, refuse_fold_options, warn_if_unused
 from ..._contract.linear import LinearRegressor
 from ..._contract.path import PenaltyPath
 from ..._contract.settings import choice, design_options, switch
@@ -133,6 +133,7 @@ def ridge_cv(
     if folds is None:
         reason = "key, stratify, groups, forward and gap all need folds=."
         refuse_fold_options(reason, key, *options[2:])
+        warn_if_unused(n_folds, None)
     elif gcv:
         raise ValueError(
             'criterion="gcv" takes the place of folds: pass one or the other.'

@@ -228,7 +228,7 @@ def _fit_classifier(
             return _sample_deviation(data.reweighted(weight))
 
         spread = tiled_vmap(spread_of, jnp.arange(len(counts)), tile_size(n_bytes(X)))
-        # One row has no spread, but several that count as one have the wrong weights.
+        # A class of one row is allowed. Several rows that weigh at most one are misweighted.
         several = data.reweighted(data.live.astype(X.dtype)).counts > 1
         too_few = several & (weight_beyond(counts, 1) <= 0) & (priors > 0)
         status = worst(status, flag(Status.TOO_FEW_ROWS, too_few))

@@ -10,7 +10,7 @@ from ..._contract.data import Data, Sample
 from ..._contract.model import Model
 from ..._contract.programs import Plan
 from ..._contract.settings import Setting, positive
-from ..._contract.status import Status, flag, is_traced, worst
+from ..._contract.status import Status, flag, is_traced
 from .kernels import Kernel
 from .spans import span_count
 from .windows import Windows, line_order
@@ -88,7 +88,7 @@ def kernel_fields(
     """The fields of a `KernelModel`."""
     too_few = False if span is None else span_count(span, data.weight) < 1
     return {
-        "status": worst(flag(Status.TOO_FEW_ROWS, too_few)),
+        "status": flag(Status.TOO_FEW_ROWS, too_few),
         "X": data.X,
         "sample_weight": data.weight,
         "order": line_order(data.X, data.weight),

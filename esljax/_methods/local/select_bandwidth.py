@@ -12,7 +12,7 @@ from ..._contract.data import Data, regression_sample
 from ..._contract.forwarding import Selected
 from ..._contract.run import run_optimized
 from ..._contract.settings import choice, positive, size
-from ..._contract.status import Status, flag, worst
+from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula
 from ..._numerics.centering import root_mean_square
 from ..._numerics.jaxprs import self_tuned
@@ -164,7 +164,7 @@ def _select(
     breadth = jnp.log(widths).reshape(len(widths), -1).sum(axis=1)
     best = jnp.where(ranked <= ranked.min(), breadth, -jnp.inf).argmax()
     bandwidth, span = jax.tree.map(lambda candidates: candidates[best], grid)
-    status = worst(flag(Status.TOO_FEW_ROWS, undefined.all()))
+    status = flag(Status.TOO_FEW_ROWS, undefined.all())
     return BandwidthSelection(
         status,
         dataclasses.replace(base, status=status, bandwidth=bandwidth, span=span),

@@ -258,7 +258,7 @@ class Windows(eqx.Module):
 def _gaussian(
     offsets: Float[Array, "p c"], gap: Float[Array, "p 1"], live: Bool[Array, "c"]
 ) -> tuple[Float[Array, "c"], Float[Array, ""]]:
-    """Weights relative to the nearest row's, which is `gap` away, and the log of its."""
+    """Weights relative to that of the nearest row, `gap` away, and the log of that weight."""
     # This is (|offset + gap|² − |gap|²) / 2, without cancellation far from the rows.
     excess = (offsets * (offsets / 2 + gap)).sum(axis=0)
     log_peak, cutoff = -(gap**2).sum() / 2, gaussian_cutoff(gap.dtype)

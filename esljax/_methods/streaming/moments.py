@@ -92,8 +92,15 @@ class Moments(Result, kind="moments"):
         label that the stream will hold. Without `y`, the moments fit only `pca`.
         """
         if classes is None and n_classes is None:
-            return _gathered(_with_response(X, y, sample_weight))
-        return _gathered(classification_sample(X, y, sample_weight, classes, n_classes))
+            sample = _with_response(X, y, sample_weight)
+        else:
+            sample = classification_sample(X, y, sample_weight, classes, n_classes)
+        if sample.schema.encoding is not None:
+            raise ValueError(
+                "Moments take only numbers, since a later chunk may hold a new level of a "
+                "factor. Encode each factor as indicators first."
+            )
+        return _gathered(sample)
 
     @classmethod
     def empty(
@@ -197,7 +204,7 @@ class Moments(Result, kind="moments"):
         """`esljax.ridge` on the rows seen."""
         options: dict[str, Any] = design_options(fit_intercept, standardize)
         alpha = nonnegative("alpha", alpha, {(), self.response_shape}).value
-        factor = penalty_factors(penalty_factor, self.totals.n_features).value
+        factor = self._factors(penalty_factor)
         fit = functools.partial(ridge, alpha=alpha, penalty_factor=factor, **options)
         return self._regress(fit, alpha, factor, options)
 
@@ -223,7 +230,9 @@ class Moments(Result, kind="moments"):
             elastic_net,
             alpha=alpha,
             l1_ratio=l1_ratio,
-            penalty_factor=penalty_factor,
+            penalty_factor=None
+            if penalty_factor is None
+            else self._factors(penalty_factor),
             init=init,
             tol=tol,
             max_iter=max_iter,
@@ -231,6 +240,11 @@ class Moments(Result, kind="moments"):
         )
         # This solver works from a Gram matrix anyway, and judges its rounding itself.
         return self._regress(fit, np.inf, 1.0, options)
+
+    def _factors(self, given: Any) -> Any:
+        """In the order of the columns, since the stand-in rows have no names."""
+        names = self.schema.feature_names
+        return penalty_factors(given, self.totals.n_features, names).value
 
     def _regress(
         self, fit: Callable[..., ModelT], alpha: Any, factor: Any, options: Any
@@ -260,7 +274,7 @@ class Moments(Result, kind="moments"):
         """`esljax.lda` on the rows seen. `shrinkage` must be a number."""
         if self.schema.labels is None:
             raise ValueError(
-                "These moments are of a response. For lda, start them with classes= or "
+                "These moments have no classes. For lda, start them with classes= or "
                 "n_classes=."
             )
         if isinstance(shrinkage, str):

@@ -14,6 +14,7 @@ from ..._contract.programs import Plan
 from ..._contract.run import run_optimized
 from ..._contract.settings import Setting, bounded, size, split_key, stopping
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema
 from ..._numerics.centering import centered
 from ..._numerics.floats import divide, safe_sqrt
@@ -76,6 +77,7 @@ def _as_index(index: Float[Array, "m"]) -> Int[Array, "m"]:
     return jnp.where(jnp.isnan(index), NO_CLASS, index).astype(jnp.int32)
 
 
+@takes_formula
 def kmeans(
     X: Any,
     n_clusters: int,

@@ -11,9 +11,11 @@ from jaxtyping import Array, Bool, Float
 from ..._contract.arrays import as_matrix, cast
 from ..._contract.compiling import program
 from ..._contract.data import Data, unlabelled_sample, weight_beyond
+from ..._contract.model import with_schema
 from ..._contract.run import run_closed_form
 from ..._contract.settings import size, switch
 from ..._contract.status import Status, flag, worst
+from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
@@ -86,7 +88,7 @@ class PrincipalComponents(Step, kind="principal_components"):
                 f"scores must have a column for each of {count} components, not "
                 f"{scores.shape[1]}."
             )
-        bare = dataclasses.replace(self, schema=Schema())
+        bare = with_schema(self, Schema())
         return _rebuilt(bare, cast(scores, self.mean.dtype))
 
 
@@ -97,6 +99,7 @@ def _rebuilt(
     return model.mean + (model.remainder + scores @ model.loadings.T * model.scale)
 
 
+@takes_formula
 def pca(
     X: Any,
     n_components: int | None = None,
@@ -106,7 +109,7 @@ def pca(
 ) -> PrincipalComponents:
     """Find the orthogonal directions along which the rows vary most (ESL 14.5.1).
 
-    `X` is (n, p), tall or wide, and `n_components` is by default the smaller of the two. As in
+    `X` is (n, p), tall or wide, and `n_components` is by default min(n, p). As in
     R's `prcomp`, variances divide by n − 1, and `standardize` gives the components of the
     correlation matrix. The largest entry of each column of `loadings` is positive, or the first
     of those that tie. Components past the rank of `X` are zero.

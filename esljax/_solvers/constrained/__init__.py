@@ -1,1 +1,1 @@
-"""Quadratic programs."""
+"""Linear and quadratic programs."""

@@ -19,10 +19,10 @@ from ..._numerics.linalg import large_cholesky
 _LEAST_ROUNDINGS = 16
 
 
-def least_alpha(diagonal: Float[Array, "n"], total: Array) -> Float[Array, ""]:
+def _least_alpha(diagonal: Float[Array, "n"]) -> Float[Array, ""]:
     """For a matrix with this `diagonal`, whose entries are rounded independently of each other."""
-    diagonal, total = lax.stop_gradient((diagonal, total))
-    return _LEAST_ROUNDINGS * eps(diagonal) * safe_sqrt(diagonal.max() * total)
+    diagonal = lax.stop_gradient(diagonal)
+    return _LEAST_ROUNDINGS * eps(diagonal) * safe_sqrt(diagonal.max() * diagonal.sum())
 
 
 class DualRidge(NamedTuple):
@@ -43,7 +43,7 @@ class DualRidge(NamedTuple):
         fit_intercept: bool,
     ) -> "DualRidge":
         root, diagonal = safe_sqrt(weight), weight * diagonal_of(K)
-        least = least_alpha(diagonal, diagonal.sum())
+        least = _least_alpha(diagonal)
         too_small, alpha = alpha < least, jnp.maximum(alpha, least)
         M = root[:, None] * K * root + alpha * jnp.eye(len(K), dtype=K.dtype)
         lower = large_cholesky(M)

@@ -29,10 +29,9 @@ _BOUND_ERROR, _BOUND_MARGIN = 1e-4, 0.999
 
 
 class Search(NamedTuple):
-    """Row k of `support` is the best subset of k + 1 columns, or of `rank` if fewer."""
+    """Row k of `support` is the best subset of k + 1 columns, or of as many as are independent."""
 
     support: Bool[Array, "k p"]
-    rank: Int[Array, ""]
     n_nodes: Int[Array, ""]
     finished: Bool[Array, ""]
 
@@ -96,7 +95,7 @@ def search(
     )
     zero = jnp.zeros_like(rank)
     last = lax.while_loop(unfinished, advance, _State(stack, zero + 1, first, zero))
-    return Search(last.best.support, rank, last.n_nodes, last.height == 0)
+    return Search(last.best.support, last.n_nodes, last.height == 0)
 
 
 def _improved(best: _Best, tried: _Best, real: Bool[Array, "batch"]) -> _Best:

@@ -251,9 +251,8 @@ class Columns:
         def on_block() -> Array:
             (index,) = jnp.nonzero(keep, size=capacity)
             used = jnp.arange(capacity) < keep.sum()
-            rows = self.columns[index], self.squares[index], self.ridge[index]
             matrix = self.block(index).matrix
-            solved = pseudo_solve(matrix, used, rhs[index], Columns(*rows).times)
+            solved = pseudo_solve(matrix, used, rhs[index], self.subset(index).times)
             return jnp.zeros_like(rhs).at[index].add(solved)
 
         too_many = batch_max(keep.sum() > capacity)

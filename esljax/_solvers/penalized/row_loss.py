@@ -152,9 +152,9 @@ class RowLoss(eqx.Module):
         return None
 
     def diagonal(self, scores: Scores) -> Theta:
-        """That of the Hessian in θ, for K > 1, which only many classes have."""
+        """The diagonal of the Hessian in θ. Only for K > 1, and so for `Multinomial`."""
         assert isinstance(self.family, Multinomial)
-        own = self.share[:, None] * self.family.curvatures(scores, self.y)
+        own = self.share[:, None] * self.family.curvatures(scores)
         return long_dot(own.T, self.A**2).T + self.penalty.l2
 
     def _weighted_rows(

@@ -75,7 +75,7 @@ class PenalizedLoss(eqx.Module):
         """The degrees of freedom behind the dispersion, if it is estimated."""
 
     def extra_slope(self, extra: Array, theta: Theta) -> Array:
-        """That of minus the log likelihood."""
+        """The slope of minus the log likelihood in `extra`, which by default is empty."""
         return extra
 
 
@@ -239,7 +239,7 @@ class Restricted(NamedTuple):
         )
 
     def search(self, start: Theta, tol: Array, max_iter: Array) -> Solution:
-        """Its point holds the log weights, θ, and which weights the data have fixed.
+        """Its point holds the log weights, θ, and which weights move with the data.
 
         The criterion's value is too coarse in float32 to judge a step by, so its slope does.
         Nothing may carry a gradient.
