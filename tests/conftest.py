@@ -12,14 +12,19 @@ if version("jaxlib").startswith("0.9."):
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 os.environ.setdefault("MPLBACKEND", "Agg")
 QUICK_ROWS = ("ols", "lasso", "logistic")
-# To keep CI short, it leaves these to `make test-all`. Each row shares its solver with another.
+# To keep CI short, it leaves these to `make test-all`. Each also has tests of its own answers.
 EXHAUSTIVE_ROWS = """
     backward_stepwise cox_cv cox_path elastic_net forward_stagewise glm:groups
     glm:negative_binomial glm:tweedie glm_cv glm_path indicator_regression
     kernel_density_classifier knn_classifier logistic_cv logistic_path mixture_discriminant
     gam:poisson gam:surface kernel_ridge:centers kernel_svm:centers
+    best_subset bridge cox forward_stepwise gam lars_path lasso_cv local_logistic pls
     nadaraya_watson naive_bayes qda ridge_path select_bandwidth
 """.split()  # noqa: SIM905
+# It also leaves out these, which take over ten seconds each, unless they are marked `quick`.
+SLOW_TESTS = set(
+    Path(__file__).with_name("slow.txt").read_text(encoding="utf-8").split()
+)
 # These tests are of a mechanism that all fits share, so CI tries only the rows after them.
 SAMPLED_TESTS = (
     "test_gradient_of_a_batch_is_the_batch_of_gradients",
@@ -58,6 +63,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         row = getattr(item, "callspec", None) and item.callspec.params.get("row")
         item.add_marker(pytest.mark.xdist_group(row.name if row else item.path.stem))
+        if f"{item.path.name}::{item.name}" in SLOW_TESTS:
+            item.add_marker(pytest.mark.exhaustive)
         if row and row.name in QUICK_ROWS:
             item.add_marker(pytest.mark.quick)
         if row and (

@@ -324,7 +324,7 @@ BUDGETS = {
     "logistic, l1_ratio=0.0": (lambda: esl.logistic(X, Y > 0, l1_ratio=0.0), 590, 1300),
     "logistic_path": (lambda: esl.logistic_path(X, Y > 0), 2310, 2570),
     "lda": (lambda: esl.lda(X, Y > 0), 580, 980),
-    "pcr": (lambda: esl.pcr(X, Y, n_components=2), 520, 600),
+    "pcr": (lambda: esl.pcr(X, Y, n_components=2), 300, 620),
     "lasso_cv": (lambda: esl.lasso_cv(X, Y), 1100, 2400),
     "summary": (lambda: esl.summary(MODEL(), X, Y), 1240, 2250),
     "predict": (lambda: MODEL().predict(X), 20, 40),

@@ -33,9 +33,11 @@ def longest_sum(function, *args):
 
 @pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
 def test_no_fit_adds_many_terms_in_turn(row, x32):
+    n = 20_000 if row.exact_kernel else MANY  # The most that the fit takes.
+
     def many(values):
         dtype = jax.dtypes.canonicalize_dtype(values.dtype)
-        return jax.ShapeDtypeStruct((MANY, *values.shape[1:]), dtype)
+        return jax.ShapeDtypeStruct((n, *values.shape[1:]), dtype)
 
     def output(varying, fixed):
         return row.output(fit(row, varying | fixed), queries(row))

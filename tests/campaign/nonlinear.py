@@ -42,7 +42,9 @@ def additive(family, outcome):
         esl.gam, outputs=lambda model, p: [link(model.predict(p.queries))], **options
     )
     answer = partial(nonlinear.additive, family, SMOOTH, KNOTS)
-    return Entry(f"gam:{family}", fit, answer, outcome, ((300, 7), (2000, 7)))
+    return Entry(
+        f"gam:{family}", fit, answer, outcome, ((300, 7), (2000, 7)), counts_ties=SMOOTH
+    )
 
 
 def kernel_svm_answer(problem):

@@ -35,6 +35,8 @@ class Entry:
     shapes: tuple
     setting: Callable | None = None
     n_outputs: int = 1
+    # Columns in which the fit jumps when two equal values part.
+    counts_ties: tuple = ()
 
 
 class Trial(NamedTuple):
@@ -146,6 +148,9 @@ def judge(entry, seed):
         ]
     )
     directions = problems.directions(problem, rng)[: 1 + (entry.setting is not None)]
+    for column in problem.X.T[list(entry.counts_ties)]:
+        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
+        directions[0]["X"][counts[places] > 1] = 0
     gradient_error = np.max(
         [
             0

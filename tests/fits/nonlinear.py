@@ -13,6 +13,12 @@ from . import Row
 WIDTHS = np.array([1.0, 2.0, 1.5])
 
 
+def closely_solved_svm(X, y, **options):
+    """Finite differences would magnify what the default tolerance leaves in float64."""
+    double = jax.config.jax_enable_x64 and getattr(X, "dtype", None) == "float64"
+    return esl.kernel_svm(X, y, tol=1e-9 if double else None, **options)
+
+
 def with_terms(model, X_new):
     return model.predict(X_new) + model.std_error(X_new) + model.df
 
@@ -72,7 +78,7 @@ ROWS = [
     ),
     Row(
         "kernel_svm",
-        esl.kernel_svm,
+        closely_solved_svm,
         "two_classes",
         {"C": 2.0, "bandwidth": 1.5},
         output=with_objective,

@@ -16,7 +16,7 @@ from ..._contract.data import Data, Sample
 from ..._contract.settings import size
 from ..._numerics.floats import diagonal_of, with_live_stand_in
 from ..._numerics.linalg import damped_cholesky, inverse_root, unit_diagonal
-from ..._numerics.sums import GRAM_ROWS
+from ..._numerics.sums import GRAM_ROWS, LONGEST_SUM
 from .kernel import Kernel, query_tile
 
 # An exact fit holds a few matrices with an entry for each pair of rows: 3 GB each in float64.
@@ -63,7 +63,7 @@ class Features(NamedTuple):
 
     @property
     def tile(self) -> int:
-        return max(query_tile(self.centers), GRAM_ROWS)
+        return min(max(query_tile(self.centers), GRAM_ROWS), LONGEST_SUM)
 
     def __call__(self, rows: Float[Array, "m p"]) -> Float[Array, "m r"]:
         return self.kernel(rows, self.centers) @ self.whitening

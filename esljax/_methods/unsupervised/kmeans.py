@@ -101,7 +101,7 @@ def kmeans(
     its cluster.
 
     >>> model = esl.kmeans(X.at[:30].add(8), 2, jax.random.key(0))
-    >>> print(model.sizes, model.predict(X[:2] + 8))
+    >>> print(model.sizes.round(), model.predict(X[:2] + 8))
     [70. 30.] [1 1]
     """
     sample = unlabelled_sample(X, sample_weight).with_every_level()

@@ -126,7 +126,9 @@ class Mixture(eqx.Module):
     def start(self, key: Array, n_components: int) -> Components:
         """Equal weights at k-means centres, with the variances within those clusters."""
         rows = Clustering(self.Z, self.share)
-        means = rows.descend(rows.seeds(key, n_components), 0.0, _LLOYD_STEPS).centers
+        # A fixed count of steps spares a GPU any wait for the host.
+        seeds = rows.seeds(key, n_components)
+        means = lax.fori_loop(0, _LLOYD_STEPS, lambda _, old: rows.step(old), seeds)
         covariance = self._diagonal(rows.variances(means) + self.floor)
         return Components(
             jnp.full_like(means[:, 0], 1 / n_components),

@@ -22,7 +22,7 @@ Centers = Float[Array, "K p"]
 
 # Expanding a squared distance may lose this share of that between the two nearest centres.
 _EXPANSION_ERROR = 1e-4
-_FEWEST_TILED_ROWS, _MOST_UNROLLED = 64, 64
+_FEWEST_TILED_ROWS, _MOST_UNROLLED, _FEW_COLUMNS = 64, 64, 16
 # Rows are added to their clusters one at a time, and a longer float32 sum would drift.
 _SCATTERED_ROWS, _FEW_CLUSTERS = 4096, 8
 
@@ -73,6 +73,10 @@ def nearest(Z: Float[Array, "n p"], centers: Centers) -> Int[Array, "n"]:
             return _first_least(squared_distances(rows, centers))
 
         return map_tiles(on_tile, Z, _tile(n_bytes(centers)))
+
+    # A GPU would wait for the host to choose, which few columns do not repay.
+    if not on_cpu() and Z.shape[1] <= _FEW_COLUMNS:
+        return by_differences()
 
     def to_next(some: Array) -> Array:
         squares = squared_distances(some, centers)
@@ -167,6 +171,8 @@ class Clustering(NamedTuple):
             )
             return new.at[empty.argmax()].set(farthest)
 
+        if not on_cpu():  # One more pass costs a GPU less than a wait for the host.
+            return jnp.where(empty.any(), refilled(), new)
         return only_if(empty.any(), refilled, new)
 
     def descend(
