@@ -15,7 +15,8 @@ WIDTHS = np.array([1.0, 2.0, 1.5])
 
 def closely_solved_svm(X, y, **options):
     """Finite differences would magnify what the default tolerance leaves in float64."""
-    double = jax.config.jax_enable_x64 and getattr(X, "dtype", None) == "float64"
+    narrow = str(getattr(X, "dtype", "")) in ("float32", "float16", "bfloat16")
+    double = jax.config.jax_enable_x64 and not narrow
     return esl.kernel_svm(X, y, tol=1e-9 if double else None, **options)
 
 
