@@ -128,16 +128,12 @@ def bootstrap(
         has_coef = isinstance(last, Linear | AdditiveModel) and not last.status.ndim
         if statistic is not None or not has_coef:
             return measure(model, statistic, refits.X.dtype, out_of_bag), model.status
-        columns = np.arange(last.n_features)
-        columns = (
-            columns if isinstance(last, Linear) else last.basis.layout.linear_columns
-        )
-        names = last.schema.column_names(last.n_features)
-        linear.update(
-            columns=columns,
-            names=tuple(names[j] for j in columns),
-            terms=last.schema.terms,
-        )
+        if isinstance(last, AdditiveModel):
+            columns, names = last.basis.layout.linear_columns, last.coef_names
+        else:
+            columns = np.arange(last.n_features)
+            names = last.schema.column_names(last.n_features)
+        linear.update(columns=columns, names=names, terms=last.schema.terms)
         return (last.coef, _intercept(with_schema(last, Schema()))), model.status
 
     def weights(key: Array) -> Array:

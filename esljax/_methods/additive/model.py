@@ -113,7 +113,7 @@ class AdditiveModel(Regressor, kind="gam"):
         self, X: Float[Array, "m p"], offset: Any = None
     ) -> Float[Array, "m"]:
         deviations = self._deviations(X)
-        error = _lengths(with_ones(deviations) @ self.covariance_root)
+        error = row_lengths(with_ones(deviations) @ self.covariance_root)
         return jnp.abs(
             jax.jvp(self.family.mean, (self._eta(deviations, offset),), (error,))[1]
         )
@@ -135,11 +135,11 @@ class AdditiveModel(Regressor, kind="gam"):
         columns = self.basis(X) - self.center * linear
         effects = [columns[:, part] @ self.basis_coef[part] for part in layout.parts]
         errors = [
-            _lengths(columns[:, part] @ self.covariance_root[part])
+            row_lengths(columns[:, part] @ self.covariance_root[part])
             for part in layout.parts
         ]
         return jnp.stack(effects, axis=1), jnp.stack(errors, axis=1)
 
 
-def _lengths(rows: Float[Array, "m r"]) -> Float[Array, "m"]:
+def row_lengths(rows: Float[Array, "m r"]) -> Float[Array, "m"]:
     return safe_sqrt((rows**2).sum(axis=1))

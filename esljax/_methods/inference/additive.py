@@ -28,7 +28,7 @@ from ..._numerics.floats import divide, mask_rows, safe_sqrt, with_live_stand_in
 from ..._numerics.linalg import svd, symmetric_eigen, unit_diagonal
 from ..._numerics.sums import long_dot
 from ..._solvers.smooth.intercept import null_fit
-from ..additive.model import AdditiveModel
+from ..additive.model import AdditiveModel, row_lengths
 from ..linear.glm import family_sample, require_offset
 from .table import GLMSummary, TextTable
 from .wald import wald
@@ -137,7 +137,7 @@ def _summary(
     rows = jnp.vstack([root[-1] - model.center @ root[:-1], root[:count]])
     estimate, error = (
         jnp.append(model.intercept, model.coef),
-        safe_sqrt((rows**2).sum(axis=1)),
+        row_lengths(rows),
     )
     known = error > 0
     if levels is not None:

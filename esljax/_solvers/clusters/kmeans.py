@@ -175,9 +175,7 @@ class Clustering(NamedTuple):
             return jnp.where(empty.any(), refilled(), new)
         return only_if(empty.any(), refilled, new)
 
-    def descend(
-        self, start: Centers, tol: Array | float, max_iter: Array | int
-    ) -> Progress:
+    def descend(self, start: Centers, tol: Array, max_iter: Array) -> Progress:
         def advance(now: Progress) -> Progress:
             new = self.step(now.centers)
             return Progress(new, now.n_iter + 1, jnp.abs(new - now.centers).max())
