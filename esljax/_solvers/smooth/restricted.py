@@ -40,8 +40,9 @@ Theta = Float[Array, "q"]
 # At its bounds, a weight leaves its term this near to no freedom, or to all of it.
 _BOUND = 1e-8
 _LONGEST_STEP = 3
-# A curvature counts as none below this power of the rounding: 1e-3 in float32.
-_LEAST_CURVATURE = 0.43
+# A step takes no curvature below this power of the rounding, which is 1e-3 in float32. A
+# derivative can do with 3e-5.
+_LEAST_CURVATURE, _RESOLVED_CURVATURE = 0.43, 0.65
 # Toward an infinite weight the criterion flattens as 1/weight. Newton's steps there exceed a half
 # only if it has no minimum on the way, and then one goes straight to the bound.
 _FLAT_SLOPE, _UNENDING_STEP = 0.02, 0.6
@@ -143,13 +144,15 @@ class Restricted(NamedTuple):
         count = self.parts.shape[1]
         return self.parts @ jnp.exp(point[:count]), point[count:]
 
-    def _whitened(
-        self, l2: Theta, hessian: Array
-    ) -> tuple[Array, Theta, Bool[Array, "q"]]:
-        """H where S is one or zero. As a weight grows, nothing cancels in log|H + S| there."""
+    def _whitened(self, l2: Theta, hessian: Array) -> tuple[Array, Theta, Array, Theta]:
+        """H where S is one or zero, the factor that makes it so, and H + S there, made `regular`.
+
+        As a weight grows, nothing cancels in log|H + S| in these units.
+        """
         penalized = l2 > 0
         root = lax.rsqrt(jnp.where(penalized, l2, 1))
-        return root[:, None] * hessian * root, root, penalized
+        white = root[:, None] * hessian * root
+        return white, root, *regular(white + jnp.diag(penalized.astype(l2.dtype)))
 
     def _slope(self, point: Point, found: Theta) -> tuple[Point, tuple[Array, Array]]:
         """Also gives H, and the precision."""
@@ -158,8 +161,7 @@ class Restricted(NamedTuple):
             l2, extra = self.split(point)
             theta = self.loss.at_minimum(l2, extra, found)
             hessian = self.loss.hessian(extra, theta)
-            white, _, penalized = self._whitened(l2, hessian)
-            unit, factor = regular(white + jnp.diag(penalized.astype(l2.dtype)))
+            _, _, unit, factor = self._whitened(l2, hessian)
             pivots = divide(diagonal_of(cholesky(unit)), factor)
             return jnp.log(jnp.where(factor > 0, pivots, 1)).sum(), (theta, hessian)
 
@@ -177,8 +179,7 @@ class Restricted(NamedTuple):
         (l2, extra), count = self.split(point), self.parts.shape[1]
         found = self.loss.solve(l2, extra, start)
         slope, (hessian, precision) = self._slope(point, found.point)
-        white, root, penalized = self._whitened(l2, hessian)
-        unit, factor = regular(white + jnp.diag(penalized.astype(l2.dtype)))
+        white, root, unit, factor = self._whitened(l2, hessian)
         inverse = factor[:, None] * frozen_inverse_root(unit)
         inverse, u = inverse @ inverse.T, found.point / root * jnp.sqrt(precision)
 
@@ -285,9 +286,8 @@ class Restricted(NamedTuple):
         status = worst(
             last.found.status, flag(Status.NOT_CONVERGED, ~(residual <= tol))
         )
-        curved = (
-            diagonal_of(last.curvature) > eps(zero) ** _LEAST_CURVATURE * last.scale
-        )
+        least = eps(zero) ** _RESOLVED_CURVATURE * last.scale
+        curved = diagonal_of(last.curvature) + last.slope > least
         moves = self._free(last) & curved & (status == 0)
         return Solution((last.point, last.found.point, moves), count, residual, status)
 
@@ -297,6 +297,9 @@ class Restricted(NamedTuple):
         held = jnp.where(self.bounds.low < self.bounds.high, found, self.bounds.low)
 
         def equations(point: Point) -> Point:
-            return jnp.where(moves, self._slope(point, theta)[0], point - held)
+            # This is the slope in 1/weight. A term that is almost linear stops short of its
+            # root, where the slope in the logarithm would halve the derivative.
+            slope = self._slope(point, theta)[0] * jnp.exp(point - found)
+            return jnp.where(moves, slope, point - held)
 
         return implicit(found, equations)
