@@ -192,7 +192,8 @@ def _affordable(one: Callable[[PyTree], Any], members: PyTree, on_host: bool) ->
             members,
         )
 
-    count, program = len(jax.tree.leaves(members)[0]), sketch(one, shapes())
+    count = len(jax.tree.leaves(members)[0])
+    program = sketch(one, shapes(), n_members=count)
     own = largest_array(program.jaxpr)
     shares_little = own <= _GROWTH * n_bytes(shapes())
     if (
@@ -203,5 +204,5 @@ def _affordable(one: Callable[[PyTree], Any], members: PyTree, on_host: bool) ->
     ):
         return affordable(own)
     # With no derivative to keep room for, what the members share need not be counted.
-    together = largest_array(sketch(jax.vmap(one), shapes(count)).jaxpr)
+    together = largest_array(sketch(jax.vmap(one), shapes(count), n_members=count).jaxpr)
     return max(affordable(own), affordable(member_bytes(count, together, own)))

@@ -50,8 +50,9 @@ _FEW_REFITS = 20
 _Outputs = tuple[Leaves, tuple[Level, ...], Any]
 
 _small_batch = contextvars.ContextVar("small_batch", default=SMALL_ENTRIES)
-# JAX keys its caches on this, so a user's own jit never keeps a sketch.
-_sketching = jax.make_user_context(False)
+# While sketching, the number of members that the real call will have. JAX keys its caches on
+# this, so a user's own jit never keeps a sketch.
+_sketching = jax.make_user_context(0)
 
 
 def program(padded: str = "", **options: Any) -> Callable[[Any], Any]:
@@ -78,15 +79,18 @@ def one_off_batches() -> Iterator[None]:
         _small_batch.reset(token)
 
 
-def sketch(function: Callable[..., Any], *args: Any) -> ClosedJaxpr:
-    """A program to be read and never run. It reuses what concrete calls trace anyway."""
-    with _sketching(_sketching.value or not is_staging()):
+def sketch(function: Callable[..., Any], *args: Any, n_members: int = 1) -> ClosedJaxpr:
+    """A program to be read and never run.
+
+    It reuses what a concrete batch of `n_members` would trace anyway.
+    """
+    with _sketching(_sketching.value or (0 if is_staging() else max(n_members, 1))):
         return jax.make_jaxpr(function)(*args)
 
 
 def is_eager() -> bool:
     """Whether a call gets the program for concrete input, or a sketch of that."""
-    return _sketching.value or not is_staging()
+    return bool(_sketching.value) or not is_staging()
 
 
 @standard_arithmetic()
@@ -184,7 +188,9 @@ def _chosen(
     effort = None
     if plan.light and small and entries <= _LIGHT_ENTRIES:
         effort = int(plan.tight and n_members == 1 and entries > _BRIEF_ENTRIES)
-    return Form(routes, tuple(padding.lengths), effort=effort), padding
+    many_small = plan.partitioned and n_members > 1 and entries <= _LIGHT_ENTRIES
+    gram_bound = not small and (plan.gram_bound or many_small)
+    return Form(routes, tuple(padding.lengths), None, effort, gram_bound), padding
 
 
 def _is_placed(values: Leaves) -> bool:
@@ -295,9 +301,10 @@ def _with_care(
 
 
 def _sketched(task: Task, leaves: Leaves) -> Any:
-    form, padding = _chosen(task, tuple(map(np.shape, leaves)), 1, SMALL_ENTRIES)
+    shapes = tuple(map(np.shape, leaves))
+    form, padding = _chosen(task, shapes, _sketching.value, _small_batch.get())
     leaves = padding.padded(leaves, traced=True)
-    with _sketching(False):
+    with _sketching(0):
         member = member_for(task, form, leaves)
         found = member.jitted(leaves)
     return member.tree(padding.trimmed(found, member.outputs.get("axes"), jnp.asarray))

@@ -27,7 +27,8 @@ class Plan(NamedTuple):
 
     `padded` names the axes that may be padded. A `light` function does so little for each
     entry that small input need not be optimised, unless it is so `tight` that it would then
-    fall behind scikit-learn. A `brief` one spends most of its time on the host. Up to
+    fall behind scikit-learn. A `brief` one spends most of its time on the host. On large
+    input, a `gram_bound` one spends it on products of matrices, as any batch of small fits does. Up to
     `quick_entries` in an array, the quick route is tried alone. Small arguments that pass a
     `screen` get a program that checks nothing. A batch is worked through in chunks, whose
     `chunk_size` may depend on which arguments are mapped. The result of a `partitioned`
@@ -39,6 +40,7 @@ class Plan(NamedTuple):
     quick_entries: float = 0
     brief: bool = False
     tight: bool = False
+    gram_bound: bool = False
     chunk_size: Callable[[Members, Any], int] | None = None
     partitioned: bool = False
     screen: Callable[..., bool] | None = None
@@ -65,6 +67,7 @@ class Form(NamedTuple):
     unpadded: tuple[str, ...] = ()
     levels: tuple[Level, ...] | None = None
     effort: int | None = None
+    gram_bound: bool = False
     staged: bool = False
     innermost: Level | None = None
 
@@ -73,13 +76,13 @@ class Program:
     """A jitted function of leaves, with what was learned of its outputs by tracing it."""
 
     def __init__(
-        self, name: str, body: Callable[..., Leaves], effort: int | None
+        self, name: str, body: Callable[..., Leaves], options: dict[str, Any] | None
     ) -> None:
         # `jitted` must not refer to `self`, or dropping a program would not free it.
         self.outputs: dict[str, Any] = {}
         function: Any = functools.partial(body, self.outputs)
         function.__name__ = name
-        self.jitted = jax.jit(function, compiler_options=compiler_options(effort))
+        self.jitted = jax.jit(function, compiler_options=options)
 
     @property
     def n_equations(self) -> int:
@@ -95,7 +98,8 @@ _cache: ProgramCache[Program] = ProgramCache()
 
 def program_for(task: Task, form: Form, leaves: Leaves) -> Program:
     def make() -> Program:
-        return Program(_name(task), functools.partial(_whole, task, form), form.effort)
+        options = compiler_options(form.effort, form.gram_bound)
+        return Program(_name(task), functools.partial(_whole, task, form), options)
 
     return _cache.get((task, form), _types(leaves), make)
 

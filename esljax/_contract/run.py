@@ -40,6 +40,7 @@ class Runner(NamedTuple):
     quick_entries: float = 0
     brief: bool = False
     tight: bool = False
+    gram_bound: bool = False
 
     def __call__(
         self,
@@ -80,7 +81,7 @@ run_optimized = Runner("n")
 run_light = Runner("n", light=True)
 # An iterative fit is not begun twice on large data, but a closed form is cheap to repeat.
 run_iterative = Runner("n p", light=True, quick_entries=SMALL_ENTRIES)
-run_closed_form = Runner("n p", light=True, quick_entries=math.inf)
+run_closed_form = Runner("n p", light=True, quick_entries=math.inf, gram_bound=True)
 
 
 def run(

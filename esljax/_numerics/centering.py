@@ -1,14 +1,16 @@
 """Weighted centring and scaling that survive large offsets and extreme units."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .branches import only_if
 from .derivatives import with_derivative_of
-from .floats import divide, finite, heaviest_row, mask_rows, safe_sqrt
+from .floats import are_in_range, divide, finite, heaviest_row, mask_rows, safe_sqrt
 from .sums import long_dot
 from .tiling import reduce_rows, row_tile
 
@@ -37,12 +39,19 @@ class Centered(NamedTuple):
 
     def _sizes(self) -> Float[Array, "*p"]:
         fixed = lax.stop_gradient(self)
-        return reduce_rows(
-            lambda rows, share: root_mean_square(fixed.tile(rows, share), share),
-            fixed.given,
-            fixed.share,
-            jnp.hypot,
-        )
+
+        def over_rows(measure: Callable[[Array, Array], Array], combine: Any) -> Array:
+            def on_tile(rows: Array, share: Array) -> Array:
+                return measure(fixed.tile(rows, share), share)
+
+            return reduce_rows(on_tile, fixed.given, fixed.share, combine)
+
+        careful = functools.partial(over_rows, root_mean_square, jnp.hypot)
+        if row_tile(fixed.given) == len(fixed.given):
+            return careful()
+        # On many rows it pays to try plain squares first.
+        squares = over_rows(lambda values, share: long_dot(share, values**2), jnp.add)
+        return only_if(~are_in_range(squares).all(), careful, jnp.sqrt(squares))
 
     def scale(self) -> Float[Array, "*p"]:
         """A unit for each column, and one for a column of zeros. It has no gradient."""

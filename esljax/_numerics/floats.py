@@ -52,6 +52,12 @@ def safe_sqrt(values: Array) -> Array:
     return _where(zero, 0, jnp.sqrt(_where(zero, 1, values)))
 
 
+def are_in_range(squares: Array) -> Array:
+    """Whether sums of squares have neither overflowed nor lost digits to underflow."""
+    limits = jnp.finfo(squares.dtype)
+    return (squares > limits.tiny / limits.eps) & (squares < limits.max)
+
+
 def mask_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
     """`values` where `keep`, which has their leading axes."""
     keep = keep.reshape(keep.shape + (1,) * (values.ndim - keep.ndim))

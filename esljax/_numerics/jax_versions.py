@@ -1,5 +1,6 @@
 """Workarounds for particular versions of JAX. Each can go when its versions are dropped."""
 
+import functools
 from typing import Any
 
 import jax
@@ -28,22 +29,46 @@ OPTIONS_SURVIVE_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)
 _OLDER_GENERATOR = jax.__version_info__ < (0, 10)
 
 
-def compiler_options(effort: int | None) -> dict[str, Any] | None:
+# Seen on 0.12.2, and not on 0.9.2. A CPU's default kernels take up to four times as long as the
+# older ones over a Gram matrix, or a batch of small products. They are the faster for a large
+# matrix times one or two vectors.
+_OLDER_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+
+
+@functools.cache
+def _has_older_products() -> bool:
+    """XLA calls the option experimental, so a later version may not know it."""
+    if not ONE_ROW_IS_SLOW:
+        return False
+    try:
+        with jax.core.eval_context():
+            jax.jit(lambda: (), compiler_options=_OLDER_PRODUCTS).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def compiler_options(effort: int | None, gram_bound: bool) -> dict[str, Any] | None:
     """For LLVM's optimisation level 0 or 1, or with None for XLA's own choice.
 
     Level 0 compiles in 60% of the time, and runs up to four times as long. Level 1 compiles
-    in 80%, and runs small arrays as fast.
+    in 80%, and runs small arrays as fast. A `gram_bound` program gets the older products.
     """
-    if effort is None or jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu":
         return None
-    older = {"xla_cpu_use_fusion_emitters": False} if _OLDER_GENERATOR else {}
-    return {
-        "xla_backend_optimization_level": effort,
-        "xla_llvm_disable_expensive_passes": True,
-        # Whatever it moves out of a loop becomes one more kernel to compile.
-        "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
-        **older,
-    }
+    options: dict[str, Any] = {}
+    if gram_bound and _has_older_products():
+        options |= _OLDER_PRODUCTS
+    if effort is not None:
+        options |= {
+            "xla_backend_optimization_level": effort,
+            "xla_llvm_disable_expensive_passes": True,
+            # Whatever it moves out of a loop becomes one more kernel to compile.
+            "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
+        }
+        if _OLDER_GENERATOR:
+            options["xla_cpu_use_fusion_emitters"] = False
+    return options or None
 
 
 def row_times(row: Float[Array, "n"], matrix: Float[Array, "n p"]) -> Float[Array, "p"]:

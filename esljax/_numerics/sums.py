@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from .floats import standard_arithmetic
-from .jax_versions import ONE_ROW_IS_SLOW, TRANSPOSE_IS_SLOW
+from .jax_versions import ONE_ROW_IS_SLOW, TRANSPOSE_IS_SLOW, row_times
 from .tiling import on_cpu, reduce_rows, split_rows, sum_tiles, tile_size
 
 # A matmul adds its terms in turn. In float32 that loses 0.5% of a million equal terms.
@@ -24,9 +24,14 @@ _FEW_ENTRIES = 2**14
 _BAND_COLUMNS, _MOST_BANDS = 64, 4
 
 
+def _is_short(a: Array, b: Array) -> bool:
+    """Whether a plain product gathers too little error to matter."""
+    return len(b) <= LONGEST_SUM or jnp.result_type(a, b) == jnp.float64
+
+
 def long_dot(a: Array, b: Array) -> Array:
     """The product along the last axis of `a` and the first of `b`, which run over rows."""
-    if len(b) <= LONGEST_SUM or jnp.result_type(a, b) == jnp.float64:
+    if _is_short(a, b):
         return a @ b if b.ndim <= 2 else jnp.tensordot(a, b, 1)
     blocks = split_rows((jnp.moveaxis(a, -1, 0), b), _BLOCK_ROWS)
     product = jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))
@@ -130,6 +135,8 @@ def column_sums(
     weights: Float[Array, "t n"], rows: Float[Array, "n p"]
 ) -> Float[Array, "t p"]:
     """`long_dot` for solvers, as fast in a batch as it can be. It has no reverse derivative."""
+    if len(weights) == 1 and _is_short(weights, rows):
+        return row_times(weights[0], rows)[None]
     return long_dot(weights, rows)
 
 

@@ -16,6 +16,7 @@ from .._contract.linear import Coefficients
 from .._numerics.branches import only_if
 from .._numerics.centering import Centered, centered, mean_deviation
 from .._numerics.floats import (
+    are_in_range,
     diagonal_of,
     divide,
     finite,
@@ -190,9 +191,8 @@ def _rough_mean(X: Float[Array, "n p"], share: Float[Array, "n"]) -> Float[Array
 
 
 def _scale(squares: Float[Array, "p"], varies: Bool[Array, "p"]) -> Float[Array, "p"]:
-    limits = jnp.finfo(squares.dtype)
-    in_range = (squares > limits.tiny / limits.eps) & (squares < limits.max)
-    return jnp.where(varies, jnp.where(in_range, jnp.sqrt(squares), jnp.nan), 1)
+    size = jnp.where(are_in_range(squares), jnp.sqrt(squares), jnp.nan)
+    return jnp.where(varies, size, 1)
 
 
 def _second_lowest(rows: Float[Array, "m p"]) -> Float[Array, "p"]:

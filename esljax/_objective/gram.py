@@ -25,10 +25,12 @@ from .._numerics.sums import (
     gram_beside,
     symmetric_product,
 )
-from .._numerics.tiling import reduce_rows, row_tile, sum_tiles, tile_size
+from .._numerics.tiling import on_cpu, reduce_rows, sum_tiles, tile_size
 
 # The least eigenvalue of a correlation matrix, and the least sum of squares, for float32.
 _DISTINCT, _LEAST_SQUARES = 1e-3, 1e-20
+# With fewer products than this, float32 saves less than checking it costs.
+_ROUGH_PRODUCTS = 2**27
 
 
 def with_ones(rows: Float[Array, "n p"]) -> Float[Array, "n p+1"]:
@@ -137,7 +139,7 @@ def rough_gram(
 
     On many float64 rows that takes half the time in float32, if the columns are distinct.
     """
-    if A.dtype != jnp.float64 or row_tile(A, GRAM_ROWS) == len(A):
+    if A.dtype != jnp.float64 or len(A) * A.shape[1] ** 2 < _ROUGH_PRODUCTS or not on_cpu():
         return gram(A, weight)
 
     def on_tile(rows: Array, weight: Array) -> Array:

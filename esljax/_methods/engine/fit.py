@@ -20,6 +20,7 @@ from ..._objective.design import Design
 from ..._objective.negative_binomial import NegativeBinomial
 from ..._objective.objective import Objective
 from ..._objective.risk_sets import Cox
+from ..._solvers.penalized.hessians import is_tall
 from ..._solvers.penalized.row_loss import DENSE_PARAMETERS
 from .closed_form import ClosedForm
 from .likelihood import Likelihood
@@ -55,7 +56,10 @@ def fit_at(
     alpha = nonnegative("alpha", alpha, {(), sample.response_shape})
     start = warm_start(init, sample)
     is_lasso = objective.family.constant_curvature and not objective.has_closed_form
-    run = runner(objective, sample)._replace(brief=True, tight=is_lasso)
+    # Newton's method forms the Hessian of one score, and otherwise multiplies vectors by it.
+    forms_gram = is_tall(sample.X) and not sample.score_shape and objective.penalty.l1_ratio is None
+    run = runner(objective, sample)
+    run = run._replace(brief=True, tight=is_lasso, gram_bound=run.gram_bound or forms_gram)
     found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
 
     def detail() -> str:

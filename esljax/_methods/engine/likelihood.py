@@ -149,14 +149,14 @@ class Likelihood(Problem):
         return dataclasses.replace(self.loss, penalty=by_row)
 
     def _newton(
-        self, loss: RowLoss, start: Theta, max_iter: Any = None, kept: Kept = None
+        self, loss: RowLoss, start: Theta, max_iter: Any = None, **known: Any
     ) -> tuple[Solution, Kept]:
         slopes, (tol, limit) = (
             self._by_row(self.data.real_columns),
             self.objective.limits,
         )
         return proximal_newton(
-            loss, slopes, start, tol, max_iter or limit, self.data.routes, kept
+            loss, slopes, start, tol, max_iter or limit, self.data.routes, **known
         )
 
     def _by_full_steps(
@@ -175,14 +175,13 @@ class Likelihood(Problem):
     def _solve(
         self, alpha: Array, guess: Theta | None, safe: Theta, kept: Kept
     ) -> tuple[Solution, Kept]:
-        loss, start = self.penalized(alpha), safe
+        loss, start, scores = self.penalized(alpha), safe, None
         if guess is not None:
-            guess = loss.admissible(guess)
-            start = jnp.where(loss.value(guess) < loss.value(safe), guess, safe)
+            start, scores = loss.lower_of(loss.admissible(guess), safe)
         if _takes_full_steps(self.data, self.objective):
             return self._by_full_steps(alpha, start), kept
         if self.objective.optimizer is None:
-            return self._newton(loss, start, kept=kept)
+            return self._newton(loss, start, kept=kept, scores=scores)
         return self._by_optimizer(alpha, loss, start), kept
 
     def _by_optimizer(self, alpha: Array, loss: RowLoss, start: Theta) -> Solution:
@@ -239,6 +238,12 @@ class Likelihood(Problem):
         status = jnp.maximum(found.status, self.status)
         return Fitted(status, coefficients, alpha, found.n_iter, found.residual)
 
+    def training_loss(self, fitted: Fitted) -> Float[Array, "..."]:
+        if fitted.status.ndim:
+            return super().training_loss(fitted)
+        # The solver's design spares another centred copy of the rows.
+        return self.unit * self.loss.value(self.packed(fitted.coefficients))
+
     def fit(self, alpha: Float[Array, ""], init: Coefficients | None) -> Fitted:
         frozen, penalty, init = lax.stop_gradient((self, alpha, init))
         quick = _takes_full_steps(self.data, self.objective)
@@ -253,14 +258,12 @@ class Likelihood(Problem):
         frozen = lax.stop_gradient(self)
 
         def solve(alpha: Array, guess: Any, last: Any) -> tuple[Any, Solution]:
-            safe, *parts = last
-            kept = KeptHessian(*parts) if parts else None
-            found, kept = frozen._solve(alpha, guess[0], safe, kept)
-            return (found.point, *(kept or ())), found
+            found, kept = frozen._solve(alpha, guess[0], *last)
+            return (found.point, kept), found
 
         # On a grid that is even in logs, each move is much like the one before.
         places = jnp.arange(len(alphas), dtype=alphas.dtype)
-        first = frozen.null, *(KeptHessian.blank(frozen.loss) or ())
+        first = frozen.null, KeptHessian.blank(frozen.loss)
         solve_all = functools.partial(along_path, solve, first, places)
         found = from_largest(solve_all, lax.stop_gradient(alphas))
         finish = jax.checkpoint(lambda pair: self.fitted(*pair))

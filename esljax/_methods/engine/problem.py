@@ -111,6 +111,10 @@ class Problem(eqx.Module):
             ratio = jnp.where(wide, _WIDE_RATIO, _TALL_RATIO).astype(largest.dtype)
         return largest * ratio ** jnp.linspace(0, 1, grid.count, dtype=largest.dtype)
 
+    def training_loss(self, fitted: Fitted) -> Float[Array, "..."]:
+        """Half the mean deviance on the rows that were fitted."""
+        return self.mean_loss(fitted, self.data, "loss")
+
     def mean_loss(
         self, fitted: Fitted, rows: Data, name: str = "held_out_loss"
     ) -> Float[Array, "..."]:

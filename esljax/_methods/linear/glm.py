@@ -97,7 +97,7 @@ class GLMModel(OffsetModel, kind="glm"):
                 lambda leaf: jnp.broadcast_to(leaf, status.shape + leaf.shape),
                 objective.family,
             )
-        deviance = 2 * data.n * problem.mean_loss(fitted, data, "loss")
+        deviance = 2 * data.n * problem.training_loss(fitted)
         linear = *coefficients, objective.fit_intercept
         fields = *linear, alpha, n_iter, residual, deviance
         return cls(status, *fields, family, data.offset is not None)

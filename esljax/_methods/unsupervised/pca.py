@@ -18,7 +18,7 @@ from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema
 from ..._numerics.centering import centered, root_mean_square
-from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
+from ..._numerics.floats import are_in_range, diagonal_of, divide, eps, safe_sqrt
 from ..._numerics.gaussians import rounded_sum
 from ..._objective.gram import Gram
 from ..._solvers.orthogonal.principal_axes import (
@@ -197,12 +197,11 @@ def _by_one_pass(data: Data, wanted: Array, standardize: bool) -> Quick:
     some = divide(share[::stride], share[::stride].sum())
     near = centered(X[::stride], some)._replace(remainder=jnp.zeros_like(X[0]))
     gram = Gram.of(near.tile, X, share, fit_intercept=True)
-    variances, limits = diagonal_of(gram.matrix), jnp.finfo(X.dtype)
+    variances = diagonal_of(gram.matrix)
     spread = _Spread(*rounded_sum(near.center, gram.mean), safe_sqrt(variances))
     unit = spread.unit(standardize)
     axes, reliable = by_gram(gram.matrix / unit / unit[:, None], wanted)
-    in_range = (variances > limits.tiny / limits.eps) & (variances < limits.max)
-    accurate = in_range & (gram.squares < _MOST_CANCELLATION * variances)
+    accurate = are_in_range(variances) & (gram.squares < _MOST_CANCELLATION * variances)
     return (spread, axes), reliable & (accurate | ~gram.varies).all()
 
 

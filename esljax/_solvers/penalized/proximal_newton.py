@@ -52,6 +52,8 @@ _DWARFS = 10
 _FLAT = 4
 # The relative accuracy of a step. Far from the solution an exact one is wasted effort.
 _FINEST_STEP, _COARSEST_STEP = 1e-3, 0.1
+# A kept Hessian of many parameters is itself no more accurate than this.
+_FINEST_IF_KEPT = 0.02
 _MAX_INNER_STEPS = 2000
 # A tolerance below this asks for all that float32 can give.
 _WORKING_PRECISION = 1e-4
@@ -60,8 +62,13 @@ _WORKING_PRECISION = 1e-4
 class KeptHessian(NamedTuple):
     """The Hessian at `scores`, less its ridge. Infinite scores mark one not yet formed."""
 
-    gram: Float[Array, "d d"]
+    matrix: Dense
     scores: Scores
+
+    @classmethod
+    def of(cls, gram: Float[Array, "d d"], scores: Scores, loss: RowLoss) -> "KeptHessian":
+        matrix = Dense.of(gram)
+        return cls(matrix.with_rough_copy() if loss.has_l1 else matrix, scores)
 
     @classmethod
     def blank(cls, loss: RowLoss) -> "KeptHessian | None":
@@ -69,10 +76,10 @@ class KeptHessian(NamedTuple):
             return None
         (q, K), like = loss.movable.shape, loss.share
         scores = jnp.full_like(like, jnp.inf, shape=(len(like), K))
-        return cls(jnp.zeros_like(like, shape=(q * K,) * 2), scores)
+        return cls.of(jnp.zeros_like(like, shape=(q * K,) * 2), scores, loss)
 
     def dense(self, loss: RowLoss) -> Dense:
-        return Dense.of(self.gram).plus_diagonal(loss.ridge)
+        return self.matrix.plus_diagonal(loss.ridge)
 
     def renewed(self, loss: RowLoss, scores: Scores) -> "KeptHessian":
         """One that will do for a step from `scores`."""
@@ -80,11 +87,11 @@ class KeptHessian(NamedTuple):
         def fresh() -> "KeptHessian":
             hessian = loss.hessian(scores, rough=True)
             assert isinstance(hessian, Dense)
-            return KeptHessian(hessian.gram, scores)
+            return self.of(hessian.gram, scores, loss)
 
         moved = jnp.abs(scores - self.scores).max(axis=1)
         near = moved.max() < _STALE
-        if len(self.gram) >= _MANY_PARAMETERS:
+        if loss.movable.size >= _MANY_PARAMETERS:
             typical = long_dot(loss.share, moved**2) / loss.share.sum()
             near = (moved.max() < _STALE_IF_MANY) & (typical < _TYPICALLY_STALE**2)
         return only_if(not loss.family._unitless or ~near, fresh, self)
@@ -110,10 +117,11 @@ def proximal_newton(
     max_iter: Array,
     routes: Routes,
     kept: KeptHessian | None = None,
+    scores: Scores | None = None,
 ) -> tuple[Solution, KeptHessian | None]:
     """Find θ, of which the rows marked `slopes` are not the intercept's.
 
-    The last Hessian comes too, to be `kept` for a nearby penalty on the same loss.
+    `scores` are those of `start`, if they are known. The last Hessian comes too, to be `kept` for a nearby penalty on the same loss.
 
     The residual is the larger of the gradient and the Newton decrement before the last
     step, so the solution is much closer than it says.
@@ -167,7 +175,7 @@ def proximal_newton(
         idle = state.idle_steps >= patience
         return state.converged | state.separated | idle | stuck
 
-    scores = loss.scores(start)
+    scores = loss.scores(start) if scores is None else scores
     zero = jnp.zeros_like(scores[0, 0])
     count, no, far = zero.astype(jnp.int32), zero != 0, zero + jnp.inf
     # Where there are several scores, the Hessian's gauge depends on the penalty.
@@ -196,7 +204,9 @@ def _flat_l1(loss: RowLoss) -> Float[Array, "d"]:
 def _direction(
     loss: RowLoss, hessian: Hessian, theta: Theta, gradient: Theta, steepest: Array
 ) -> Theta:
-    accuracy = jnp.clip(jnp.sqrt(steepest), _FINEST_STEP, _COARSEST_STEP)
+    stale = isinstance(hessian, Dense) and theta.size >= _MANY_PARAMETERS
+    finest = _FINEST_IF_KEPT if stale else _FINEST_STEP
+    accuracy = jnp.clip(jnp.sqrt(steepest), finest, _COARSEST_STEP)
     flat, slope = theta.ravel(), gradient.ravel()
 
     def smooth() -> Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._numerics.branches import only_if
+from ..._numerics.branches import only_if, select
 from ..._numerics.derivatives import implicit_on_support
 from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.jax_versions import times_column
@@ -88,6 +88,12 @@ class RowLoss(eqx.Module):
         scores = self.scores(theta) if scores is None else scores
         each = self.family.loss(self.eta(scores), self.y)
         return long_dot(self.share, each) + self.penalty.value(theta)
+
+    def lower_of(self, first: Theta, second: Theta) -> tuple[Theta, Scores]:
+        """`first` only if it has the lower value, and its scores. Both share one product."""
+        scores = jnp.split(self.scores(jnp.hstack([first, second])), 2, axis=1)
+        lower = self.value(first, scores[0]) < self.value(second, scores[1])
+        return select(lower, (first, scores[0]), (second, scores[1]))
 
     def gradient(self, theta: Theta, scores: Scores) -> Theta:
         """That of the smooth part: all but the L1 term."""

@@ -7,6 +7,7 @@ extrapolation. Between the knots of a lasso path, that guess is exact.
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
@@ -21,7 +22,7 @@ _FURTHEST_REACH = 2
 
 def along_path(
     solve: Callable[[Any, Any, Any], tuple[Any, Solution]],
-    start: tuple[Array, ...],
+    start: tuple[Any, ...],
     places: Float[Array, "steps"],
     penalties: PyTree,
 ) -> Solution:
@@ -34,7 +35,7 @@ def along_path(
     def advance(known: Any, step: Any) -> tuple[Any, Solution]:
         ((last, here), (before, there)), (place, penalty) = known, step
         reach = jnp.clip(divide(place - here, here - there), 0, _FURTHEST_REACH)
-        b, *rest = (a + reach * (a - z) for a, z in zip(last, before, strict=True))
+        b, *rest = jax.tree.map(lambda a, z: a + reach * (a - z), last, before)
         guess = jnp.where(jnp.sign(b) == jnp.sign(last[0]), b, 0), *rest
         state, solution = solve(penalty, guess, last)
         return ((state, place), known[0]), solution
