@@ -49,10 +49,8 @@ def full_newton(
     def advance(state: _State) -> _State:
         theta, scores, n_iter, _ = state
         at = scores if guess is None else jnp.where(n_iter == 0, guess, scores)
-        gradient = loss.frozen_gradient(
-            theta, at, None if guess is None else at - scores
-        )
-        hessian = loss.hessian(at)
+        gap = None if guess is None else at - scores
+        gradient, hessian = loss.newton_system(theta, at, gap)
         assert isinstance(hessian, Dense)
         unit, factor = unit_diagonal(hessian.matrix, movable)
         root = frozen_inverse_root(unit)

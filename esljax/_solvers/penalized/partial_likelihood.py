@@ -34,9 +34,12 @@ class PartialLikelihood(RowLoss):
             running_sums(risk[:, None] * self.A, segments) * divide(1, total)[:, None]
         )
 
-    def frozen_gradient(
+    def newton_system(
         self, theta: Theta, scores: Scores, gap: Scores | None = None
-    ) -> Theta:
+    ) -> tuple[Theta, Hessian]:
+        return self.frozen_gradient(theta, scores), self.hessian(scores)
+
+    def frozen_gradient(self, theta: Theta, scores: Scores) -> Theta:
         slopes = self.share * (self._risks(scores).expected - self.y.event)
         return self._in_theta(theta, long_dot(slopes, self.A)[None])
 

@@ -18,7 +18,7 @@ from ..._numerics.branches import only_if, select
 from ..._numerics.derivatives import implicit_on_support
 from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.jax_versions import times_column
-from ..._numerics.sums import column_sums, gram, long_dot
+from ..._numerics.sums import column_sums, gram, gram_beside, long_dot
 from ..._objective.family import Family
 from ..._objective.gram import block_gram, rough_gram
 from ..._objective.multinomial import Multinomial
@@ -99,14 +99,25 @@ class RowLoss(eqx.Module):
         """That of the smooth part: all but the L1 term."""
         return self._in_theta(theta, long_dot(self.slopes(scores).T, self.A))
 
-    def frozen_gradient(
+    def frozen_gradient(self, theta: Theta, scores: Scores) -> Theta:
+        """With no derivative."""
+        return self._in_theta(theta, column_sums(self.slopes(scores).T, self.A))
+
+    def newton_system(
         self, theta: Theta, scores: Scores, gap: Scores | None = None
-    ) -> Theta:
-        """With no derivative. A `gap` is how far the scores are from θ's, to first order."""
-        slopes = self.slopes(scores)
-        if gap is not None:
-            slopes -= self._weighted_rows(scores)[1][:, None] * gap
-        return self._in_theta(theta, column_sums(slopes.T, self.A))
+    ) -> tuple[Theta, Hessian]:
+        """`frozen_gradient` and a dense `hessian`. For one score they share a product, as in IRLS.
+
+        A `gap` is how far the scores are from θ's. The gradient is not finite if a row has a slope but no curvature.
+        """
+        if scores.shape[1] > 1:
+            return self.frozen_gradient(theta, scores), self.hessian(scores)
+        (rows, weight), slopes = self._weighted_rows(scores), self.slopes(scores)[:, 0]
+        working = jnp.where(slopes == 0, 0, slopes / weight)
+        working -= 0 if gap is None else gap[:, 0]
+        matrix, sums, _ = gram_beside(rows, working, weight)
+        hessian = Dense.of(matrix).plus_diagonal(self.ridge)
+        return self._in_theta(theta, sums[None]), hessian
 
     def _in_theta(self, theta: Theta, sums: Float[Array, "K q"]) -> Theta:
         return jnp.where(self.movable, sums.T + self.penalty.l2 * theta, 0)
