@@ -30,11 +30,11 @@ from .._numerics.eager import (
 from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
 from .._numerics.sharding import is_spread, spans_processes
-from .._numerics.threads import in_threads, part_size, parts_of
+from .._numerics.threads import Parts
 from .._numerics.tiling import on_cpu
 from .arrays import cast
 from .padding import SMALL_ENTRIES, Padding
-from .programs import Form, Plan, Program, Task, member_for, program_for
+from .programs import Form, Plan, Program, Task, chunk_for, member_for, program_for
 from .routes import NEEDS_CARE, Routes
 
 # Up to this many entries, a fit that is not optimised still keeps up with scikit-learn's.
@@ -50,6 +50,7 @@ _FEW_REFITS = 20
 _Outputs = tuple[Leaves, tuple[Level, ...], Any]
 
 _small_batch = contextvars.ContextVar("small_batch", default=SMALL_ENTRIES)
+_usual_effort = contextvars.ContextVar[int | None]("usual_effort", default=None)
 # While sketching, the number of members that the real call will have. JAX keys its caches on
 # this, so a user's own jit never keeps a sketch.
 _sketching = jax.make_user_context(0)
@@ -70,13 +71,22 @@ def program(padded: str = "", **options: Any) -> Callable[[Any], Any]:
 
 
 @contextlib.contextmanager
-def one_off_batches() -> Iterator[None]:
-    """Inside, larger batches than usual count as small, as suits folds and resamples."""
-    token = _small_batch.set(_ONE_OFF_ENTRIES)
+def _set(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _small_batch.reset(token)
+        variable.reset(token)
+
+
+def one_off_batches() -> contextlib.AbstractContextManager[None]:
+    """Inside, larger batches than usual count as small, as suits folds and resamples."""
+    return _set(_small_batch, _ONE_OFF_ENTRIES)
+
+
+def several_shapes() -> contextlib.AbstractContextManager[None]:
+    """Inside, large input is optimised less, as suits a job that compiles for each of its sizes."""
+    return _set(_usual_effort, 1)
 
 
 def sketch(function: Callable[..., Any], *args: Any, n_members: int = 1) -> ClosedJaxpr:
@@ -115,6 +125,8 @@ def call(
     shapes = tuple(map(np.shape, leaves))
     form, padding = _chosen(task, shapes, batch.size, _small_batch.get())
     if not (differentiated or _is_placed(batch.values)):
+        if form.effort is None:
+            form = form._replace(effort=_usual_effort.get())
         # Inside a vmap, JAX would compile even a call on plain arrays anew, and dispatch slowly.
         with jax.core.eval_context():
             found, levels, structure = (
@@ -253,14 +265,15 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs
 
 
 def _over_cores(task: Task, form: Form, batch: Batch) -> tuple[Program, Leaves]:
-    if batch.levels and task.plan.chunk_size:
+    if batch.levels and task.plan.chunk_size and on_cpu():
         *inner, outer = batch.levels
-        if (size := part_size(outer, batch.values)) < outer.size:
-            parts = parts_of(outer, batch.values, size)
-            form = form._replace(levels=(*inner, outer._replace(size=size)))
-            chosen = program_for(task, form, parts[0])
-            compiled = chosen.jitted.lower(parts[0]).compile()
-            return chosen, in_threads(compiled, parts, outer.size)
+        # It is the innermost vmap that a program takes in chunks.
+        largest = outer.size if inner else chunk_for(task, form, batch.values)
+        if (parts := Parts.of(outer, batch.values, largest)).size < outer.size:
+            parts = parts.on_host()
+            form = form._replace(levels=(*inner, outer._replace(size=parts.size)))
+            chosen = program_for(task, form, parts.at(0))
+            return chosen, parts.map(chosen.jitted.lower(parts.at(0)).compile())
     chosen = program_for(task, form, batch.values)
     return chosen, chosen.jitted(batch.values)
 

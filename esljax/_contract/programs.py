@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -114,6 +115,27 @@ def member_for(task: Task, form: Form, leaves: Leaves) -> Program:
     return _cache.get(key, _types(leaves), make)
 
 
+def chunk_for(task: Task, form: Form, leaves: Leaves) -> int:
+    """How many members of the form's only vmap its program would take at once."""
+    outputs = program_for(task, form, leaves).outputs
+    if "chunk" not in outputs:
+        assert form.levels is not None
+        ((size, mapped),) = form.levels
+
+        def plain(*leaves: Any) -> Leaves:
+            return member_for(task, form, list(leaves)).jitted(list(leaves))
+
+        members = Members(plain, size, *eqx.partition(leaves, list(mapped)), False)
+        outputs["chunk"] = _chunk_size(task, members)
+    return outputs["chunk"]
+
+
+def _chunk_size(task: Task, members: Members) -> int:
+    assert task.plan.chunk_size is not None
+    mapped = task.structure.unflatten(members.mapped[: task.structure.num_leaves])
+    return task.plan.chunk_size(members, mapped)
+
+
 def _types(leaves: Leaves) -> Hashable:
     return tuple([np.shape(leaf) for leaf in leaves])
 
@@ -148,7 +170,7 @@ def _member(
 
 
 def _whole(task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves) -> Leaves:
-    plan, count = task.plan, task.structure.num_leaves
+    plan, chunk_size = task.plan, functools.partial(_chunk_size, task)
 
     def plain(*leaves: Any) -> Leaves:
         member = member_for(task, form, list(leaves))
@@ -160,11 +182,6 @@ def _whole(task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves) -> L
                 _WITH_DERIVATIVES if form.levels is None else 1
             )
         return found
-
-    def chunk_size(members: Members) -> int:
-        assert plan.chunk_size is not None
-        mapped = task.structure.unflatten(members.mapped[:count])
-        return plan.chunk_size(members, mapped)
 
     if form.innermost is not None:
         return vmap_in_chunks(plain, chunk_size, *form.innermost)(*leaves)

@@ -1,34 +1,25 @@
-"""A large concrete batch, shared out among a CPU's cores.
+"""A large concrete batch on a CPU, worked through in parts by the host.
 
-XLA divides each kernel among the cores, but a cacheful of small fits makes kernels too
-short for that to pay. Members are independent, so each core can take a part of its own.
+A loop inside the program would take two more kernels to compile for each output. And XLA divides
+each kernel among the cores, but a cacheful of small fits makes kernels too short for that to pay.
+Members are independent, so each core can take parts of its own.
 """
 
 import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from .eager import Leaves, Level, on_numpy
-from .tiling import on_cpu
 
-# A part has at least this many entries and members, which outweigh starting a thread.
+# A thread has at least this many entries and members, which outweigh starting it.
 _LEAST_ENTRIES, _LEAST_MEMBERS = 2**21, 64
-# Each part has its own working memory.
-_MOST_PARTS = 16
-
-
-def part_size(level: Level, values: Leaves) -> int:
-    """How many of the members each core should take."""
-    entries = sum(
-        np.size(x) for x, own in zip(values, level.mapped, strict=True) if own
-    )
-    worthwhile = min(entries // _LEAST_ENTRIES, level.size // _LEAST_MEMBERS)
-    count = min(worthwhile, _n_cores(), _MOST_PARTS) if on_cpu() else 1
-    return math.ceil(level.size / max(count, 1))
+# Each thread has its own working memory.
+_MOST_THREADS = 16
 
 
 def _n_cores() -> int:
@@ -37,33 +28,46 @@ def _n_cores() -> int:
     return os.cpu_count() or 1
 
 
-def parts_of(level: Level, values: Leaves, size: int) -> list[Leaves]:
-    """The last part overlaps the one before, so that all have one shape."""
+class Parts(NamedTuple):
+    """The members of `level`, `size` at a time. The last part overlaps, so all have one shape."""
 
-    def part(start: int) -> Leaves:
-        return [
-            on_numpy(leaf)[start : start + size] if own else leaf
-            for leaf, own in zip(values, level.mapped, strict=True)
-        ]
+    level: Level
+    values: Leaves
+    size: int
+    n_threads: int
 
-    starts = range(0, level.size, size)
-    return [jax.device_put(part(min(start, level.size - size))) for start in starts]
+    @classmethod
+    def of(cls, level: Level, values: Leaves, largest: int) -> "Parts":
+        pairs = zip(values, level.mapped, strict=True)
+        entries = sum(np.size(leaf) for leaf, own in pairs if own)
+        worthwhile = min(entries // _LEAST_ENTRIES, level.size // _LEAST_MEMBERS)
+        n_threads = max(min(worthwhile, _n_cores(), _MOST_THREADS), 1)
+        count = n_threads * math.ceil(level.size / (n_threads * largest))
+        return cls(level, values, math.ceil(level.size / count), n_threads)
 
+    def on_host(self) -> "Parts":
+        """Slices of NumPy's arrays copy nothing. What the members share is moved once."""
+        pairs = zip(self.values, self.level.mapped, strict=True)
+        values = [on_numpy(x) if own else jax.device_put(x) for x, own in pairs]
+        return self._replace(values=values)
 
-def in_threads(
-    compiled: Callable[[Leaves], Leaves], parts: list[Leaves], size: int
-) -> Leaves:
-    """The outputs for all `size` members, on the host."""
-    # A new thread does not inherit the caller's settings.
-    x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+    def at(self, start: int) -> Leaves:
+        start = min(start, self.level.size - self.size)
+        pairs = zip(self.values, self.level.mapped, strict=True)
+        return [leaf[start : start + self.size] if own else leaf for leaf, own in pairs]
 
-    def run(part: Leaves) -> Leaves:
-        with jax.enable_x64(x64):
-            return [np.asarray(leaf) for leaf in compiled(part)]
+    def map(self, compiled: Callable[[Leaves], Leaves]) -> Leaves:
+        """The outputs for all the members, on the host."""
+        # A new thread does not inherit the caller's settings.
+        x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
-    def joined(*leaves: np.ndarray) -> np.ndarray:
-        overlap = sum(map(len, leaves)) - size
-        return np.concatenate([*leaves[:-1], leaves[-1][overlap:]])
+        def run(start: int) -> Leaves:
+            with jax.enable_x64(x64):
+                return [np.asarray(leaf) for leaf in compiled(self.at(start))]
 
-    with ThreadPoolExecutor(len(parts)) as pool:
-        return jax.tree.map(joined, *pool.map(run, parts))
+        def joined(*leaves: np.ndarray) -> np.ndarray:
+            overlap = sum(map(len, leaves)) - self.level.size
+            return np.concatenate([*leaves[:-1], leaves[-1][overlap:]])
+
+        with ThreadPoolExecutor(self.n_threads) as pool:
+            return jax.tree.map(joined, *pool.map(run, range(0, self.level.size, self.size)))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..._contract.arrays import on_device
 from ..._contract.batching import batched
-from ..._contract.compiling import program
+from ..._contract.compiling import program, several_shapes
 from ..._contract.data import Sample, classification_sample, regression_sample
 from ..._contract.folds import row_labels
 from ..._contract.labels import Labels, as_successes
@@ -101,7 +101,8 @@ def by_group(
         rows, response, weight, extra = pack.take(arrays)
         weight = np.ones((), sample.dtype) if weight is None else weight
         weight = (jnp if is_traced(weight) else np).where(pack.real, weight, 0)
-        parts.append(batched(one, 0, batch_size)(rows, response, weight, extra))
+        with several_shapes():
+            parts.append(batched(one, 0, batch_size)(rows, response, weight, extra))
         members.append(pack.groups)
     return report(
         _collected(parts, np.argsort(np.concatenate(members)), labels, sample.schema)
