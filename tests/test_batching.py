@@ -174,6 +174,15 @@ def test_under_jit_each_member_in_need_takes_the_careful_route(n_hard):
     assert_allclose(models.coef, np.linalg.pinv(centered) @ y, atol=1e-10)
 
 
+def test_a_batch_in_parts_that_overlap_keeps_each_member_its_own():
+    rng = np.random.default_rng(0)
+    Xs, y = rng.normal(size=(701, 400, 4)), rng.normal(size=400)
+    Xs[700, :, 2] = Xs[700, :, 1]
+    models = jax.vmap(esl.ols, (0, None))(Xs, y)
+    centered = Xs - Xs.mean(axis=1, keepdims=True)
+    assert_allclose(models.coef, np.linalg.pinv(centered, 1e-10) @ y, atol=1e-10)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_batch_shared_among_cores_keeps_each_member_its_own(monkeypatch, dtype):
     monkeypatch.setattr("esljax._numerics.threads._n_cores", lambda: 3)

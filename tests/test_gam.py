@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 import shared
-import statsmodels.formula.api as smf
+import statsmodels.api as sm
 from checks import assert_derivatives, exhaustive
 from numpy.testing import assert_allclose
 from scipy import interpolate, stats
@@ -181,9 +181,9 @@ def test_lines_end_at_one_degree_of_freedom_and_null_terms_are_seldom_significan
     assert 0.3 < straight.mean() < 0.6
     assert_allclose(models.term_df[:, 2:], np.tile([1, 0], (200, 1)), atol=1e-3)
     first = int(straight.argmax())
-    line = smf.ols("y ~ X", {"y": Y[first], "X": X[:, :3]}).fit()
+    line = sm.OLS(Y[first], sm.add_constant(X[:, :3])).fit()
     assert_allclose(models[first].predict(X), line.fittedvalues, atol=1e-4)
-    assert_allclose(p_values[first, 1], line.pvalues.iloc[2], rtol=1e-2)
+    assert_allclose(p_values[first, 1], line.pvalues[2], rtol=1e-2)
     assert stats.binomtest(int((p_values[:, 1] < 0.05).sum()), 200, 0.05).pvalue > 0.01
 
 

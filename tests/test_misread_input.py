@@ -106,6 +106,30 @@ def test_priors_follow_the_sorted_classes_and_say_so():
     assert esl.lda(X, LABELS, classes=sorted(LEVELS), priors=priors).ok
 
 
+def test_dropping_rows_keeps_the_declared_order_of_the_classes():
+    gappy = np.where(np.arange(len(X))[:, None] == 3, np.nan, X)
+    ordered = pd.Series(pd.Categorical(LABELS, LEVELS, True))
+    in_arrow = pa.chunked_array([pa.array(ordered)])
+    for y in (
+        ordered,
+        ordered.array,
+        in_arrow,
+        in_arrow.to_pandas(types_mapper=pd.ArrowDtype),
+    ):
+        with pytest.warns(esl.FitWarning, match="sorted"):
+            model = esl.lda(gappy, y, priors=[0.7, 0.2, 0.1], missing="drop")
+        kept = np.delete(np.arange(len(X)), 3)
+        means = pd.DataFrame(X[kept]).groupby(np.asarray(LABELS)[kept]).mean()
+        assert_allclose(model.means, means)
+
+
+def test_a_likelihood_ratio_test_refuses_the_arguments_of_another_family():
+    with pytest.raises(ValueError, match="ties needs"):
+        esl.likelihood_ratio_test(X, LABELS, drop=0, ties="breslow")
+    with pytest.raises(ValueError, match="Leave out family"):
+        esl.likelihood_ratio_test(X, Y, drop=0, family="gaussian", n_classes=2)
+
+
 def test_an_integer_is_a_position_if_it_can_be_and_a_name_otherwise():
     def statistic(names, drop):
         return esl.f_test(pd.DataFrame(X, columns=names), Y, drop=drop).statistic

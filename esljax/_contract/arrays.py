@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from .printing import first_few
 from .status import is_traced, warn
 
 AnyArray = np.ndarray | jax.Array
@@ -48,11 +49,6 @@ def _require_present(name: str, wanted: Iterable[Any], found: Mapping) -> None:
             f"{name} is matched by name, and lacks {first_few(missing)}. It has "
             f"{first_few(list(found))}. To go by position, pass an array."
         )
-
-
-def first_few(labels: list[Any], most: int = 10) -> str:
-    rest = len(labels) - most
-    return f"{labels[:most]}" + f" and {rest} more" * (rest > 0)
 
 
 def _own_name(series: nw.Series) -> Names:
@@ -105,6 +101,18 @@ def category_order(values: Any) -> list[Any] | None:
         return category_order(table.to_frame().to_arrow().column(0))
     ordered = nw.is_ordered_categorical(table)
     return table.cat.get_categories().to_list() if ordered else None
+
+
+def take_labels(values: Any, rows: np.ndarray) -> Any:
+    """These entries, with no index. An ordered categorical stays one."""
+    if category_order(values) is None:
+        return np.asarray(as_array("y", values))[rows]
+    if not isinstance(series := tabular("y", values), nw.Series):
+        return values[rows]
+    if hasattr(getattr(values, "dtype", 0), "pyarrow_dtype"):
+        return series[rows].to_frame().to_arrow().column(0)
+    taken = series[rows].to_native()
+    return getattr(taken, "array", taken)
 
 
 def category_ranks(values: Any) -> np.ndarray | None:

@@ -204,5 +204,7 @@ def _affordable(one: Callable[[PyTree], Any], members: PyTree, on_host: bool) ->
     ):
         return affordable(own)
     # With no derivative to keep room for, what the members share need not be counted.
-    together = largest_array(sketch(jax.vmap(one), shapes(count), n_members=count).jaxpr)
+    together = largest_array(
+        sketch(jax.vmap(one), shapes(count), n_members=count).jaxpr
+    )
     return max(affordable(own), affordable(member_bytes(count, together, own)))

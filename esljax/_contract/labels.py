@@ -10,6 +10,7 @@ import numpy as np
 
 from .._numerics.floats import standard_arithmetic
 from .arrays import AnyArray, as_array
+from .printing import first_few
 from .settings import size
 from .status import is_traced, warn
 
@@ -247,6 +248,6 @@ def name_classes(
 ) -> str:
     """A phrase that names the classes marked in any member of a batch."""
     names = classes[np.asarray(marked).reshape(-1, len(classes)).any(axis=0)].tolist()
-    listed = ", ".join(map(repr, names[:_CLASSES_NAMED]))
-    noun, rest = nouns[len(names) != 1], len(names) - _CLASSES_NAMED
-    return f"{noun} {listed}" + f" and {rest} more" * (rest > 0)
+    return (
+        f"{nouns[len(names) != 1]} {first_few(names, _CLASSES_NAMED, brackets=False)}"
+    )

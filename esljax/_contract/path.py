@@ -82,6 +82,9 @@ class PenaltyPath(Path, kind="penalty_path"):
 
     alphas: Float[Array, "steps"]
 
+    # Whether its fit can be given these `alphas`, rather than finding its own.
+    _takes_grid = True
+
 
 class IterativePath(PenaltyPath, kind="iterative_path"):
     """A path whose steps each have an `n_iter` and an optimality `residual`."""

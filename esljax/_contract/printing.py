@@ -35,7 +35,7 @@ _CHEAP = {
 }
 _CHEAP_IF_LINEAR = {"intercept", "coef", "df"}
 _PER_COLUMN = ("coef", "mean", "scale", "probability")
-_MOST_ENTRIES, _MOST_COLUMNS, _MOST_COEFFICIENTS = 6, 10, 30
+_MOST_ENTRIES, _MOST_COEFFICIENTS = 6, 30
 _MOST_CHARACTERS, _LONGEST_NAME = 24, 60
 _WIDTH = 72
 
@@ -209,16 +209,18 @@ def one_line(name: Any) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
+def first_few(items: list[Any], most: int = 10, brackets: bool = True) -> str:
+    """For a message: the start of a list, and how many more it has."""
+    shown, rest = repr(items[:most]), len(items) - most
+    return (shown if brackets else shown[1:-1]) + f" and {rest} more" * (rest > 0)
+
+
 def name_columns(marked: Any, names: Sequence[str] | None) -> str:
     """A sentence on the columns that cause a failure, to follow the advice."""
     if not marked.any():
         return ""
-    found = [
-        repr(names[j]) if names else str(j) for j in np.flatnonzero(marked).tolist()
-    ]
-    rest = len(found) - _MOST_COLUMNS
-    listed = ", ".join(found[:_MOST_COLUMNS]) + f" and {rest} more" * (rest > 0)
-    return f" It involves column{'s' * (len(found) > 1)} {listed}."
+    found = [names[j] if names else j for j in np.flatnonzero(marked).tolist()]
+    return f" It involves column{'s' * (len(found) > 1)} {first_few(found, brackets=False)}."
 
 
 def number(value: float, digits: int = 4) -> str:

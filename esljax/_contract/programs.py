@@ -28,8 +28,8 @@ class Plan(NamedTuple):
 
     `padded` names the axes that may be padded. A `light` function does so little for each
     entry that small input need not be optimised, unless it is so `tight` that it would then
-    fall behind scikit-learn. A `brief` one spends most of its time on the host. On large
-    input, a `gram_bound` one spends it on products of matrices, as any batch of small fits does. Up to
+    fall behind scikit-learn. A `brief` one spends most of its time on the host. On large input,
+    a `gram_bound` one spends it on products of matrices, as any batch of small fits does. Up to
     `quick_entries` in an array, the quick route is tried alone. Small arguments that pass a
     `screen` get a program that checks nothing. A batch is worked through in chunks, whose
     `chunk_size` may depend on which arguments are mapped. The result of a `partitioned`

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from .kinds import saved_as
-from .printing import describe
+from .printing import describe, first_few
 
 # Decorators that enter a context add a frame of their own.
 _OWN_FILES = str(Path(__file__).parent.parent), contextlib.__file__
@@ -264,11 +264,9 @@ def check(result: ResultT) -> ResultT:
 def _members(failed: Bool[np.ndarray, "*batch"]) -> str:
     if not failed.ndim:
         return ""
-    places = np.argwhere(failed)
-    names = [
-        str(place[0] if failed.ndim == 1 else tuple(place))
-        for place in places[:_MEMBERS_NAMED].tolist()
+    places = [
+        place[0] if failed.ndim == 1 else tuple(place)
+        for place in np.argwhere(failed).tolist()
     ]
-    rest = len(places) - len(names)
     noun = "member" if len(places) == 1 else "members"
-    return f" in {noun} {', '.join(names)}" + (f" and {rest} more" if rest else "")
+    return f" in {noun} {first_few(places, _MEMBERS_NAMED, brackets=False)}"

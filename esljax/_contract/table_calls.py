@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .arrays import as_array, as_numbers, warn_if_misaligned
+from .arrays import as_array, as_numbers, take_labels, warn_if_misaligned
 from .settings import choice
 from .status import is_traced, warn
 from .tables.columns import Table, is_null
@@ -165,14 +165,11 @@ def _keep_rows(arguments: Arguments, complete: Mask) -> int:
     if weight is not None and weight.shape != (n,):
         raise ValueError(f"sample_weight must have shape {(n,)}, not {weight.shape}.")
     # A label that only the dropped rows have must not become a class.
-    if (
-        (y := arguments.get("y")) is not None
-        and not is_traced(y)
-        and len(y := as_array("y", y)) == n
-    ):
-        arguments["y"] = np.asarray(y)[
-            np.where(complete, np.arange(n), complete.argmax())
-        ]
+    y = arguments.get("y")
+    if y is not None and not is_traced(y) and len(as_array("y", y)) == n:
+        arguments["y"] = take_labels(
+            y, np.where(complete, np.arange(n), complete.argmax())
+        )
     if is_traced(weight):
         arguments["sample_weight"] = weight.at[np.flatnonzero(~complete)].set(0)
         return int(np.count_nonzero(~complete))

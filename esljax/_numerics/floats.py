@@ -91,6 +91,11 @@ def take_rows(rows: PyTree, index: Int[Array, "m"]) -> PyTree:
     return jax.tree.map(lambda a: a.at[index].get(mode="fill", fill_value=0), rows)
 
 
+def live_order(x: Float[Array, "n"], weight: Float[Array, "n"]) -> Int[Array, "n"]:
+    """The order that sorts `x`, with rows of no weight last."""
+    return jnp.argsort(jnp.where(weight > 0, lax.stop_gradient(x), jnp.inf))
+
+
 def heaviest_row(rows: Array, weight: Float[Array, "n"]) -> Array:
     """It has no gradient. Of sharded rows `take` fetches one, where indexing would fetch all."""
     index = _argmax(lax.stop_gradient(weight))

@@ -70,4 +70,6 @@ class Parts(NamedTuple):
             return np.concatenate([*leaves[:-1], leaves[-1][overlap:]])
 
         with ThreadPoolExecutor(self.n_threads) as pool:
-            return jax.tree.map(joined, *pool.map(run, range(0, self.level.size, self.size)))
+            return jax.tree.map(
+                joined, *pool.map(run, range(0, self.level.size, self.size))
+            )

@@ -139,7 +139,11 @@ def rough_gram(
 
     On many float64 rows that takes half the time in float32, if the columns are distinct.
     """
-    if A.dtype != jnp.float64 or len(A) * A.shape[1] ** 2 < _ROUGH_PRODUCTS or not on_cpu():
+    if (
+        A.dtype != jnp.float64
+        or len(A) * A.shape[1] ** 2 < _ROUGH_PRODUCTS
+        or not on_cpu()
+    ):
         return gram(A, weight)
 
     def on_tile(rows: Array, weight: Array) -> Array:

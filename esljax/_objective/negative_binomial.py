@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -73,6 +74,9 @@ class NegativeBinomial(PositiveMean):
             if self.estimated
             else 2 * self.loss(eta, y)
         )
+
+    def _at_log_theta(self, log_theta: Array) -> "NegativeBinomial":
+        return jax.tree.map(lambda _: jnp.exp(log_theta), self)
 
     def theta_score(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
         """The derivative of each row's log likelihood in log theta."""

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 
-from .._contract.arrays import first_few
+from .._contract.printing import first_few
 from .._contract.tables.columns import Table
 from .._methods.additive.layout import Smooth
 from .._methods.additive.model import AdditiveModel

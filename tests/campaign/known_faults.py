@@ -127,3 +127,14 @@ def test_penalised_logistic_with_a_class_that_is_all_but_separated():
 def test_gradient_in_the_penalty_of_a_bridge_fit_that_nearly_interpolates():
     (entry,) = (entry for entry in ENTRIES if entry.name == "bridge")
     assert judge(entry, 132).gradient_error < 1e-3
+
+
+def test_gradient_of_an_additive_model_with_an_almost_linear_term():
+    (entry,) = (entry for entry in ENTRIES if entry.name == "gam:poisson")
+    assert judge(entry, 160).verdict == "right"
+
+
+def test_kernel_svm_that_ignores_a_rare_class_has_the_right_gradient_or_says_not():
+    (entry,) = (entry for entry in ENTRIES if entry.name == "kernel_svm")
+    verdicts = [judge(entry, seed).verdict for seed in (68, 132, 275, 347, 40, 41)]
+    assert verdicts == ["flagged"] * 4 + ["right"] * 2

@@ -18,7 +18,6 @@ from ..._contract.status import Result, Status, is_traced, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, schema_of
 from ..._methods.bases.pipeline import last_fit
-from ..._methods.linear.lars import LarsPath
 from ..._numerics.floats import divide, fill, standard_arithmetic
 from ..batching import Batching, takes_mesh
 from ..refits import Fit, Refits, unless_too_few, warn_of_failures
@@ -109,8 +108,7 @@ def stability_selection(
     most = most if max_selected is None else size("max_selected", max_selected)
     alphas = None
     path = getattr(whole, "outline", whole)
-    # A least angle path finds its own knots, and takes no grid.
-    if isinstance(path, PenaltyPath) and not isinstance(path, LarsPath):
+    if isinstance(path, PenaltyPath) and path._takes_grid:
         alphas = lax.stop_gradient(path.alphas)
         refits = refits.at({"alphas": alphas})
 

@@ -16,13 +16,13 @@ from ..arrays import (
     category_order,
     column_names,
     column_numbers,
-    first_few,
     is_single_precision,
     require_distinct,
     tabular,
     without_masks,
 )
 from ..labels import NO_CLASS, distinct_codes, missing
+from ..printing import first_few
 from ..status import warn
 
 UNSEEN = -2

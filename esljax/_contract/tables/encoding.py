@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..arrays import first_few
 from ..kinds import saved_as
 from ..labels import NO_CLASS
+from ..printing import first_few
 from .columns import UNSEEN, Categories, Table
 from .expressions import Evaluation
 from .terms import CONTRASTS, INDICATORS, NUMBERS, Term, spans

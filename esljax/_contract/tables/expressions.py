@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ..arrays import first_few
 from ..kinds import saved_as
 from ..labels import NO_CLASS
+from ..printing import first_few
 from .columns import UNSEEN, Categories, Table, as_level
 
 F = TypeVar("F", bound=Callable[..., Any])

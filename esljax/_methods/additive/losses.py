@@ -161,10 +161,8 @@ class Deviances(AdditiveLoss):
         return cls(problem.design, data.n, spare, *units, problem.null[:, 0], problem)
 
     def _family(self, extra: Array) -> Family:
-        family = self.problem.loss.family
-        return (
-            jax.tree.map(lambda _: jnp.exp(extra[0]), family) if len(extra) else family
-        )
+        family: Any = self.problem.loss.family
+        return family._at_log_theta(extra[0]) if len(extra) else family
 
     def _at(self, l2: Theta, extra: Array) -> Likelihood:
         """Its penalty at an alpha of one is `l2`."""

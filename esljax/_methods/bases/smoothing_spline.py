@@ -16,7 +16,7 @@ from ..._contract.run import run_optimized
 from ..._contract.settings import bounded
 from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula
-from ..._numerics.floats import divide, safe_sqrt
+from ..._numerics.floats import divide, live_order, safe_sqrt
 from ..._numerics.jaxprs import self_tuned
 from ..._objective.design import Response
 from .spline_evidence import Evidence, join, value
@@ -167,7 +167,7 @@ def _weight_unit(gaps: Array, weight: Array) -> Float[Array, ""]:
 def _fit(data: Data, df: Array | None, alpha: Array | None) -> SmoothingSpline:
     # Rows of no weight go last, tied with the last live row, where they change nothing.
     x = data.X[:, 0]
-    order = jnp.argsort(jnp.where(data.live, lax.stop_gradient(x), jnp.inf))
+    order = live_order(x, data.weight)
     x, weight = x[order], data.weight[order]
     knots = jnp.where(weight > 0, x, x[data.live.sum() - 1])
     gaps = jnp.diff(knots)

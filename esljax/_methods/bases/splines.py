@@ -18,7 +18,7 @@ from ..._contract.status import Status, flag, is_traced, ok_status, worst
 from ..._contract.tables.expressions import in_formulas
 from ..._contract.tables.schema import Schema
 from ..._contract.tables.terms import Term
-from ..._numerics.floats import divide
+from ..._numerics.floats import divide, live_order
 from ..._numerics.tiling import tile_size, tiled_vmap
 from .some_columns import on_columns
 from .step import Step, require_room
@@ -275,7 +275,7 @@ def _quantiles(
     x: Float[Array, "n"], weight: Float[Array, "n"], levels: Float[Array, "k"]
 ) -> Float[Array, "k"]:
     """The mean of one unit of the sorted weight: for whole weights, NumPy's quantile."""
-    order = jnp.argsort(jnp.where(weight > 0, lax.stop_gradient(x), jnp.inf))
+    order = live_order(x, weight)
     x, weight = x[order], weight[order]
     edges = jnp.concatenate([jnp.zeros_like(weight[:1]), jnp.cumsum(weight)])
     last = (weight > 0).sum() - 1

@@ -57,9 +57,15 @@ def fit_at(
     start = warm_start(init, sample)
     is_lasso = objective.family.constant_curvature and not objective.has_closed_form
     # Newton's method forms the Hessian of one score, and otherwise multiplies vectors by it.
-    forms_gram = is_tall(sample.X) and not sample.score_shape and objective.penalty.l1_ratio is None
+    forms_gram = (
+        is_tall(sample.X)
+        and not sample.score_shape
+        and objective.penalty.l1_ratio is None
+    )
     run = runner(objective, sample)
-    run = run._replace(brief=True, tight=is_lasso, gram_bound=run.gram_bound or forms_gram)
+    run = run._replace(
+        brief=True, tight=is_lasso, gram_bound=run.gram_bound or forms_gram
+    )
     found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
 
     def detail() -> str:

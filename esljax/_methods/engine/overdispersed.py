@@ -5,7 +5,7 @@ The two are nearly orthogonal, so a few turns are enough. Theta is held as its l
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,8 @@ class Overdispersed(Problem):
         return log_theta_range(self.mean)[1]
 
     def _family(self, log_theta: Array) -> NegativeBinomial:
-        return jax.tree.map(lambda _: jnp.exp(log_theta), self.first.loss.family)
+        family: Any = self.first.loss.family
+        return family._at_log_theta(log_theta)
 
     def _at(self, log_theta: Array) -> Likelihood:
         loss = dataclasses.replace(self.first.loss, family=self._family(log_theta))

@@ -11,12 +11,11 @@ from ..._contract.run import run_closed_form
 from ..._contract.status import Status
 from ..._contract.table_calls import takes_model_data
 from ..._numerics.floats import divide, fill, mask_rows, safe_sqrt
-from ..._objective.gaussian import GAUSSIAN
 from ..linear.least_squares import LeastSquaresModel
 from ..survival.model import CoxModel
 from .gaussian import GaussianFit, unexplained
 from .hazards import HazardsFit
-from .inputs import Inference, are_precisions, fitted_sample
+from .inputs import Inference, are_precisions, body_for, fitted_sample
 from .likelihood import LikelihoodFit
 
 
@@ -62,9 +61,7 @@ def diagnostics(
         raise ValueError(
             f"diagnostics takes two classes, but the model has {sample.n_classes}."
         )
-    squared = getattr(model, "_family", GAUSSIAN).constant_curvature
-    body: Any = _least_squares if squared else _likelihood
-    body = _hazards if isinstance(model, CoxModel) else body
+    body = body_for(model, _least_squares, _likelihood, _hazards)
     return run_closed_form(body, sample, model, precisions=are_precisions(weighting))
 
 

@@ -1,6 +1,7 @@
 """A model with the data that it was fitted on, and what their weights mean."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,8 @@ from ..linear.least_squares import LeastSquaresModel
 from ..linear.logistic import LogisticModel
 from ..survival.model import CoxModel
 from .maximum_likelihood import MaximumLikelihood
+
+Body = Callable[..., Any]
 
 _USE_BOOTSTRAP = (
     "Its usual standard errors and p-values would be wrong. Use esljax.bootstrap, or "
@@ -120,6 +123,14 @@ def fitted_sample(
             )
     sample = dataclasses.replace(sample, schema=model.schema)
     return with_schema(model, Schema()), sample
+
+
+def body_for(model: Any, least_squares: Body, likelihood: Body, hazards: Body) -> Body:
+    """The one that suits a model which `fitted_sample` has passed."""
+    if isinstance(model, CoxModel):
+        return hazards
+    squared = isinstance(model, LeastSquaresModel) or model._family.constant_curvature
+    return least_squares if squared else likelihood
 
 
 def model_status(model: Linear) -> Int[Array, ""]:

@@ -14,7 +14,6 @@ from ..._contract.status import Status
 from ..._contract.table_calls import takes_model_data
 from ..._numerics import tails
 from ..._numerics.floats import finite_rows, mask_rows, safe_sqrt
-from ..._objective.gaussian import GAUSSIAN
 from ..survival.model import CoxModel
 from .gaussian import GaussianFit
 from .hazards import HazardsFit
@@ -22,6 +21,7 @@ from .inputs import (
     Inference,
     after_steps,
     are_precisions,
+    body_for,
     confidence_level,
     fitted_sample,
 )
@@ -95,10 +95,8 @@ def predict_interval(
         "offset_new"
     )
     require_one_column("offset_new", shift)
-    squared = getattr(bare, "_family", GAUSSIAN).constant_curvature
-    body: Any = _least_squares if squared else _likelihood
     return run_closed_form._replace(padded="m n p")(
-        _hazards if isinstance(bare, CoxModel) else body,
+        body_for(bare, _least_squares, _likelihood, _hazards),
         sample,
         bare,
         _Queries(rows, shift),

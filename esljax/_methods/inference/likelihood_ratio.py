@@ -74,8 +74,14 @@ def likelihood_ratio_test(
         (False, tol, max_iter),
         isinstance(family, str) and family == "cox",
     )
-    if strata is not None and not is_cox:
-        raise ValueError('strata needs family="cox".')
+    if not is_cox and (strata is not None or ties != "efron"):
+        raise ValueError(
+            f'{"ties" if strata is None else "strata"} needs family="cox".'
+        )
+    if family is not None and not (classes is None and n_classes is None):
+        raise ValueError(
+            "classes and n_classes are for a logistic fit. Leave out family."
+        )
     if is_cox:
         sample, _ = survival_sample(X, y, sample_weight, strata, offset)
         objective = cox_objective(sample, ties, None, 0, None, *settings)

@@ -20,14 +20,13 @@ from ..._contract.status import Status, flag, is_traced, worst
 from ..._contract.table_calls import takes_model_data
 from ..._numerics.centering import centered, root_mean_square
 from ..._numerics.floats import divide, fill, finite, safe_sqrt
-from ..._objective.gaussian import GAUSSIAN
 from ..additive.model import AdditiveModel
 from ..bases.pipeline import last_fit
 from ..survival.model import CoxModel
 from .additive import additive_summary
 from .gaussian import GaussianFit
 from .hazards import HazardsFit
-from .inputs import are_precisions, confidence_level, estimates, fitted_sample
+from .inputs import are_precisions, body_for, confidence_level, estimates, fitted_sample
 from .likelihood import LikelihoodFit
 from .maximum_likelihood import MaximumLikelihood
 from .parameters import parameter_table
@@ -107,14 +106,9 @@ def summary(
                 f"baseline must be one of {labels.array}, not {baseline!r}."
             )
         options["baseline"] = 0 if baseline is None else labels.values.index(baseline)
-    squared = getattr(model, "_family", GAUSSIAN).constant_curvature
-    body: Any = _least_squares if squared else _likelihood
-    if isinstance(model, CoxModel):
-        if _LEVERAGE_POWER.get(covariance):
-            raise ValueError(
-                'A Cox fit has no leverage. Use covariance="HC0" or "HC1".'
-            )
-        body = _hazards
+    if isinstance(model, CoxModel) and _LEVERAGE_POWER.get(covariance):
+        raise ValueError('A Cox fit has no leverage. Use covariance="HC0" or "HC1".')
+    body = body_for(model, _least_squares, _likelihood, _hazards)
     # With more classes, the covariance has a block for each, and padding would lie within it.
     run = run_closed_form._replace(padded="n" if (sample.n_classes or 0) > 2 else "n p")
     return run(body, sample, model, level, **options)

@@ -15,13 +15,13 @@ from ..._contract.programs import Plan
 from ..._contract.settings import positive, stopping
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula
-from ..._numerics.floats import divide, mask_rows
+from ..._numerics.floats import diagonal_of, divide, mask_rows, with_live_stand_in
 from ..._numerics.jax_versions import times_column
 from ..._numerics.sums import long_dot, symmetric_product
 from ..._numerics.tiling import map_tiles, sum_tiles
 from ..._objective.gram import with_ones
 from ..._solvers.constrained.interior_point import InteriorPoint, Products
-from ..._solvers.constrained.pairwise import DualHinge
+from ..._solvers.constrained.pairwise import DualHinge, score_rounding
 from ..linear.svm import fit_svm, one_against_rest
 from .kernel import Kernel
 from .machine import KernelMachine, runner
@@ -33,6 +33,9 @@ _PAIRWISE_LIMITS, _INTERIOR_LIMITS = (2_000_000, 1e-3, 1e-6), (200, 1e-3, 1e-9)
 _HELD_ROWS, _HELD_PER_CENTER = 4096, 4
 # The interior point method need only show which rows are near the margin.
 _ROUGH_TOL = 1e-4
+# Scores that vary by less than this share of the margin crowd a whole class against it. They must
+# then vary by this many roundings, or rounding picks the support vectors.
+_FLAT_SCORES, _RESOLVED_ROUNDINGS = 0.05, 3e4
 
 
 class KernelSVMModel(KernelMachine, Classifier):
@@ -51,6 +54,10 @@ class KernelSVMModel(KernelMachine, Classifier):
         Status.NOT_CONVERGED: (
             "not converged. If n_iter reached max_iter, raise that or lower C. Otherwise the "
             "margin is too thin for this precision: lower C, or use float64."
+        ),
+        Status.SINGULAR: (
+            "the scores hardly vary, as when a rare class is ignored, so rounding decides which "
+            "rows are support vectors. Raise C, give that class more weight, or use float64."
         ),
     }
 
@@ -130,6 +137,7 @@ class _Score(NamedTuple):
     objective: Float[Array, ""]
     n_iter: Int[Array, ""]
     residual: Float[Array, ""]
+    undecided: Bool[Array, ""]
 
 
 def _fit(
@@ -158,6 +166,7 @@ def _fit(
     return model(
         worst(
             flag(Status.NOT_CONVERGED, ~(found.residual <= limits[0])),
+            flag(Status.SINGULAR, found.undecided.any()),
             flag(Status.ONE_CLASS, ~fitted.any()),
         ),
         kernel,
@@ -172,10 +181,16 @@ def _fit(
 
 
 def _exactly(K: Array, signs: Array, weight: Array, C: Array, limits: Limits) -> _Score:
-    dual, intercept, residual, n_iter = DualHinge(K, signs, C * weight).minimum(*limits)
+    problem = DualHinge(K, signs, C * weight)
+    dual, intercept, residual, n_iter = problem.minimum(*limits)
+    scores = times_column(K, dual)
     # At the minimum the dual's value is the objective, and no large C multiplies its rounding.
-    objective = dual @ (signs - times_column(K, dual) / 2)
-    return _Score(dual, intercept, objective, n_iter, residual)
+    objective = dual @ (signs - scores / 2)
+    spread = jnp.ptp(with_live_stand_in(scores, weight))
+    rounding = score_rounding(*lax.stop_gradient((dual, diagonal_of(K))))
+    least = jnp.minimum(_RESOLVED_ROUNDINGS * rounding, _FLAT_SCORES)
+    undecided = problem.places(dual)[0].any() & (spread > 0) & (spread < least)
+    return _Score(dual, intercept, objective, n_iter, residual, undecided)
 
 
 def _approximately(
@@ -219,7 +234,8 @@ def _on_features(
     data = Data(F, (signs > 0).astype(jnp.int32), weight, n_classes=2)
     plane = fit_svm(data, C, *limits, None)
     dual = features.whitening @ plane.coef
-    return _Score(dual, plane.intercept, plane.objective, plane.n_iter, plane.residual)
+    fields = plane.intercept, plane.objective, plane.n_iter, plane.residual
+    return _Score(dual, *fields, undecided=jnp.zeros_like(plane.residual, bool))
 
 
 class _Tiled(NamedTuple):

@@ -56,6 +56,7 @@ class LarsPath(PenaltyPath, kind="lars_path"):
     _start_level: Float[Array, "steps *t"]
 
     _remedies = {Status.NOT_CONVERGED: _CUT_SHORT}
+    _takes_grid = False
 
     def at(self, alpha: Any) -> LarsModel:
         """The model at a penalty, a scalar or (t,). Below a path cut short it is NaN."""

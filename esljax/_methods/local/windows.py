@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._numerics.branches import batch_max
 from ..._numerics.chunks import in_chunks
-from ..._numerics.floats import divide, safe_sqrt
+from ..._numerics.floats import divide, live_order, safe_sqrt
 from ..._numerics.tiling import n_bytes, on_cpu, tile_size, tiled_vmap
 from .kernels import Kernel, edge_margin, gaussian_cutoff, profile
 from .spans import edge_row, edge_rows_on_line, span_count
@@ -60,10 +60,10 @@ class _Query(NamedTuple):
 def line_order(
     X: Float[Array, "n p"], weight: Float[Array, "n"]
 ) -> Int[Array, "n"] | None:
-    """The order that sorts a single column, with rows of no weight last."""
+    """The `live_order` of a single column, and None for more."""
     if X.shape[1] > 1:
         return None
-    return jnp.argsort(jnp.where(weight > 0, lax.stop_gradient(X[:, 0]), jnp.inf))
+    return live_order(X[:, 0], weight)
 
 
 def column_range(X: Float[Array, "n p"], live: Bool[Array, "n"]) -> Float[Array, "p"]:

@@ -53,6 +53,13 @@ def _first_largest(values: Float[Array, "n"]) -> Int[Array, ""]:
     return jnp.where(values == values.max(), places, places[-1]).min().astype(jnp.int32)
 
 
+def score_rounding(
+    dual: Float[Array, "n"], diagonal: Float[Array, "n"]
+) -> Float[Array, ""]:
+    """That of a row's distance from the margin, for a kernel with this diagonal."""
+    return eps(dual) * (1 + jnp.linalg.norm(dual * diagonal))
+
+
 class DualHinge(NamedTuple):
     K: Float[Array, "n n"]
     signs: Float[Array, "n"]
@@ -100,7 +107,7 @@ class DualHinge(NamedTuple):
         diagonal = diagonal_of(self.K)
 
         def unfinished(state: _State) -> Array:
-            rounding = eps(diagonal) * (1 + jnp.linalg.norm(state.dual * diagonal))
+            rounding = score_rounding(state.dual, diagonal)
             return self._violation(state) > jnp.maximum(tol / _OVERSHOOT, rounding)
 
         def run(state: _State) -> _State:
@@ -140,14 +147,14 @@ class DualHinge(NamedTuple):
 
     def _middle(self, dual: Array, touching: Array) -> Float[Array, ""]:
         """With no row on the margin a range of intercepts is optimal; take its middle."""
-        on, inside = self._places(dual)
+        on, inside = self.places(dual)
         below = on | ((self.signs > 0) != inside)
         lower, upper = (self.cost > 0) & below, (self.cost > 0) & (on | ~below)
         low = touching[jnp.where(lower, touching, -jnp.inf).argmax()]
         high = touching[jnp.where(upper, touching, jnp.inf).argmin()]
         return (low + high) / 2
 
-    def _places(self, dual: Array) -> tuple[Bool[Array, "n"], Bool[Array, "n"]]:
+    def places(self, dual: Array) -> tuple[Bool[Array, "n"], Bool[Array, "n"]]:
         """The rows on the margin, and those inside it."""
         size = jnp.abs(dual)
         rounding = _ROUNDINGS * eps(dual) * size.max()
@@ -165,7 +172,7 @@ class DualHinge(NamedTuple):
 def _moving(problem: DualHinge, dual: Array, intercept: Array) -> tuple[Array, Array]:
     """The multipliers and the intercept, if every row keeps its place."""
     frozen, dual, intercept = lax.stop_gradient((problem, dual, intercept))
-    on, inside = frozen._places(dual)
+    on, inside = frozen.places(dual)
     held = jnp.where(inside, problem.signs * problem.cost, 0)
 
     def whole(free: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
@@ -40,7 +41,7 @@ _STEP_LIMIT, _SOLVE_LIMIT = 1000, 20_000
 _FAINT_RIDGE = 2000
 
 
-def is_tall(X: Float[Array, "n p"]) -> bool:
+def is_tall(X: Float[Array | np.ndarray, "n p"]) -> bool:
     """Whether the Gram matrix is formed."""
     return X.shape[1] <= max(len(X), _FEW_COLUMNS)
 

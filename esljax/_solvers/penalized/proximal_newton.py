@@ -66,7 +66,9 @@ class KeptHessian(NamedTuple):
     scores: Scores
 
     @classmethod
-    def of(cls, gram: Float[Array, "d d"], scores: Scores, loss: RowLoss) -> "KeptHessian":
+    def of(
+        cls, gram: Float[Array, "d d"], scores: Scores, loss: RowLoss
+    ) -> "KeptHessian":
         matrix = Dense.of(gram)
         return cls(matrix.with_rough_copy() if loss.has_l1 else matrix, scores)
 
@@ -121,7 +123,8 @@ def proximal_newton(
 ) -> tuple[Solution, KeptHessian | None]:
     """Find θ, of which the rows marked `slopes` are not the intercept's.
 
-    `scores` are those of `start`, if they are known. The last Hessian comes too, to be `kept` for a nearby penalty on the same loss.
+    `scores` are those of `start`, if they are known. The last Hessian comes too, to be `kept`
+    for a nearby penalty on the same loss.
 
     The residual is the larger of the gradient and the Newton decrement before the last
     step, so the solution is much closer than it says.

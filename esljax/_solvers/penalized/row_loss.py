@@ -108,7 +108,8 @@ class RowLoss(eqx.Module):
     ) -> tuple[Theta, Hessian]:
         """`frozen_gradient` and a dense `hessian`. For one score they share a product, as in IRLS.
 
-        A `gap` is how far the scores are from θ's. The gradient is not finite if a row has a slope but no curvature.
+        A `gap` is how far the scores are from θ's. The gradient is not finite if a row has a
+        slope but no curvature.
         """
         if scores.shape[1] > 1:
             return self.frozen_gradient(theta, scores), self.hessian(scores)
