@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import jax
@@ -10,6 +11,7 @@ from programs import as_on_gpu, compilations, largest_array
 from sklearn.linear_model import Ridge
 
 import esljax as esl
+from esljax._contract.compiling import several_shapes
 
 MANY_OLS = jax.jit(jax.vmap(esl.ols, (0, None)))
 
@@ -174,11 +176,13 @@ def test_under_jit_each_member_in_need_takes_the_careful_route(n_hard):
     assert_allclose(models.coef, np.linalg.pinv(centered) @ y, atol=1e-10)
 
 
-def test_a_batch_in_parts_that_overlap_keeps_each_member_its_own():
+@pytest.mark.parametrize("context", [contextlib.nullcontext, several_shapes])
+def test_a_batch_in_parts_that_overlap_keeps_each_member_its_own(context):
     rng = np.random.default_rng(0)
     Xs, y = rng.normal(size=(701, 400, 4)), rng.normal(size=400)
     Xs[700, :, 2] = Xs[700, :, 1]
-    models = jax.vmap(esl.ols, (0, None))(Xs, y)
+    with context():
+        models = jax.vmap(esl.ols, (0, None))(Xs, y)
     centered = Xs - Xs.mean(axis=1, keepdims=True)
     assert_allclose(models.coef, np.linalg.pinv(centered, 1e-10) @ y, atol=1e-10)
 

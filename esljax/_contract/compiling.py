@@ -267,8 +267,10 @@ def _on_host(task: Task, form: Form, batch: Batch, padding: Padding) -> _Outputs
 def _over_cores(task: Task, form: Form, batch: Batch) -> tuple[Program, Leaves]:
     if batch.levels and task.plan.chunk_size and on_cpu():
         *inner, outer = batch.levels
-        # It is the innermost vmap that a program takes in chunks.
-        largest = outer.size if inner else chunk_for(task, form, batch.values)
+        # A program's own loop over chunks, of its innermost vmap, takes two more kernels to compile
+        # for each output. The host's loop compiles nothing, but runs up to 60% longer.
+        host_loops = form.effort is not None and not inner
+        largest = chunk_for(task, form, batch.values) if host_loops else outer.size
         if (parts := Parts.of(outer, batch.values, largest)).size < outer.size:
             parts = parts.on_host()
             form = form._replace(levels=(*inner, outer._replace(size=parts.size)))

@@ -1,8 +1,7 @@
 """A large concrete batch on a CPU, worked through in parts by the host.
 
-A loop inside the program would take two more kernels to compile for each output. And XLA divides
-each kernel among the cores, but a cacheful of small fits makes kernels too short for that to pay.
-Members are independent, so each core can take parts of its own.
+XLA divides each kernel among the cores, but a cacheful of small fits makes kernels too short for
+that to pay. Members are independent, so each core can take parts of its own.
 """
 
 import math
