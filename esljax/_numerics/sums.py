@@ -44,6 +44,18 @@ def long_dot(a: Array, b: Array) -> Array:
     return product(*blocks).sum(0)
 
 
+def weighted_sum(
+    weight: Float[Array, "n"], values: Float[Array, "n"]
+) -> Float[Array, ""]:
+    """`long_dot` of two vectors, quick to compile.
+
+    On a CPU, XLA makes three kernels of a plain one, and one of a product with two rows.
+    """
+    if not on_cpu() or not 1 < len(values) <= _BLOCK_ROWS:
+        return long_dot(weight, values)
+    return (jnp.stack([weight, weight]) @ values)[0]
+
+
 def symmetric_product(rows: Float[Array, "n p"]) -> Float[Array, "p p"]:
     """XᵀX. On a CPU, a large one is worth cutting into bands, to skip its lower triangle."""
     left, p = rows.T, rows.shape[1]

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import log_ndtr, logit, ndtr, ndtri
+from jax.scipy.special import log_ndtr, ndtr, ndtri
 from jaxtyping import Array, Bool, Float
 
 from .._contract.kinds import saved_as
 from .._contract.settings import choice
+from .._numerics.floats import divide, mask_rows
 from .._numerics.sums import long_dot
 from .family import Family
 from .multinomial import CLEAR_LEAD, softplus
@@ -20,11 +21,11 @@ _CLOGLOG_RANGE = -8, 40
 
 
 class _Link(NamedTuple):
-    """`logs` gives those of the chances of a success and of a failure."""
+    """`logs` gives those of the chances of a success and a failure, which `eta` takes."""
 
     mean: Callable[[Array], Array]
     logs: Callable[[Array], tuple[Array, Array]]
-    eta: Callable[[Array], Array]
+    eta: Callable[[Array, Array], Array]
 
 
 def _cloglog_logs(eta: Array) -> tuple[Array, Array]:
@@ -39,13 +40,19 @@ def _cloglog_logs(eta: Array) -> tuple[Array, Array]:
 
 _LINKS = {
     "logit": _Link(
-        jax.nn.sigmoid, lambda eta: (-softplus(-eta), -softplus(eta)), logit
+        jax.nn.sigmoid,
+        lambda eta: (-softplus(-eta), -softplus(eta)),
+        lambda p, q: jnp.log(p / q),
     ),
-    "probit": _Link(ndtr, lambda eta: (log_ndtr(eta, 7), log_ndtr(-eta, 7)), ndtri),
+    "probit": _Link(
+        ndtr,
+        lambda eta: (log_ndtr(eta, 7), log_ndtr(-eta, 7)),
+        lambda p, q: ndtri(divide(p, p + q)),
+    ),
     "cloglog": _Link(
         lambda eta: -jnp.expm1(_cloglog_logs(eta)[1]),
         _cloglog_logs,
-        lambda mean: jnp.log(-jnp.log1p(-mean)),
+        lambda p, q: jnp.log(jnp.log1p(p / q)),
     ),
 }
 
@@ -65,6 +72,7 @@ class Binomial(Family):
     )
     free_dispersion = False
     strictly_convex = True
+    _zero_is_harmless = True
 
     def __check_init__(self) -> None:
         choice("link", self.link, _LINKS)
@@ -84,6 +92,13 @@ class Binomial(Family):
         entropy = jnp.where(inside, -p * jnp.log(p) - (1 - p) * jnp.log1p(-p), 0)
         return -self.log_likelihood(eta, y, None) - entropy
 
+    def gradient(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
+        if self.link == "logit":
+            # From the rarer outcome, so that nothing cancels as the fit nears `y`.
+            sign = 1 - 2 * (y > 0.5).astype(eta.dtype)
+            return sign * (jax.nn.sigmoid(sign * eta) - mask_rows(y > 0.5, 1 - y, y))
+        return -jax.grad(lambda eta: self.log_likelihood(eta, y, None).sum())(eta)
+
     def mean(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
         return _LINKS[self.link].mean(eta)
 
@@ -97,9 +112,7 @@ class Binomial(Family):
     def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
         if offset is not None:
             return None
-        successes, failures = long_dot(share, y), long_dot(share, 1 - y)
-        total = successes + failures
-        return _LINKS[self.link].eta(successes / jnp.where(total > 0, total, 1))
+        return _LINKS[self.link].eta(*long_dot(jnp.stack([y, 1 - y]), share))
 
     def in_domain(self, y: Any) -> Any:
         return (y >= 0) & (y <= 1)

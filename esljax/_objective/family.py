@@ -15,7 +15,7 @@ from .._contract.settings import bounded
 from .._contract.status import ok_status
 from .._numerics.centering import root_mean_square
 from .._numerics.floats import divide, safe_sqrt, with_live_stand_in
-from .._numerics.sums import long_dot
+from .._numerics.sums import weighted_sum
 
 # Where the loss is flat or concave, a Newton step takes this share of its usual curvature.
 LEAST_CURVATURE = 1e-3
@@ -41,6 +41,8 @@ class Family(eqx.Module):
 
     # The arguments of `bounded` for each parameter.
     _ranges: ClassVar[dict[str, dict[str, Any]]] = {}
+    # Whether a response of zero has a finite loss at every `eta`, in any units.
+    _zero_is_harmless: ClassVar[bool] = False
 
     @abc.abstractmethod
     def loss(self, eta: Float[Array, "n *K"], y: Array) -> Float[Array, "n"]:
@@ -173,7 +175,7 @@ class Family(eqx.Module):
 
     def loss_unit(self, eta: Array, y: Array, share: Array) -> Array | float:
         """The mean curvature at `eta`, against which tolerances are set."""
-        return long_dot(share, self.information(eta, y)(jnp.ones_like(eta)))
+        return weighted_sum(share, self.information(eta, y)(jnp.ones_like(eta)))
 
     def eta_unit(self, eta: Array, y: Array, share: Array) -> Float[Array, ""]:
         """If `eta` has units, about how far a fit will move it from here."""
@@ -184,7 +186,11 @@ class Family(eqx.Module):
 
     def response(self, data: Data) -> Array:
         """`y`, with a harmless value in each row that has no weight or is bad input."""
-        y = with_live_stand_in(data.y, data.weight)
+        y = (
+            data.y
+            if self._zero_is_harmless
+            else with_live_stand_in(data.y, data.weight)
+        )
         return jnp.where(self.in_domain(y), y, 1)
 
     def gradient(self, eta: Float[Array, "n *K"], y: Array) -> Float[Array, "n *K"]:

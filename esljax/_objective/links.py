@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from .._contract.kinds import ADDED
 from .._contract.settings import choice
 from .._numerics.gaussians import log_weights
-from .._numerics.sums import long_dot
+from .._numerics.sums import weighted_sum
 from .family import Family
 
 # eta = mean^power.
@@ -65,10 +65,12 @@ class PositiveMean(Family):
         return chain(self._slope(log_mean, y))[0]
 
     def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
-        return self._eta(log_weights(long_dot(share, y))) if offset is None else None
+        return (
+            self._eta(log_weights(weighted_sum(share, y))) if offset is None else None
+        )
 
     def first_guess(self, y: Array, share: Array) -> Float[Array, "n"]:
         """Near a large response, and near the mean of small ones, which say little alone."""
-        mean = long_dot(share, y)
+        mean = weighted_sum(share, y)
         mean = jnp.where(mean > 0, mean, 1)
         return self._eta(jnp.log((jnp.maximum(y, 0) + 1) * (mean / (mean + 1))))

@@ -39,6 +39,7 @@ class Multinomial(Family):
     title = "Logistic regression"
     free_dispersion = False
     strictly_convex = True
+    _zero_is_harmless = True
     # The curvature changes by a factor e at most, while log odds move by one.
     safe_step = 1.0
 

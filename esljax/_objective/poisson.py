@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from .._contract.kinds import saved_as
 from .._numerics import tails
 from .._numerics.gaussians import log_weights
-from .._numerics.sums import long_dot
+from .._numerics.sums import weighted_sum
 from .links import PositiveMean
 
 
@@ -19,6 +19,7 @@ class Poisson(PositiveMean):
 
     domain = "non-negative"
     free_dispersion = False
+    _zero_is_harmless = True
 
     @property
     def strictly_convex(self) -> bool:
@@ -38,7 +39,7 @@ class Poisson(PositiveMean):
         if offset is None or self.link != "log":
             return super().null_fit(y, share, offset)
         exposure = jax.nn.logsumexp(offset + log_weights(share))
-        return log_weights(long_dot(share, y)) - exposure
+        return log_weights(weighted_sum(share, y)) - exposure
 
     def in_domain(self, y: Any) -> Any:
         return y >= 0

@@ -14,7 +14,8 @@ from ..._contract.linear import Coefficients
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import only_if
-from ..._numerics.floats import divide, finite, mask_rows, with_live_stand_in
+from ..._numerics.floats import finite, mask_rows, with_live_stand_in
+from ..._numerics.sums import weighted_sum
 from ..._numerics.tiling import row_tile
 from ..._objective.design import Design
 from ..._objective.family import Family
@@ -52,14 +53,19 @@ def takes_full_steps(data: Data, objective: Objective) -> bool:
     )
 
 
+def _positive(unit: Array) -> Array:
+    return mask_rows(unit > 0, unit, 1)
+
+
 def _first_guess(
     family: Family, y: Array, share: Float[Array, "n"]
-) -> tuple[Float[Array, "n"] | None, Float[Array, "n"]]:
-    """The family's guess at `eta`, and each row's share of the information there."""
+) -> tuple[Float[Array, "n"] | None, Float[Array, "n"], Float[Array, ""] | None]:
+    """The family's guess at `eta`, each row's share of the information there, and its total."""
     if (guess := family.first_guess(y, share)) is None:
-        return None, share
-    information = share * family.information(guess, y)(jnp.ones_like(guess))
-    return guess, divide(information, information.sum())
+        return None, share, None
+    information = family.information(guess, y)(jnp.ones_like(guess))
+    total = weighted_sum(share, information)
+    return guess, share / _positive(total) * information, total
 
 
 def _at_null(
@@ -76,7 +82,11 @@ def _at_null(
         jnp.zeros_like(share) if shift is None else shift, finite(level)
     )
     eta = eta if shift is None else with_live_stand_in(eta, share)
-    unit, eta_unit = family.loss_unit(eta, y, share), None
+    rows, eta_unit = (eta, y, share), None
+    if shift is None and family._unitless:
+        # Every row has the same information.
+        rows = eta[:1], y[:1], jnp.ones_like(share[:1])
+    unit = family.loss_unit(*rows)
     if not family._unitless:
         # Zero may be out of the link's range, so rows of no weight get another score.
         eta_unit = family.eta_unit(eta, y, share)
@@ -84,7 +94,7 @@ def _at_null(
         unit, level = unit * eta_unit**2, level / eta_unit
     elif offset is not None:
         offset = mask_rows(data.live, offset)
-    return level, offset, jnp.where(unit > 0, unit, 1).astype(share.dtype), eta_unit
+    return level, offset, _positive(jnp.asarray(unit, share.dtype)), eta_unit
 
 
 class Likelihood(Problem):
@@ -104,15 +114,22 @@ class Likelihood(Problem):
     def of(cls, data: Data, objective: Objective) -> "Likelihood":
         family, status = objective.family.given(data)
         intercept, y = objective.fit_intercept, family.response(data)
-        guess, emphasis = _first_guess(*lax.stop_gradient((family, y, data.share)))
+        guess, emphasis, information = _first_guess(
+            *lax.stop_gradient((family, y, data.share))
+        )
         plain = takes_full_steps(data, objective)
         design_of = Design.about_mean if plain else Design.about_bulk
         design = design_of(data, intercept, objective.standardize, emphasis)
         level, offset, unit, eta_unit = _at_null(family, y, data)
         if guess is not None:
             guess = (guess if eta_unit is None else guess / eta_unit)[:, None]
+        # Full steps notice a missing null fit by themselves, so from a guess they need none.
+        unit = _positive(information) if plain and information is not None else unit
+        bounded = (
+            jnp.bool(True) if plain or not intercept else jnp.isfinite(level).all()
+        )
 
-        A, bounded = design.Z_and_ones, jnp.isfinite(level).all() | (not intercept)
+        A = design.Z_and_ones
         real = jnp.pad(data.real_columns, (0, intercept * 1), constant_values=True)
         movable = real[:, None] & family.scored & bounded
         zeros = jnp.zeros_like(A[0, :, None])
@@ -160,13 +177,17 @@ class Likelihood(Problem):
         )
 
     def _by_full_steps(
-        self, alpha: Array, start: Theta, guess: Scores | None = None
-    ) -> Solution:
+        self,
+        alpha: Array,
+        start: Theta,
+        scores: Scores | None,
+        guess: Scores | None = None,
+    ) -> tuple[Solution, Scores]:
         tol, max_iter = self.objective.limits
-        found, reliable = full_newton(
-            self.penalized(alpha), start, tol, max_iter, guess
+        found, reliable, last = full_newton(
+            self.penalized(alpha), start, tol, max_iter, guess, scores
         )
-        return found._replace(status=self.data.routes.status(reliable))
+        return found._replace(status=self.data.routes.status(reliable)), last
 
     def solve(self, alpha: Array, guess: Theta | None, safe: Theta) -> Solution:
         """Find θ, from `guess` if that is better than `safe`. Nothing may carry a gradient."""
@@ -179,7 +200,7 @@ class Likelihood(Problem):
         if guess is not None:
             start, scores = loss.lower_of(loss.admissible(guess), safe)
         if takes_full_steps(self.data, self.objective):
-            return self._by_full_steps(alpha, start), kept
+            return self._by_full_steps(alpha, start, scores)[0], kept
         if self.objective.optimizer is None:
             return self._newton(loss, start, kept=kept, scores=scores)
         return self._by_optimizer(alpha, loss, start), kept
@@ -219,7 +240,7 @@ class Likelihood(Problem):
         rough = jnp.asarray(_ROUGH_TOL, loss.A.dtype)
         if self._has_many_rows():
             guess = None if self.guess is None else self.guess[::_STRIDE]
-            found, reliable = full_newton(
+            found, reliable, _ = full_newton(
                 loss.every(_STRIDE), self.null, rough, len(loss.A), guess
             )
             return jnp.where(reliable, found.point, self.null)
@@ -232,24 +253,37 @@ class Likelihood(Problem):
             RowLoss.at_minimum, theta, loss, theta
         )
 
-    def fitted(self, alpha: Array, found: Solution) -> Fitted:
+    def fitted(
+        self, alpha: Array, found: Solution, scores: Scores | None = None
+    ) -> Fitted:
         theta = self.at_minimum(self.penalized(alpha), found.point)
         coefficients = self.design.unpack(self._in_eta(theta))
         status = jnp.maximum(found.status, self.status)
-        return Fitted(status, coefficients, alpha, found.n_iter, found.residual)
+        return Fitted(status, coefficients, alpha, *found[1:3], point=(theta, scores))
 
     def training_loss(self, fitted: Fitted) -> Float[Array, "..."]:
         if fitted.status.ndim:
             return super().training_loss(fitted)
         # The solver's design spares another centred copy of the rows.
-        return self.unit * self.loss.value(self.packed(fitted.coefficients))
+        assert fitted.point is not None
+        loss, (theta, scores) = self.loss, fitted.point
+        if scores is None:
+            scores = loss.scores(theta)
+        else:
+            scores = self.data.routes.with_derivative_of(
+                RowLoss.scores, scores, loss, theta
+            )
+        each = loss.family.loss(loss.eta(scores), loss.y)
+        return weighted_sum(self.data.share, each)
 
     def fit(self, alpha: Float[Array, ""], init: Coefficients | None) -> Fitted:
         frozen, penalty, init = lax.stop_gradient((self, alpha, init))
         quick = takes_full_steps(self.data, self.objective)
         if quick and init is None and not self._has_many_rows():
+            null = frozen.null if self.guess is None else jnp.zeros_like(self.null)
+            scores = frozen.loss.intercept_scores(null)
             return self.fitted(
-                alpha, frozen._by_full_steps(penalty, frozen.null, frozen.guess)
+                alpha, *frozen._by_full_steps(penalty, null, scores, frozen.guess)
             )
         guess = frozen.start(penalty, init)
         return self.fitted(alpha, frozen.solve(penalty, guess, frozen.null))

@@ -27,6 +27,7 @@ class Fitted(NamedTuple):
     """A fit in the user's units, or a stack of them.
 
     Only a closed form gives `df`, and only a fit that estimates its parameter gives a `family`.
+    One by Newton's method gives its solver's `point`, with the scores there if they are known.
     """
 
     status: Int[Array, "*steps"]
@@ -36,6 +37,7 @@ class Fitted(NamedTuple):
     residual: Float[Array, "*steps"]
     df: Float[Array, "..."] | None = None
     family: Family | None = None
+    point: tuple[Float[Array, "q K"], Float[Array, "n K"] | None] | None = None
 
 
 class Fold(NamedTuple):

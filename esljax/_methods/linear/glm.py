@@ -90,7 +90,7 @@ class GLMModel(OffsetModel, kind="glm"):
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "GLMModel":
-        status, coefficients, alpha, n_iter, residual, _, family = fitted
+        status, coefficients, alpha, n_iter, residual, _, family, _ = fitted
         data, objective = problem.data, problem.objective
         if family is None:
             family = jax.tree.map(

@@ -29,7 +29,7 @@ class SparseModel(SparseRegressor, kind="sparse"):
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "SparseModel":
-        status, coefficients, *rest, _, _ = fitted
+        status, coefficients, *rest = fitted[:5]
         return cls(status, *coefficients, problem.objective.fit_intercept, *rest)
 
 

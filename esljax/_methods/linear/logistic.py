@@ -48,7 +48,7 @@ class LogisticModel(Hyperplanes, ProbabilisticClassifier, kind="logistic"):
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "LogisticModel":
-        status, coefficients, *rest, _, _ = fitted
+        status, coefficients, *rest = fitted[:5]
         present = jnp.tile(problem.data.counts > 0, (*status.shape, 1))
         fit_intercept = problem.objective.fit_intercept
         return cls(status, *coefficients, fit_intercept, present, *rest)

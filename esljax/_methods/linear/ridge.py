@@ -26,7 +26,7 @@ class RidgeModel(LinearRegressor, kind="ridge"):
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "RidgeModel":
-        status, coefficients, alpha, _, _, df, _ = fitted
+        status, coefficients, alpha, _, _, df, *_ = fitted
         assert df is not None
         return cls(status, *coefficients, problem.objective.fit_intercept, alpha, df)
 

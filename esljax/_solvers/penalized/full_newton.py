@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.status import ok_status
-from ..._numerics.floats import fill
+from ..._numerics.floats import fill, mask_rows
 from ..._numerics.linalg import frozen_inverse_root, rounding_level, unit_diagonal
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import as_columns
@@ -42,29 +42,32 @@ def full_newton(
     tol: Array,
     max_iter: Array | int,
     guess: Scores | None = None,
-) -> tuple[Solution, Bool[Array, ""]]:
-    """Also says whether the solution can be relied on. The Hessian must be dense.
+    scores: Scores | None = None,
+) -> tuple[Solution, Bool[Array, ""], Scores]:
+    """Also gives whether the solution can be relied on, and its scores. The Hessian must be dense.
 
-    With a `guess`, the first step takes the loss's derivatives at those scores.
+    With a `guess`, the first step takes the loss's derivatives at those scores. The
+    `scores` of `start` may be given too.
     """
     movable, columns = loss.movable.ravel(), as_columns(loss.A)
+    own = loss.scores(start) if scores is None else scores
+    first_gap = None if guess is None else guess - own
 
     def advance(state: _State) -> _State:
         theta, scores, n_iter, _ = state
-        at = scores if guess is None else jnp.where(n_iter == 0, guess.T, scores)
-        gap = None if guess is None else (at - scores).T
-        gradient, hessian = loss.newton_system(theta, at.T, columns, gap)
+        gap = None if first_gap is None else mask_rows(n_iter == 0, first_gap)
+        gradient, hessian = loss.newton_system(theta, scores.T, columns, gap)
         assert isinstance(hessian, Dense)
         unit, factor = unit_diagonal(hessian.matrix, movable)
         root = frozen_inverse_root(unit)
         whitened = (factor * gradient.ravel()) @ root
         step = -(factor * (root @ whitened)).reshape(theta.shape)
         step -= loss.gauge(theta + step)
-        move = (loss.A @ step).T
+        move = (loss.A @ step if gap is None else loss.A @ step - gap).T
         # A column without curvature is left out of the step, and must not pass for solved.
         inflation = fill(root**2, movable & (factor == 0), jnp.inf).sum()
         steepest, decrement = jnp.abs(gradient).max(), jnp.linalg.norm(whitened)
-        moving = is_moving(move if guess is None else scores + move - at, at, tol)
+        moving = is_moving(move, scores, tol)
         measures = jnp.stack([steepest, decrement, moving, inflation])
         return _State(theta + step, scores + move, n_iter + 1, measures)
 
@@ -78,11 +81,17 @@ def full_newton(
             ~converged(state) & (state.n_iter < jnp.minimum(max_iter, _MOST_STEPS))
         ),
         advance,
-        varying_alike(_State(start, loss.scores(start).T, jnp.int32(0), far)),
+        varying_alike(
+            _State(start, (own if guess is None else guess).T, jnp.int32(0), far)
+        ),
     )
     steepest, decrement, _, inflation = last.measures
     reliable = converged(last) & (
         _MARGIN * rounding_level(movable * tol) * inflation < 1
     )
     residual = jnp.maximum(steepest, decrement)
-    return Solution(last.theta, last.n_iter, residual, ok_status()), reliable
+    return (
+        Solution(last.theta, last.n_iter, residual, ok_status()),
+        reliable,
+        last.scores.T,
+    )

@@ -60,7 +60,14 @@ class RowLoss(eqx.Module):
         return dataclasses.replace(self, A=A, y=y, offset=offset, share=share)
 
     def scores(self, theta: Theta) -> Scores:
-        return self.times(theta) + (0 if self.offset is None else self.offset[:, None])
+        return self._plus_offset(self.times(theta))
+
+    def intercept_scores(self, theta: Theta) -> Scores:
+        """`scores`, if θ is zero but for its last row."""
+        return self._plus_offset(self.A[:, -1:] * theta[-1:])
+
+    def _plus_offset(self, scores: Scores) -> Scores:
+        return scores if self.offset is None else scores + self.offset[:, None]
 
     def times(self, theta: Theta) -> Scores:
         """Aθ, which is what a step adds to the scores."""
