@@ -24,6 +24,7 @@ from .._numerics.eager import (
     innermost_vmap,
     is_differentiated,
     is_staging,
+    is_untransformed,
     on_numpy,
     shapes_of,
     without_derivatives,
@@ -133,6 +134,17 @@ def call(
     """
     leaves, structure = jax.tree.flatten(args)
     task = Task(function, plan, tuple(static.items()), structure)
+    if not is_untransformed(leaves) or _is_placed(leaves):
+        return _transformed(task, leaves)
+    choice = _chosen(
+        task, shapes_of(leaves), 1, _small_batch.get(), _usual_effort.get()
+    )
+    chosen, found = _trimmed(task, choice, Batch(leaves))
+    return chosen.tree(_on_device(found))
+
+
+def _transformed(task: Task, leaves: Leaves) -> Any:
+    """`call` under a transform, or on devices that the user chose."""
     if is_staging():
         if _sketching.value:
             return _sketched(task, leaves)
@@ -142,23 +154,23 @@ def call(
     if batch is None or not batch.size or spans_processes(batch.values):
         return _as_given(task, Form(), leaves)
     shapes = shapes_of(leaves)
-    choice = _chosen(task, shapes, batch.size, _small_batch.get())
-    form = choice.form
     if not (differentiated or _is_placed(batch.values)):
-        if form.effort is None:
-            choice = choice._replace(form=form._replace(effort=_usual_effort.get()))
+        choice = _chosen(
+            task, shapes, batch.size, _small_batch.get(), _usual_effort.get()
+        )
         # Inside a vmap, JAX would compile even a call on plain arrays anew, and dispatch slowly.
         with jax.core.eval_context():
             found, levels, structure = (
                 _in_turn(task, batch)
-                if _is_few_refits(plan, batch, shapes)
+                if _is_few_refits(task.plan, batch, shapes)
                 else _on_host(task, choice, batch)
             )
         return jax.tree.unflatten(structure, batch.wrapped(found, levels))
+    form = _chosen(task, shapes, batch.size, _small_batch.get()).form
     effort = form.effort
     if differentiated:
         effort = 0 if effort is not None and OPTIONS_SURVIVE_DERIVATIVES else None
-    if form.routes is not Routes.BOTH and plan.quick_entries:
+    if form.routes is not Routes.BOTH and task.plan.quick_entries:
         result = _as_given(task, Form(Routes.QUICK, effort=effort), leaves)
         statuses = Batch.behind(without_derivatives([result.status]))
         if statuses is not None and NEEDS_CARE not in np.asarray(statuses.values[0]):
@@ -199,7 +211,11 @@ def _as_compiled(leaf: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _chosen(
-    task: Task, shapes: tuple[Any, ...], n_members: int, small_batch: int
+    task: Task,
+    shapes: tuple[Any, ...],
+    n_members: int,
+    small_batch: int,
+    effort: int | None = None,
 ) -> _Choice:
     plan, entries = task.plan, max([1, *map(math.prod, shapes)])
     small = entries <= min(SMALL_ENTRIES, small_batch // n_members)
@@ -214,7 +230,6 @@ def _chosen(
     if small and plan.screen:
         places = task.structure.unflatten(range(len(shapes)))
         routes, screen = Routes.SCREENED, plan.screen(*places)
-    effort = None
     if plan.light and small and entries <= _LIGHT_ENTRIES:
         effort = int(plan.tight and n_members == 1 and entries > _BRIEF_ENTRIES)
     many_small = plan.partitioned and n_members > 1 and entries <= _LIGHT_ENTRIES
@@ -257,26 +272,31 @@ def _trimmed(task: Task, choice: _Choice, batch: Batch) -> tuple[Program, Leaves
         form = form._replace(levels=levels)
     batch = Batch(padding.padded(batch.values), form.levels or ())
     chosen, found = _over_cores(task, form, batch)
-    if form.routes is not Routes.BOTH and "status" in chosen.outputs:
-        doubtful = np.asarray(found[chosen.outputs["status"]]) == NEEDS_CARE
-        if np.count_nonzero(doubtful):
-            careful = form._replace(routes=Routes.BOTH)
-            found = _with_care(task, careful, batch, found, doubtful)
     axes = chosen.outputs.get("axes")
     # There are too many row counts for a program each.
-    if task.plan.brief and not batch.levels and not chosen.outputs["by_row"]:
-        return chosen, padding.trimmed_on_device(found, axes)
-    return chosen, padding.trimmed(found, axes, np.asarray)
+    on_device = task.plan.brief and not batch.levels and not chosen.outputs["by_row"]
+    # That trim is queued before the wait for the status, which hides its cost.
+    trimmed = padding.trimmed_on_device(found, axes) if on_device else None
+    if form.routes is not Routes.BOTH and "status" in chosen.outputs:
+        status = np.asarray(found[chosen.outputs["status"]])
+        if np.count_nonzero(status) and (doubtful := status == NEEDS_CARE).any():
+            careful = form._replace(routes=Routes.BOTH)
+            found, trimmed = _with_care(task, careful, batch, found, doubtful), None
+    return chosen, trimmed or padding.trimmed(found, axes, np.asarray)
+
+
+def _on_device(leaves: Leaves) -> Leaves:
+    if not (on_host := [leaf for leaf in leaves if type(leaf) is np.ndarray]):
+        return leaves
+    moved = iter(jax.device_put(on_host))
+    return [next(moved) if type(x) is np.ndarray else x for x in leaves]
 
 
 def _on_host(task: Task, choice: _Choice, batch: Batch) -> _Outputs:
     chosen, found = _trimmed(task, choice, batch)
-    if on_host := [leaf for leaf in found if type(leaf) is np.ndarray]:
-        moved = iter(jax.device_put(on_host))
-        found = [next(moved) if isinstance(x, np.ndarray) else x for x in found]
     pairs = zip(batch.levels, chosen.outputs["levels"], strict=True)
     levels = tuple(own._replace(size=given.size) for given, own in pairs)
-    return found, levels, chosen.outputs["structure"]
+    return _on_device(found), levels, chosen.outputs["structure"]
 
 
 def _over_cores(task: Task, form: Form, batch: Batch) -> tuple[Program, Leaves]:

@@ -235,7 +235,22 @@ def _layout(shape: tuple[int, ...], change: Change) -> tuple[Any, Any]:
     return tuple(grown), tuple(map(slice, shape))
 
 
+@functools.lru_cache(maxsize=32)
+def unit_weights(n: int, dtype: np.dtype, extra: int = 0) -> np.ndarray:
+    """n ones and `extra` zeros. Calls share them, so they are padded once and never checked."""
+    weight = aligned_zeros((n + extra,), dtype)
+    weight[:n], weight.flags.writeable = 1, False
+    return weight
+
+
+def are_unit_weights(leaf: Any) -> bool:
+    shared = type(leaf) is np.ndarray and leaf.ndim == 1 and not leaf.flags.writeable
+    return shared and leaf is unit_weights(len(leaf), leaf.dtype)
+
+
 def _pad(leaf: Any, change: Change, mode: str) -> np.ndarray:
+    if are_unit_weights(leaf):
+        return unit_weights(len(leaf), leaf.dtype, change[0][1])
     given = np.asarray(leaf)
     shape, place = _layout(given.shape, change)
     padded = aligned_zeros(shape, given.dtype)

@@ -24,7 +24,7 @@ from .arrays import is_finite_on_host
 from .compiling import call, is_eager
 from .data import Sample, clean
 from .model import trainable, with_schema
-from .padding import SMALL_ENTRIES
+from .padding import SMALL_ENTRIES, are_unit_weights, unit_weights
 from .programs import Plan, Screen
 from .routes import NEEDS_CARE, Routes
 from .settings import Setting
@@ -69,9 +69,9 @@ class Runner(NamedTuple):
             "static": tuple(static.items()),
         }
         X, y, weight, per_row = sample.arrays
-        if self.padded and X.size <= SMALL_ENTRIES and is_eager():
+        if weight is None and self.padded and X.size <= SMALL_ENTRIES and is_eager():
             # Padded rows need weights, and so a weighted fit shares the program.
-            weight = sample.weight_or_ones
+            weight = unit_weights(len(X), X.dtype)
         return call(_guarded, _plan(self), (X, y, weight, per_row, args), options)
 
 
@@ -105,12 +105,9 @@ def reported(
     result: ResultT, sample: Sample, detail: Callable[[], str] = str
 ) -> ResultT:
     # Good data pays for no check on the host: the status says when to look.
-    code = (
-        None
-        if isinstance(result.status, jax.core.Tracer)
-        else np.asarray(result.status)
-    )
-    if code is None or int(code) >= Status.TOO_FEW_ROWS:
+    status = result.status
+    code = None if isinstance(status, jax.core.Tracer) else int(np.asarray(status))
+    if code is None or code >= Status.TOO_FEW_ROWS:
         sample.raise_if_bad()
     result = with_schema(result, sample.schema)
     return report(result, detail()) if code else result
@@ -148,7 +145,7 @@ def _guarded(
 
 def _screen(X: int, y: int | None, weight: int, per_row: Any, args: Any) -> Screen:
     """Whether cleaning concrete values would change nothing, even in rows of no weight."""
-    rows = jax.tree.leaves((X, y, weight, per_row))
+    rows = jax.tree.leaves((X, y, per_row))
     settings = [x for x in jax.tree.leaves(args, _is_setting) if _is_setting(x)]
 
     def is_good(leaves: Leaves) -> bool:
@@ -157,7 +154,7 @@ def _screen(X: int, y: int | None, weight: int, per_row: Any, args: Any) -> Scre
             all(x.range.holds_in(dtype, leaves[x.value]) for x in settings)
             and all(is_finite_on_host(leaves[i]) for i in rows)
             and (y is None or _is_labelled(leaves[y]))
-            and _are_good_weights(np.asarray(leaves[weight]), dtype)
+            and _are_good_weights(leaves[weight], dtype)
         )
 
     return is_good
@@ -167,7 +164,11 @@ def _is_labelled(y: Any) -> bool:
     return y.dtype.kind != "i" or not np.count_nonzero(np.asarray(y) < 0)
 
 
-def _are_good_weights(weight: np.ndarray, dtype: np.dtype) -> bool:
+def _are_good_weights(given: Any, dtype: np.dtype) -> bool:
+    if are_unit_weights(given):
+        return True
+    if not is_finite_on_host(weight := np.asarray(given)):
+        return False
     live = weight >= np.finfo(dtype).tiny
     if (n_live := np.count_nonzero(live)) == weight.size:
         return True

@@ -50,6 +50,13 @@ def is_staging() -> bool:
     return _current_trace() is not _NO_TRANSFORM and isinstance(_nothing(), Tracer)
 
 
+def is_untransformed(leaves: Leaves) -> bool:
+    """Whether a call on these is a plain one, under no transform at all."""
+    config: Any = jax.config
+    plain = _current_trace() is _NO_TRANSFORM and not config.jax_disable_jit
+    return plain and not _tracers(leaves)
+
+
 @jax.jit
 def _nothing() -> bool:
     return False
