@@ -50,6 +50,8 @@ from .routes import NEEDS_CARE, Routes
 
 # Up to this many entries, a fit that is not optimised still keeps up with scikit-learn's.
 _LIGHT_ENTRIES, _BRIEF_ENTRIES = 2**13, 2**8
+# Padding may add to them, up to this many in all.
+_LIGHT_PADDED = 10_000
 # A batch that is run once may have this many entries before optimising it would pay.
 _ONE_OFF_ENTRIES = 2**21
 # Up to this many members take the careful route in turn, by the program of a single fit.
@@ -231,7 +233,9 @@ def _chosen(
         places = task.structure.unflatten(range(len(shapes)))
         routes, screen = Routes.SCREENED, plan.screen(*places)
     if plan.light and small and entries <= _LIGHT_ENTRIES:
-        effort = int(plan.tight and n_members == 1 and entries > _BRIEF_ENTRIES)
+        behind = padding.most_entries(shapes) > _LIGHT_PADDED
+        behind |= plan.tight and entries > _BRIEF_ENTRIES
+        effort = int(behind and n_members == 1)
     many_small = plan.partitioned and n_members > 1 and entries <= _LIGHT_ENTRIES
     gram_bound = not small and (plan.gram_bound or many_small)
     form = Form(routes, tuple(padding.lengths), (), effort, gram_bound)

@@ -7,6 +7,7 @@ zero. A class that needs other values lists its fields in `_padding`.
 
 import functools
 import inspect
+import math
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -129,6 +130,11 @@ class Padding(NamedTuple):
         for i, change, mode in self.changes:
             leaves[i] = (_pad_traced if traced else _pad)(leaves[i], change, mode)
         return leaves
+
+    def most_entries(self, shapes: Sequence[tuple[int, ...]]) -> int:
+        """Those of the largest leaf that is padded."""
+        padded = (_layout(shapes[i], change)[0] for i, change, _ in self.changes)
+        return max(map(math.prod, padded), default=0)
 
     def trimmed(self, leaves: list[Any], axes: Any, as_array: Any) -> list[Any]:
         if not self.changes:

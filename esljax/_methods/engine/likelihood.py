@@ -123,8 +123,10 @@ class Likelihood(Problem):
         level, offset, unit, eta_unit = _at_null(family, y, data)
         if guess is not None:
             guess = (guess if eta_unit is None else guess / eta_unit)[:, None]
-        # Full steps notice a missing null fit by themselves, so from a guess they need none.
-        unit = _positive(information) if plain and information is not None else unit
+        if plain and information is not None and family.strictly_convex:
+            # It is the null fit's or a little less, so steps from a guess need no null fit.
+            unit = _positive(information)
+        # Full steps find out by themselves that there is no minimum.
         bounded = (
             jnp.bool(True) if plain or not intercept else jnp.isfinite(level).all()
         )
