@@ -322,6 +322,8 @@ BUDGETS = {
     "lasso": (lambda: esl.lasso(X, Y), 470, 1460),
     "logistic": (lambda: esl.logistic(X, Y > 0), 590, 1300),
     "logistic, l1_ratio=0.0": (lambda: esl.logistic(X, Y > 0, l1_ratio=0.0), 590, 1300),
+    "glm, Poisson": (lambda: esl.glm(X, Y**2, family="poisson"), 590, 1400),
+    "glm, binomial": (lambda: esl.glm(X, Y > 0, family="binomial"), 590, 1300),
     "logistic_path": (lambda: esl.logistic_path(X, Y > 0), 2310, 2570),
     "lda": (lambda: esl.lda(X, Y > 0), 580, 980),
     "pcr": (lambda: esl.pcr(X, Y, n_components=2), 300, 620),
@@ -334,6 +336,16 @@ BUDGETS = {
         1400,
     ),
 }
+
+
+def test_weights_that_cannot_be_written_are_still_read_and_checked():
+    weight = np.append(np.ones(len(X) - 1), 50)
+    expected = linear_model.LinearRegression().fit(X, Y, weight).coef_
+    weight.flags.writeable = False
+    esl.ols(X, Y)
+    assert_allclose(esl.ols(X, Y, sample_weight=weight).coef, expected)
+    with pytest.raises(ValueError, match="sample_weight must be finite"):
+        esl.ols(X, Y, sample_weight=np.broadcast_to(np.inf, len(X)))
 
 
 @pytest.mark.quick

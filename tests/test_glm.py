@@ -251,3 +251,29 @@ def test_a_permutation_keeps_each_offset_with_its_count():
     possible = np.log(rates[0] / rates[1])
     assert_allclose(test.statistic, possible[-1])
     assert_allclose(np.unique(np.round(test.null, 6)), np.sort(possible), atol=1e-6)
+
+
+def test_the_deviance_has_the_derivative_of_statsmodels():
+    direction = np.cos(np.arange(N))
+
+    def theirs(step):
+        offset = OFFSET + step * direction
+        model = sm.GLM(Y, sm.add_constant(X), sm.families.Poisson(), offset=offset)
+        return model.fit(tol=1e-13).deviance
+
+    def ours(step):
+        return poisson(X, Y, offset=OFFSET + step * direction).deviance
+
+    expected = (theirs(1e-5) - theirs(-1e-5)) / 2e-5
+    assert_allclose(jax.grad(ours)(0.0), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("family", "value"),
+    [("poisson", 0), ("binomial", 0), (esl.families.Binomial("probit"), 1)],
+)
+def test_a_response_at_its_bound_has_no_maximum_at_any_penalty(family, value, dtype):
+    fit = partial(esl.glm, X.astype(dtype), np.full(N, value, dtype), family=family)
+    statuses = jax.vmap(lambda alpha: fit(alpha=alpha).status)(np.array([0.0, 1.0]))
+    assert_array_equal(statuses, esl.Status.SEPARATED)

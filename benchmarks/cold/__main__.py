@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 from . import work
 
 RELEASE = "c18ef3d"
-ROUNDS = 3
+ROUNDS, FAMILY_ROUNDS = 3, 9
 ROOT = Path(__file__).resolve().parents[2]
 TARGETS = {work.ANALYSIS: 5, work.GRID: 10}
 FIRST_CALL_TARGET, MOST_MAPS = 2.5, 10_000
@@ -73,6 +73,22 @@ def compare(name, release):
     return before / now
 
 
+def compare_families(names):
+    """Each beside `logistic`. They differ little, so they get more rounds."""
+    times = {name: [] for name in [work.LOGISTIC, *names]}
+    for _ in range(FAMILY_ROUNDS):
+        for name, own in times.items():
+            own.append(in_new_process(name, ROOT)["seconds"])
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    print(
+        "\n| Work | First call (s) | As a multiple of `logistic`'s |\n"
+        + "| --- " * 3
+        + "|"
+    )
+    for name, seconds in medians.items():
+        print(f"| {name} | {seconds:.2f} | {seconds / medians[work.LOGISTIC]:.2f} |")
+
+
 def main(words):
     chosen = [n for n in work.WORK if not words or any(word in n for word in words)]
     print(
@@ -94,6 +110,8 @@ def main(words):
         for name in TARGETS:
             if name in chosen:
                 compare(name, release)
+    if families := [name for name in chosen if name.startswith("`glm`")]:
+        compare_families(families)
     if work.ROW_COUNTS in chosen:
         # The release would run out of memory maps.
         ours, peer = (in_new_process(work.ROW_COUNTS, ROOT, side) for side in (0, 1))

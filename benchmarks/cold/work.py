@@ -121,10 +121,31 @@ FIRST_CALLS = {
     ),
     "Gradient of `ridge` in `alpha`": (lambda: jax.grad(ridge_error)(1.0), None),
 }
+COUNTS = np.random.default_rng(1).poisson(np.exp(Y / 4))
+
+
+def glm(y, family, *parameters):
+    """The family is made late, since the first release has none."""
+    return lambda: esl.glm(X, y, family=getattr(esl.families, family)(*parameters)).coef
+
+
+LOGISTIC = "`logistic`"
+FAMILIES = {
+    LOGISTIC: lambda: esl.logistic(X, LABELS).coef,
+    "`glm`, Gaussian": glm(Y, "Gaussian"),
+    "`glm`, Poisson": glm(COUNTS, "Poisson"),
+    "`glm`, binomial": glm(LABELS, "Binomial"),
+    "`glm`, gamma": glm(COUNTS + 1, "Gamma"),
+    "`glm`, Tweedie": glm(COUNTS, "Tweedie", 1.5),
+    "`glm`, probit": glm(LABELS, "Binomial", "probit"),
+    "`glm`, Huber": glm(Y, "Huber", 1.0),
+    "`glm`, negative binomial, theta estimated": glm(COUNTS, "NegativeBinomial"),
+}
 ANALYSIS = "An analysis, six times, as rows and columns are dropped"
 GRID = "`grid_search`, 14 sizes of `pcr`, 10 folds, 263×19"
 ROW_COUNTS = "600 row counts through `ridge` and `predict`"
 WORK = FIRST_CALLS | {
+    **{name: (ours, None) for name, ours in FAMILIES.items()},
     ANALYSIS: (lambda: analysis(our_round), lambda: analysis(their_round)),
     GRID: (our_pcr, their_pcr),
     ROW_COUNTS: (

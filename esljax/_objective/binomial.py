@@ -46,7 +46,7 @@ _LINKS = {
     ),
     "probit": _Link(
         ndtr,
-        lambda eta: (log_ndtr(eta, 7), log_ndtr(-eta, 7)),
+        lambda eta: tuple(log_ndtr(jnp.stack([eta, -eta]), 7)),
         lambda p, q: ndtri(divide(p, p + q)),
     ),
     "cloglog": _Link(
