@@ -20,7 +20,7 @@ from ..._numerics.centering import rough_mean
 from ..._numerics.floats import divide, mask_rows, safe_sqrt
 from ..._numerics.gaussians import rounded_sum
 from ..._numerics.sums import column_sums
-from ..._numerics.tiling import map_tiles, n_bytes, tile_size
+from ..._numerics.tiling import map_tiles, n_bytes, reduce_rows, tile_size
 from ..._solvers.clusters.kmeans import Clustering, nearest
 from ..bases.step import Step
 
@@ -122,11 +122,17 @@ def _start(init: Any, sample: Sample, count: int) -> Setting:
     return bounded("init", given, [(count, sample.n_columns)])
 
 
-def _common_unit(deviations: Float[Array, "n p"]) -> Float[Array, ""]:
+def _common_unit(
+    X: Float[Array, "n p"], share: Float[Array, "n"], origin: Float[Array, "p"]
+) -> Float[Array, ""]:
     """It keeps the squares in range and the ratios of distances as they are."""
-    largest = jnp.abs(deviations).max()
+
+    def on_tile(rows: Array, share: Array) -> Array:
+        return jnp.abs(mask_rows(share > 0, rows - origin)).max()
+
+    largest = reduce_rows(on_tile, X, share, jnp.maximum)
     # Beyond this, the reciprocal would underflow.
-    limit = 1 / jnp.finfo(deviations.dtype).tiny
+    limit = 1 / jnp.finfo(X.dtype).tiny
     return jnp.where(largest > 0, jnp.minimum(largest, limit), 1)
 
 
@@ -139,12 +145,15 @@ def _fit(
     *,
     count: int,
 ) -> Clusters:
-    origin = rough_mean(*lax.stop_gradient((data.given_X, data.share)))
+    given = lax.stop_gradient((data.given_X, data.share))
+    origin = rough_mean(*given)
     deviations = mask_rows(data.share > 0, data.given_X - origin)
-    unit = _common_unit(lax.stop_gradient(deviations))
-    rows = Clustering(deviations * (1 / unit), data.share)
+    unit = _common_unit(*given, origin)
+    # XLA would otherwise write the rows out twice, once whole and once as tiles.
+    rows = Clustering(lax.optimization_barrier(deviations * (1 / unit)), data.share)
     frozen, tol, max_iter = lax.stop_gradient((rows, tol, max_iter))
-    spread = jnp.sqrt(column_sums(frozen.share, frozen.Z**2).mean())
+    squares = reduce_rows(lambda Z, share: column_sums(share, Z**2), *frozen)
+    spread = jnp.sqrt(squares.mean())
     tol *= spread
     if start is None:
         tries = jax.vmap(
