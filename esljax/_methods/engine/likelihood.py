@@ -14,11 +14,10 @@ from ..._contract.linear import Coefficients
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import only_if
-from ..._numerics.floats import finite, mask_rows, with_live_stand_in
+from ..._numerics.floats import finite
 from ..._numerics.sums import weighted_sum
 from ..._numerics.tiling import row_tile
 from ..._objective.design import Design
-from ..._objective.family import Family
 from ..._objective.objective import Objective
 from ..._objective.penalty import ScaledPenalty
 from ..._solvers.penalized.full_newton import full_newton
@@ -26,9 +25,9 @@ from ..._solvers.penalized.proximal_newton import KeptHessian, proximal_newton
 from ..._solvers.penalized.row_loss import RowLoss, Scores, Theta
 from ..._solvers.penalized.warm_starts import along_path
 from ..._solvers.smooth.gradient_descent import descend
-from ..._solvers.smooth.intercept import null_fit
 from ..._solvers.solution import Solution
 from .problem import Fitted, Problem, from_largest
+from .starts import at_null, first_guess
 
 # Enough for Newton's method to show whether a minimum exists.
 _DIAGNOSTIC_STEPS = 100
@@ -53,50 +52,6 @@ def takes_full_steps(data: Data, objective: Objective) -> bool:
     )
 
 
-def _positive(unit: Array) -> Array:
-    return mask_rows(unit > 0, unit, 1)
-
-
-def _first_guess(
-    family: Family, y: Array, share: Float[Array, "n"]
-) -> tuple[Float[Array, "n"] | None, Float[Array, "n"], Float[Array, ""] | None]:
-    """The family's guess at `eta`, each row's share of the information there, and its total."""
-    if (guess := family.first_guess(y, share)) is None:
-        return None, share, None
-    information = family.information(guess, y)(jnp.ones_like(guess))
-    total = weighted_sum(share, information)
-    return guess, share / _positive(total) * information, total
-
-
-def _at_null(
-    family: Family, y: Array, data: Data
-) -> tuple[Array, Array | None, Array, Array | None]:
-    """The null fit's intercept and the offset as scores, and the units of the loss and `eta`.
-
-    The intercept is infinite if there is no null fit.
-    """
-    offset = data.offset
-    family, y, share, shift = lax.stop_gradient((family, y, data.share, offset))
-    level = null_fit(family, y, share, shift)
-    eta = jnp.add.outer(
-        jnp.zeros_like(share) if shift is None else shift, finite(level)
-    )
-    eta = eta if shift is None else with_live_stand_in(eta, share)
-    rows, eta_unit = (eta, y, share), None
-    if shift is None and family._unitless:
-        # Every row has the same information.
-        rows = eta[:1], y[:1], jnp.ones_like(share[:1])
-    unit = family.loss_unit(*rows)
-    if not family._unitless:
-        # Zero may be out of the link's range, so rows of no weight get another score.
-        eta_unit = family.eta_unit(eta, y, share)
-        offset = jnp.where(data.live, 0 if offset is None else offset, eta) / eta_unit
-        unit, level = unit * eta_unit**2, level / eta_unit
-    elif offset is not None:
-        offset = mask_rows(data.live, offset)
-    return level, offset, _positive(jnp.asarray(unit, share.dtype)), eta_unit
-
-
 class Likelihood(Problem):
     """`loss` has no penalty yet, and is the objective's in multiples of `unit`.
 
@@ -114,18 +69,18 @@ class Likelihood(Problem):
     def of(cls, data: Data, objective: Objective) -> "Likelihood":
         family, status = objective.family.given(data)
         intercept, y = objective.fit_intercept, family.response(data)
-        guess, emphasis, information = _first_guess(
+        guess, emphasis, information = first_guess(
             *lax.stop_gradient((family, y, data.share))
         )
         plain = takes_full_steps(data, objective)
         design_of = Design.about_mean if plain else Design.about_bulk
         design = design_of(data, intercept, objective.standardize, emphasis)
-        level, offset, unit, eta_unit = _at_null(family, y, data)
+        level, offset, unit, eta_unit = at_null(family, y, data)
         if guess is not None:
             guess = (guess if eta_unit is None else guess / eta_unit)[:, None]
         if plain and information is not None and family.strictly_convex:
             # It is the null fit's or a little less, so steps from a guess need no null fit.
-            unit = _positive(information)
+            unit = information
         # Full steps find out by themselves that there is no minimum.
         bounded = (
             jnp.bool(True) if plain or not intercept else jnp.isfinite(level).all()
