@@ -93,11 +93,12 @@ class Binomial(Family):
         return -self.log_likelihood(eta, y, None) - entropy
 
     def gradient(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
-        if self.link == "logit":
-            # From the rarer outcome, so that nothing cancels as the fit nears `y`.
-            sign = 1 - 2 * (y > 0.5).astype(eta.dtype)
-            return sign * (jax.nn.sigmoid(sign * eta) - mask_rows(y > 0.5, 1 - y, y))
-        return -jax.grad(lambda eta: self.log_likelihood(eta, y, None).sum())(eta)
+        """The logit's closed form compiles faster. A subclass may have another loss."""
+        if self.link != "logit" or type(self) is not Binomial:
+            return super().gradient(eta, y)
+        # From the rarer outcome, so that nothing cancels as the fit nears `y`.
+        sign = 1 - 2 * (y > 0.5).astype(eta.dtype)
+        return sign * (jax.nn.sigmoid(sign * eta) - mask_rows(y > 0.5, 1 - y, y))
 
     def mean(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
         return _LINKS[self.link].mean(eta)

@@ -216,13 +216,20 @@ class Likelihood(Problem):
         theta = self.at_minimum(self.penalized(alpha), found.point)
         coefficients = self.design.unpack(self._in_eta(theta))
         status = jnp.maximum(found.status, self.status)
-        return Fitted(status, coefficients, alpha, *found[1:3], point=(theta, scores))
+        return Fitted(
+            status,
+            coefficients,
+            alpha,
+            found.n_iter,
+            found.residual,
+            point=(theta, scores),
+        )
 
     def training_loss(self, fitted: Fitted) -> Float[Array, "..."]:
         if fitted.status.ndim:
             return super().training_loss(fitted)
-        # The solver's design spares another centred copy of the rows.
         assert fitted.point is not None
+        # The solver's design spares another centred copy of the rows.
         loss, (theta, scores) = self.loss, fitted.point
         if scores is None:
             scores = loss.scores(theta)
