@@ -110,9 +110,7 @@ def kmeans(
     start = None if init is None else _start(init, sample, count)
     keys = split_key(key, size("n_starts", n_starts)) if init is None else None
     limits = stopping(tol, max_iter, sample.dtype, tol32=1e-6, tol64=1e-12)
-    return run_optimized._replace(gram_bound=True)(
-        _fit, sample, keys, start, *limits, count=count
-    )
+    return run_optimized(_fit, sample, keys, start, *limits, count=count)
 
 
 def _start(init: Any, sample: Sample, count: int) -> Setting:
