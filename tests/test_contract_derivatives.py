@@ -19,6 +19,14 @@ def row(request):
     derivatives.cache_clear()
 
 
+def summed_output(row, fixed, args):
+    # The queries depend on the arguments, as features from a shared network would.
+    model = fit(row, args | fixed)
+    shift = sum(args[name].sum() for name in row.hyper) / 1000
+    values = row.output(model, queries(row) + shift)
+    return jnp.sin(jnp.where(model.ok, values, 0)).sum()
+
+
 @functools.cache
 def derivatives(row):
     """Value, gradient, and both differentiated forward, for each member of one batch."""
@@ -56,14 +64,8 @@ def derivatives(row):
         "empty": point | {"sample_weight": np.zeros(N)},
     }
 
-    def loss(args):
-        # The queries depend on the arguments, as features from a shared network would.
-        model = fit(row, args | fixed)
-        shift = sum(args[name].sum() for name in row.hyper) / 1000
-        values = row.output(model, queries(row) + shift)
-        return jnp.sin(jnp.where(model.ok, values, 0)).sum()
-
     def differentiate(args):
+        loss = functools.partial(summed_output, row, fixed)
         return jax.jvp(jax.value_and_grad(loss), (args,), (directions["all"],))
 
     batch = stack(members.values())
@@ -90,9 +92,16 @@ def difference(found, name, quantity):
 def test_a_concrete_call_gives_the_same_value(row):
     """It has a program of its own, with padding and quick routes."""
     point, fixed = inputs(row)
-    shift = sum(point[name].sum() for name in row.hyper) / 1000
-    values = row.output(fit(row, point | fixed), queries(row) + shift)
-    assert_allclose(np.sin(values).sum(), derivatives(row)["point"]["value"], rtol=1e-7)
+    value = summed_output(row, fixed, point)
+    assert_allclose(value, derivatives(row)["point"]["value"], rtol=1e-7)
+
+
+def test_a_concrete_call_gives_the_same_gradient(row):
+    """Outside jit, a quick route is differentiated alone."""
+    point, fixed = inputs(row)
+    gradient = jax.grad(functools.partial(summed_output, row, fixed))(point)
+    for name, expected in derivatives(row)["point"]["gradient"].items():
+        assert_allclose(gradient[name], expected, rtol=1e-5, atol=1e-7, err_msg=name)
 
 
 def test_first_derivatives_match_finite_differences(row):

@@ -150,3 +150,19 @@ def test_bad_input_is_named_and_fails_alone(model):
     assert_array_equal(
         models.status, [0, esl.Status.BAD_INPUT, esl.Status.TOO_FEW_ROWS]
     )
+
+
+def test_predictions_and_their_gradient_follow_the_mean_row():
+    rng = np.random.default_rng(0)
+    rows, direction = rng.normal(size=(2, 60, 2))
+    y = np.column_stack([rng.exponential(np.exp(-rows[:, 0])), rng.random(60) < 0.8])
+
+    def risk(rows):
+        return esl.cox(rows, y).predict(np.ones((1, 2)))[0]
+
+    step = 1e-6 * direction
+    expected = (risk(rows + step) - risk(rows - step)) / 2
+    assert_allclose(np.vdot(jax.grad(risk)(rows), step), expected, rtol=1e-6)
+    # Float32 cannot hold the mean of these, which must still be the point of reference.
+    far = (rows + 1e5).astype("f4")
+    assert_allclose(np.mean(esl.cox(far, y).predict(far)), 0, atol=1e-5)

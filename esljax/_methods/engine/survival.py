@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._contract.status import Status, flag
+from ..._numerics.centering import mean_deviation
 from ..._numerics.floats import divide, eps, mask_rows
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -32,16 +33,25 @@ def sorted_scores(
     return mask_rows(data.live, eta)[sets.order]
 
 
+def _about_mean_row(data: Data, objective: Objective) -> Design:
+    """No intercept takes up an error in the mean, so it is exact, and has its derivative."""
+    if not takes_full_steps(data, objective):
+        return Design.of(data, True, objective.standardize)
+    X, share = data.given_X, data.share
+    rough = Design.about_mean(
+        data, True, objective.standardize, lax.stop_gradient(share)
+    )
+    remainder = mean_deviation(X, share, rough.columns.center)
+    return dataclasses.replace(
+        rough, columns=rough.columns._replace(remainder=remainder)
+    )
+
+
 class Survival(Likelihood):
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "Survival":
         assert isinstance(family := objective.family, Cox)
-        sets, standardize = RiskSets.of(data), objective.standardize
-        design = (
-            Design.about_mean(data, True, standardize, lax.stop_gradient(data.share))
-            if takes_full_steps(data, objective)
-            else Design.of(data, True, standardize)
-        )
+        sets, design = RiskSets.of(data), _about_mean_row(data, objective)
         design, share = (
             dataclasses.replace(design, fit_intercept=False),
             data.share[sets.order],
