@@ -178,6 +178,18 @@ def test_each_member_of_a_batch_takes_the_route_that_it_needs(n_hard):
     assert_allclose(models.coef, np.linalg.pinv(centered) @ y, atol=1e-10)
 
 
+@pytest.mark.parametrize("outlier", [0, 30, 1e3])
+def test_outliers_do_not_send_hubers_fit_along_its_careful_route(outlier, x32):
+    X, y, _ = linear_data(400, 12)
+    family = esl.families.Huber(1.345)
+    # With so large a delta it is least squares, which compiles only the quick route.
+    esl.glm(X, y, family=esl.families.Huber(1e3))
+    with compilations() as compiled:
+        model = esl.glm(X, y + outlier * (np.arange(400) % 20 == 0), family=family)
+    assert model.ok
+    assert names(compiled) == []
+
+
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_what_float32_cannot_hold_is_still_found(x32):
     X, y, weight = linear_data(20, 3)
@@ -315,6 +327,7 @@ def test_a_second_run_finds_every_program_in_the_persistent_cache(tmp_path):
 
 X, Y, _ = linear_data(400, 12)
 MODEL = functools.cache(lambda: esl.ols(X, Y))
+PROBIT = esl.families.Binomial("probit")
 # The most equations in the program for concrete data, and in that for a transform.
 BUDGETS = {
     "ols": (lambda: esl.ols(X, Y), 390, 950),
@@ -324,6 +337,9 @@ BUDGETS = {
     "logistic, l1_ratio=0.0": (lambda: esl.logistic(X, Y > 0, l1_ratio=0.0), 590, 1300),
     "glm, Poisson": (lambda: esl.glm(X, Y**2, family="poisson"), 590, 1400),
     "glm, binomial": (lambda: esl.glm(X, Y > 0, family="binomial"), 590, 1300),
+    "glm, probit": (lambda: esl.glm(X, Y > 0, family=PROBIT), 970, 1900),
+    "glm, Huber": (lambda: esl.glm(X, Y, family=esl.families.Huber(1.0)), 820, 1450),
+    "glm, theta": (lambda: esl.glm(X, Y**2, family="negative_binomial"), 1350, 2700),
     "logistic_path": (lambda: esl.logistic_path(X, Y > 0), 2310, 2570),
     "lda": (lambda: esl.lda(X, Y > 0), 580, 980),
     "pcr": (lambda: esl.pcr(X, Y, n_components=2), 300, 620),

@@ -1,5 +1,6 @@
 """Every family against R and statsmodels, and one that is written here."""
 
+import itertools
 import json
 from functools import partial
 
@@ -11,7 +12,7 @@ import shared
 import statsmodels.api as sm
 from checks import assert_derivatives, exhaustive
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import esljax as esl
 from esljax import families
@@ -206,6 +207,51 @@ def test_huber_meets_its_conditions_in_any_units(dtype):
             score[1:][coef != 0], alpha * np.sign(coef[coef != 0]), atol=atol
         )
         assert (abs(score) <= np.r_[0, [alpha] * 3] + atol).all()
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_unpenalised_huber_meets_its_conditions_whatever_the_outliers(dtype):
+    noise = np.random.default_rng(1).normal(size=N)
+    for unit, shift, outlier, delta in itertools.product(
+        [1, 1e-6], [0, 300], [0, 30, 1e4, 1e8], [0.3, 1.345, 1e3]
+    ):
+        y = (
+            X @ [1.0, 0, -2]
+            + shift
+            + noise
+            + OFFSET
+            + outlier * (np.arange(N) % 19 == 0)
+        )
+        model = esl.glm(
+            X.astype(dtype),
+            unit * y,
+            family=families.Huber(delta * unit),
+            offset=unit * OFFSET,
+            sample_weight=WEIGHT,
+        )
+        fit = np.append(model.intercept, model.coef).astype(float) / unit
+        slopes = np.clip(y - OFFSET - DESIGN @ fit, -delta, delta)
+        score = (WEIGHT * slopes) @ DESIGN / (WEIGHT @ abs(slopes))
+        assert_allclose(score, 0, atol=1e-7 if dtype == "f8" else 3e-4)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_probits_loss_and_derivatives_hold_far_into_both_tails(dtype):
+    eta = np.r_[np.linspace(-12, 12, 97), -30, -300].astype(dtype)
+    family, ones, exact = (
+        families.Binomial("probit"),
+        np.ones_like(eta),
+        eta.astype(float),
+    )
+    hazard = np.sqrt(2 / np.pi) / special.erfcx(-exact / np.sqrt(2))
+    rtol = 1e-10 if dtype == "f8" else 3e-5
+    for sign, y in (1, ones), (-1, 0 * ones):
+        assert_allclose(family.loss(sign * eta, y), -special.log_ndtr(exact), rtol)
+        assert_allclose(family.gradient(sign * eta, y), -sign * hazard, rtol)
+        curvature = family.hessian(sign * eta, y)(ones)
+        assert_allclose(curvature, hazard * (hazard + exact), rtol)
+        by_autodiff = jax.grad(lambda eta, y=y: family.loss(eta, y).sum())(sign * eta)
+        assert_allclose(by_autodiff, -sign * hazard, rtol)
 
 
 def test_hubers_errors_are_those_of_an_m_estimate():

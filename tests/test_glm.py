@@ -277,17 +277,3 @@ def test_a_response_at_its_bound_has_no_maximum_at_any_penalty(family, value, dt
     fit = partial(esl.glm, X.astype(dtype), np.full(N, value, dtype), family=family)
     statuses = jax.vmap(lambda alpha: fit(alpha=alpha).status)(np.array([0.0, 1.0]))
     assert_array_equal(statuses, esl.Status.SEPARATED)
-
-
-class DoubledBinomial(esl.families.Binomial):
-    def loss(self, eta, y):
-        return super().loss(2 * eta, y)
-
-
-@pytest.mark.parametrize("link", ["logit", "probit"])
-def test_a_subclass_of_binomial_is_fitted_by_its_own_loss(link):
-    labels = 1.0 * (np.median(Y) < Y)
-    theirs = {"logit": sm.Logit, "probit": sm.Probit}[link]
-    expected = theirs(labels, sm.add_constant(X)).fit(tol=1e-13, disp=False).params
-    model = esl.glm(X, labels, family=DoubledBinomial(link))
-    assert_allclose(2 * parameters(model), expected, rtol=1e-6)

@@ -64,6 +64,15 @@ def mask_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
     return _where(keep, values, jnp.asarray(otherwise, values.dtype))
 
 
+def in_one_kernel(first: Array, second: Array) -> tuple[Array, Array]:
+    """Two arrays of one shape, computed in one pass as the parts of a complex one.
+
+    Otherwise each exponential or quotient that they share is a kernel of its own.
+    """
+    both = lax.optimization_barrier(lax.complex(first, second))
+    return lax.real(both), lax.imag(both)
+
+
 def diagonal_of(matrix: Float[Array, "p q"]) -> Float[Array, "k"]:
     """As a strided slice, which XLA fuses. `jnp.diagonal` is a gather, and costs two kernels."""
     _, width = matrix.shape

@@ -57,8 +57,11 @@ def stirling_slope(a: Array) -> Array:
     high = jnp.where(a < 10, a + 10, a)
     series = [-(2 * k + 1) * c for k, c in enumerate(_STIRLING)]
     inverse_square = (1 / high) ** 2
-    steps = sum(1 / (low + k) for k in range(1, 10))
-    shift = jnp.log1p(10 / low) - (1 / low + 1 / (low + 10)) / 2 - steps
+    # Σ 1/(low + k) for k from 1 to 9, over a common denominator.
+    above, below = jnp.ones_like(low), low + 1
+    for k in range(2, 10):
+        above, below = above * (low + k) + below, below * (low + k)
+    shift = jnp.log1p(10 / low) - (1 / low + 1 / (low + 10)) / 2 - above / below
     return _horner(series, inverse_square) * inverse_square + jnp.where(
         a < 10, shift, 0
     )

@@ -25,13 +25,15 @@ from .._numerics.floats import (
     safe_sqrt,
 )
 from .._numerics.sums import column_sums, long_dot
-from .._numerics.tiling import tiled_vmap
-from .gram import Gram, with_ones
+from .._numerics.tiling import row_tile, tiled_vmap
+from .gram import Gram
 
 T = TypeVar("T")
 
 # The bulk of a column lies between the second lowest and highest of this many rows.
 _ROWS_SAMPLED = 11
+# The centre of a long column comes from one row in this many.
+_STRIDE = 16
 # Taking rows out by subtraction loses digits as fast as a column loses its variance.
 _LEAST_VARIANCE_KEPT = 0.25
 
@@ -91,6 +93,9 @@ class Design(eqx.Module):
         rows = jnp.searchsorted(jnp.cumsum(share), marks, method="compare_all")
         sampled = finite(X.at[rows].get(mode="clip"))
         low, high = _second_lowest(sampled), -_second_lowest(-sampled)
+        if row_tile(X) < len(X):
+            # Any centre in the bulk will do, since the solver fits the intercept.
+            X, share = X[::_STRIDE], divide(share[::_STRIDE], share[::_STRIDE].sum())
         center = jnp.clip(low + mean_deviation(X, share, low), low, high)
         columns = Centered(data.given_X, data.share, center, jnp.zeros_like(center))
         return cls(columns, columns.scale(), fit_intercept, standardize)
@@ -110,9 +115,9 @@ class Design(eqx.Module):
             return self.Z
         # Dividing each entry would take longer than all the rest.
         Z = self.columns.values * (1 / self.scale)
-        masked = mask_rows(self.share > 0, with_ones(Z))
-        # With no other reader of the unmasked copy, it is masked in place.
-        return lax.optimization_barrier(masked)
+        live = (self.share > 0).astype(Z.dtype)
+        # Behind a barrier, it is written out once for all its readers.
+        return lax.optimization_barrier(jnp.column_stack([Z, live]))
 
     @property
     def weighted(self) -> Float[Array, "n p"]:

@@ -21,6 +21,9 @@ from .._numerics.sums import weighted_sum
 LEAST_CURVATURE = 1e-3
 # A tolerance in smaller units than this share of `eta` would be lost to float32's rounding.
 _LEAST_UNIT = 0.02
+# These two state a model. The other methods follow from it, but for those that hold under any.
+_MODEL = "loss", "mean"
+_ANY_MODEL = "domain", "in_domain", "free_dispersion", "checked"
 
 
 class Family(eqx.Module):
@@ -41,8 +44,13 @@ class Family(eqx.Module):
 
     # The arguments of `bounded` for each parameter.
     _ranges: ClassVar[dict[str, dict[str, Any]]] = {}
-    # Whether a response of zero has a finite loss at every `eta`, in any units.
-    _zero_is_harmless: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Closed forms that were worked out for another loss or mean are not inherited."""
+        super().__init_subclass__(**options)
+        for name, general in _FROM_THE_MODEL.items():
+            if has_another_model(cls, _definer(cls, name)):
+                setattr(cls, name, general)
 
     @abc.abstractmethod
     def loss(self, eta: Float[Array, "n *K"], y: Array) -> Float[Array, "n"]:
@@ -68,6 +76,11 @@ class Family(eqx.Module):
         return True
 
     @property
+    def _zero_is_harmless(self) -> bool:
+        """Whether a response of zero has a finite loss at every `eta`, in any units."""
+        return False
+
+    @property
     def _fits_parameter(self) -> bool:
         """Whether a parameter of the family was estimated beside the coefficients."""
         return False
@@ -90,6 +103,14 @@ class Family(eqx.Module):
     def _unitless(self) -> bool:
         """Whether `eta` has no units and no bounds, as it must for any step to be safe."""
         return self.safe_step > 0
+
+    @property
+    def _is_robust(self) -> bool:
+        """Whether the loss is of `eta − y` alone, with a curvature that falls from one at zero.
+
+        The parabola of curvature `laplace_weight` must then lie above it.
+        """
+        return False
 
     @property
     def recession_step(self) -> float:
@@ -200,3 +221,22 @@ class Family(eqx.Module):
     def hessian(self, eta: Float[Array, "n *K"], y: Array) -> Callable[[Array], Array]:
         """The product of each row's Hessian with a change in its `eta`."""
         return jax.linearize(lambda eta: self.gradient(eta, y), eta)[1]
+
+
+_FROM_THE_MODEL = {
+    name: general
+    for name, general in vars(Family).items()
+    if isinstance(general, property) or callable(general)
+    if name not in _MODEL + _ANY_MODEL and not name.startswith("__")
+}
+
+
+def _definer(cls: type, name: str) -> type:
+    return next((base for base in cls.__mro__ if name in vars(base)), Family)
+
+
+def has_another_model(cls: type, base: type) -> bool:
+    """Whether `cls` replaces a `loss` or a `mean` that its `base` has."""
+    return any(
+        _definer(base, name) not in (Family, _definer(cls, name)) for name in _MODEL
+    )

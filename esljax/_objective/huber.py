@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from .._contract.kinds import saved_as
 from .._numerics.floats import divide
-from .._numerics.sums import long_dot
+from .._numerics.sums import long_dot, weighted_sum
 from .family import LEAST_CURVATURE, Family
 
 
@@ -19,16 +19,19 @@ class Huber(Family):
     delta: Any
 
     _ranges = {"delta": {"low": 0, "open_below": True}}
+    _is_robust = True
 
     def loss(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
-        slope = self.gradient(eta, y)
+        slope = self._clipped(eta - y)
         return slope * (eta - y - slope / 2)
 
     def mean(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
         return eta
 
     def gradient(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
-        miss = eta - y
+        return self._clipped(eta - y)
+
+    def _clipped(self, miss: Float[Array, "n"]) -> Float[Array, "n"]:
         return jnp.where(jnp.abs(miss) <= self.delta, miss, self.delta * jnp.sign(miss))
 
     def _chord(self, eta: Array, y: Array) -> Float[Array, "n"]:
@@ -51,4 +54,4 @@ class Huber(Family):
         return divide(self.gradient(eta, y) ** 2, inside)
 
     def loss_unit(self, eta: Array, y: Array, share: Array) -> Array:
-        return jnp.sqrt(long_dot(share, self._chord(eta, y)))
+        return jnp.sqrt(weighted_sum(share, self._chord(eta, y)))

@@ -55,7 +55,7 @@ class PositiveMean(Family):
         return self._where_defined(eta, self._loss(self._log_mean(eta), y), jnp.inf)
 
     def mean(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
-        return self._where_defined(eta, self.expected_response(eta), jnp.nan)
+        return self._where_defined(eta, jnp.exp(self._log_mean(eta)), jnp.nan)
 
     def expected_response(self, eta: Float[Array, "n"]) -> Float[Array, "n"]:
         return jnp.exp(self._log_mean(eta))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from .._contract.kinds import saved_as
 from .._numerics import tails
+from .family import has_another_model
 from .links import PositiveMean
 
 
@@ -27,6 +28,13 @@ class NegativeBinomial(PositiveMean):
     title = "Negative binomial regression"
     domain = "non-negative"
     free_dispersion = False
+
+    def __check_init__(self) -> None:
+        if self.theta is None and has_another_model(type(self), NegativeBinomial):
+            raise ValueError(
+                f"{type(self).__name__} has its own loss or mean, so theta cannot be "
+                "estimated. Give it a theta."
+            )
 
     @property
     def strictly_convex(self) -> bool:

@@ -20,14 +20,14 @@ from ..._numerics.tiling import row_tile
 from ..._objective.design import Design
 from ..._objective.objective import Objective
 from ..._objective.penalty import ScaledPenalty
-from ..._solvers.penalized.full_newton import full_newton
+from ..._solvers.penalized.full_newton import Start, full_newton
 from ..._solvers.penalized.proximal_newton import KeptHessian, proximal_newton
 from ..._solvers.penalized.row_loss import RowLoss, Scores, Theta
 from ..._solvers.penalized.warm_starts import along_path
 from ..._solvers.smooth.gradient_descent import descend
 from ..._solvers.solution import Solution
 from .problem import Fitted, Problem, from_largest
-from .starts import at_null, first_guess
+from .starts import NullModel
 
 # Enough for Newton's method to show whether a minimum exists.
 _DIAGNOSTIC_STEPS = 100
@@ -47,9 +47,8 @@ def takes_full_steps(data: Data, objective: Objective) -> bool:
     smooth = penalty.l1_ratio is None and objective.optimizer is None
     n, p = data.given_X.shape
     few = (p + 1) * (classes if classes > 2 else 1) <= min(n, _FEW_PARAMETERS)
-    return (
-        data.routes is not Routes.BOTH and smooth and few and objective.family._unitless
-    )
+    tame = objective.family._unitless or objective.family._is_robust
+    return data.routes is not Routes.BOTH and smooth and few and tame
 
 
 class Likelihood(Problem):
@@ -69,18 +68,17 @@ class Likelihood(Problem):
     def of(cls, data: Data, objective: Objective) -> "Likelihood":
         family, status = objective.family.given(data)
         intercept, y = objective.fit_intercept, family.response(data)
-        guess, emphasis, information = first_guess(
-            *lax.stop_gradient((family, y, data.share))
-        )
+        null_model = NullModel.of(data, family, y)
+        guess, emphasis, information = null_model.first_guess()
         plain = takes_full_steps(data, objective)
         design_of = Design.about_mean if plain else Design.about_bulk
         design = design_of(data, intercept, objective.standardize, emphasis)
-        level, offset, unit, eta_unit = at_null(family, y, data)
+        level = null_model.level()
+        quick = null_model.quick_units(information) if plain else None
+        unit, eta_unit, offset = quick or null_model.units_at_null(level)
+        level = level if eta_unit is None else level / eta_unit
         if guess is not None:
             guess = (guess if eta_unit is None else guess / eta_unit)[:, None]
-        if plain and information is not None and family.strictly_convex:
-            # It is the null fit's or a little less, so steps from a guess need no null fit.
-            unit = information
         # Full steps find out by themselves that there is no minimum.
         bounded = (
             jnp.bool(True) if plain or not intercept else jnp.isfinite(level).all()
@@ -133,16 +131,18 @@ class Likelihood(Problem):
             loss, slopes, start, tol, max_iter or limit, self.data.routes, **known
         )
 
-    def _by_full_steps(
-        self,
-        alpha: Array,
-        start: Theta,
-        scores: Scores | None,
-        guess: Scores | None = None,
-    ) -> tuple[Solution, Scores]:
-        tol, max_iter = self.objective.limits
+    def quick_start(self, init: Coefficients | None) -> Start | None:
+        """Where full steps begin, if they need nothing to be compared or fitted first."""
+        quick = takes_full_steps(self.data, self.objective)
+        if not quick or init is not None or self._has_many_rows():
+            return None
+        needs_null = self.guess is None and self.loss.family._unitless
+        theta = self.null if needs_null else jnp.zeros_like(self.null)
+        return Start(theta, self.loss.intercept_scores(theta), self.guess)
+
+    def by_full_steps(self, alpha: Array, start: Start) -> tuple[Solution, Scores]:
         found, reliable, last = full_newton(
-            self.penalized(alpha), start, tol, max_iter, guess, scores
+            self.penalized(alpha), start, *self.objective.limits
         )
         return found._replace(status=self.data.routes.status(reliable)), last
 
@@ -157,7 +157,7 @@ class Likelihood(Problem):
         if guess is not None:
             start, scores = loss.lower_of(loss.admissible(guess), safe)
         if takes_full_steps(self.data, self.objective):
-            return self._by_full_steps(alpha, start, scores)[0], kept
+            return self.by_full_steps(alpha, Start(start, scores))[0], kept
         if self.objective.optimizer is None:
             return self._newton(loss, start, kept=kept, scores=scores)
         return self._by_optimizer(alpha, loss, start), kept
@@ -198,12 +198,13 @@ class Likelihood(Problem):
         if self._has_many_rows():
             guess = None if self.guess is None else self.guess[::_STRIDE]
             found, reliable, _ = full_newton(
-                loss.every(_STRIDE), self.null, rough, len(loss.A), guess
+                loss.every(_STRIDE), Start(self.null, guess=guess), rough, len(loss.A)
             )
             return jnp.where(reliable, found.point, self.null)
         if self.guess is None:
             return None
-        return finite(full_newton(loss, self.null, rough, 1, self.guess)[0].point)
+        start = Start(self.null, guess=self.guess)
+        return finite(full_newton(loss, start, rough, 1)[0].point)
 
     def at_minimum(self, loss: RowLoss, theta: Theta) -> Theta:
         return self.data.routes.with_derivative_of(
@@ -237,18 +238,14 @@ class Likelihood(Problem):
             scores = self.data.routes.with_derivative_of(
                 RowLoss.scores, scores, loss, theta
             )
-        each = loss.family.loss(loss.eta(scores), loss.y)
+        family = loss.family if fitted.family is None else fitted.family
+        each = family.loss(loss.eta(scores), loss.y)
         return weighted_sum(self.data.share, each)
 
     def fit(self, alpha: Float[Array, ""], init: Coefficients | None) -> Fitted:
         frozen, penalty, init = lax.stop_gradient((self, alpha, init))
-        quick = takes_full_steps(self.data, self.objective)
-        if quick and init is None and not self._has_many_rows():
-            null = frozen.null if self.guess is None else jnp.zeros_like(self.null)
-            scores = frozen.loss.intercept_scores(null)
-            return self.fitted(
-                alpha, *frozen._by_full_steps(penalty, null, scores, frozen.guess)
-            )
+        if start := frozen.quick_start(init):
+            return self.fitted(alpha, *frozen.by_full_steps(penalty, start))
         guess = frozen.start(penalty, init)
         return self.fitted(alpha, frozen.solve(penalty, guess, frozen.null))
 

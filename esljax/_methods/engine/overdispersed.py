@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._contract.status import Status
 from ..._numerics.derivatives import implicit
-from ..._numerics.floats import divide
+from ..._numerics.floats import divide, in_one_kernel
 from ..._numerics.sharding import varying_alike
-from ..._numerics.sums import long_dot
+from ..._numerics.sums import long_dot, weighted_sum
 from ..._objective.negative_binomial import NegativeBinomial
 from ..._objective.objective import Objective
-from ..._solvers.penalized.row_loss import Theta
+from ..._solvers.penalized.full_newton import Start
+from ..._solvers.penalized.row_loss import Scores, Theta
 from ..._solvers.solution import Solution
 from .likelihood import Likelihood
 from .problem import Fitted, Problem, from_largest
@@ -48,6 +49,14 @@ class _Search(NamedTuple):
     n_steps: Array
 
 
+class _Turn(NamedTuple):
+    start: Start
+    log_theta: Float[Array, ""]
+    found: Solution
+    settled: Bool[Array, ""]
+    n_turns: Int[Array, ""]
+
+
 class Overdispersed(Problem):
     """`first` is the problem at a theta of one. `mean` is that of the counts."""
 
@@ -61,7 +70,7 @@ class Overdispersed(Problem):
             jnp.ones_like(data.n), link=given.link, estimated=True
         )
         first = Likelihood.of(data, dataclasses.replace(objective, family=family))
-        mean = lax.stop_gradient(long_dot(data.share, first.loss.y))
+        mean = lax.stop_gradient(weighted_sum(data.share, first.loss.y))
         return cls(data, objective, first, mean)
 
     @property
@@ -76,24 +85,24 @@ class Overdispersed(Problem):
         loss = dataclasses.replace(self.first.loss, family=self._family(log_theta))
         return dataclasses.replace(self.first, loss=loss)
 
-    def _score(self, log_theta: Array, point: Theta) -> Float[Array, ""]:
+    def _theta_scores(self, log_theta: Array, scores: Scores) -> Float[Array, "n"]:
         loss = self.first.loss
-        each = self._family(log_theta).theta_score(loss.eta(loss.scores(point)), loss.y)
-        return long_dot(self.data.share, each)
+        return self._family(log_theta).theta_score(loss.eta(scores), loss.y)
 
     def _has_settled(self, log_theta: Array, change: Array) -> Array:
         """A change in theta counts by its effect on the variance."""
         effect = jnp.abs(change) * self.mean / (self.mean + jnp.exp(log_theta))
         return ~(effect > self.objective.limits[0]) & ~(jnp.abs(change) > 0.1)
 
-    def _best_theta(self, start: Array, point: Theta) -> Array:
+    def _best_theta(self, start: Array, scores: Scores) -> Array:
         """By Newton's method, kept within a bracket."""
 
         def advance(state: _Search) -> _Search:
             at, low, high, _, count = state
-            score, slope = jax.jvp(
-                lambda t: self._score(t, point), (at,), (jnp.ones_like(at),)
+            each = jax.jvp(
+                lambda t: self._theta_scores(t, scores), (at,), (jnp.ones_like(at),)
             )
+            score, slope = long_dot(jnp.stack(in_one_kernel(*each)), self.data.share)
             low, high = jnp.where(score > 0, at, low), jnp.where(score > 0, high, at)
             # Theta times the score is nearly linear in 1/theta, and may have no root.
             ratio = jnp.minimum(divide(score, -(slope + score)), 0.99)
@@ -115,33 +124,37 @@ class Overdispersed(Problem):
             ),
         ).log_theta
 
-    def _solve(self, alpha: Array, start: Theta, log_theta: Array) -> Solution:
-        """The point holds the coefficients and log theta. Nothing may carry a gradient."""
-        State = tuple[Solution, Array, Array, Array]
+    def _refit(
+        self, alpha: Array, start: Start, log_theta: Array
+    ) -> tuple[Solution, Scores, Start]:
+        """The coefficients at this theta, their scores, and the start of the next turn."""
+        problem = self._at(log_theta)
+        if start.scores is None:
+            found = problem.solve(alpha, start.theta, problem.null)
+            return found, problem.loss.scores(found.point), Start(found.point)
+        found, scores = problem.by_full_steps(alpha, start)
+        return found, scores, Start(found.point, scores, scores)
 
-        def turn(state: State) -> State:
-            last, log_theta, _, count = state
-            found = self._at(log_theta).solve(alpha, last.point, self.first.null)
-            best = self._best_theta(log_theta, found.point)
-            found = found._replace(n_iter=found.n_iter + last.n_iter)
-            return found, best, self._has_settled(best, best - log_theta), count + 1
+    def _solve(self, alpha: Array, start: Start, log_theta: Array) -> Solution:
+        """The point holds the coefficients and log theta. Nothing may carry a gradient."""
+
+        def turn(last: _Turn) -> _Turn:
+            found, scores, start = self._refit(alpha, last.start, last.log_theta)
+            best = self._best_theta(last.log_theta, scores)
+            settled = self._has_settled(best, best - last.log_theta)
+            found = found._replace(point=None, n_iter=found.n_iter + last.found.n_iter)
+            return _Turn(start, best, found, settled, last.n_turns + 1)
+
+        def unfinished(last: _Turn) -> Array:
+            failed = last.found.status >= Status.TOO_FEW_ROWS
+            return ~(last.settled | failed) & (last.n_turns < _MOST_TURNS)
 
         zero = jnp.int32(0)
-        first = (
-            Solution(start, zero, jnp.zeros_like(log_theta), zero),
-            log_theta,
-            zero != 0,
-            zero,
-        )
-        found, log_theta, settled, _ = lax.while_loop(
-            lambda s: (
-                ~s[2] & (s[3] < _MOST_TURNS) & (s[0].status < Status.TOO_FEW_ROWS)
-            ),
-            turn,
-            varying_alike(first),
-        )
-        found = found.flagged(Status.NOT_CONVERGED, ~settled)
-        return found._replace(point=(found.point, log_theta))
+        blank = Solution(None, zero, jnp.zeros_like(log_theta), zero)
+        first = _Turn(start, log_theta, blank, zero != 0, zero)
+        last = lax.while_loop(unfinished, turn, varying_alike(first))
+        found = last.found.flagged(Status.NOT_CONVERGED, ~last.settled)
+        return found._replace(point=(last.start.theta, last.log_theta))
 
     def _moving_theta(self, alpha: Array, point: Theta, found: Array) -> Array:
         """Log theta, with the derivatives of the root of its profile score."""
@@ -149,7 +162,8 @@ class Overdispersed(Problem):
 
         def equation(log_theta: Array) -> Array:
             best = self._at(log_theta).penalized(alpha).at_minimum(point)
-            return jnp.where(held, log_theta, self._score(log_theta, best))
+            each = self._theta_scores(log_theta, self.first.loss.scores(best))
+            return jnp.where(held, log_theta, long_dot(self.data.share, each))
 
         return implicit(found, equation)
 
@@ -158,6 +172,9 @@ class Overdispersed(Problem):
             Overdispersed._moving_theta, found.point[1], self, alpha, *found.point
         )
 
+    def training_loss(self, fitted: Fitted) -> Float[Array, "..."]:
+        return self.first.training_loss(fitted)
+
     def _fitted(self, alpha: Array, found: Solution) -> Fitted:
         log_theta = self._theta(alpha, found)
         fitted = self._at(log_theta).fitted(alpha, found._replace(point=found.point[0]))
@@ -165,8 +182,9 @@ class Overdispersed(Problem):
 
     def fit(self, alpha: Float[Array, ""], init: Coefficients | None) -> Fitted:
         frozen, penalty, init = lax.stop_gradient((self, alpha, init))
-        start = frozen.first.start(penalty, init)
-        start = frozen.first.null if start is None else start
+        if not (start := frozen.first.quick_start(init)):
+            point = frozen.first.start(penalty, init)
+            start = Start(frozen.first.null if point is None else point)
         return self._fitted(
             alpha, frozen._solve(penalty, start, jnp.zeros_like(frozen.mean))
         )
@@ -175,7 +193,7 @@ class Overdispersed(Problem):
         frozen = lax.stop_gradient(self)
 
         def advance(last: tuple[Theta, Array], alpha: Array) -> tuple[Array, Solution]:
-            found = frozen._solve(alpha, *last)
+            found = frozen._solve(alpha, Start(last[0]), last[1])
             return found.point, found
 
         def solve_all(alphas: Array) -> Solution:
@@ -189,6 +207,6 @@ class Overdispersed(Problem):
 
     def largest_alpha(self) -> Float[Array, ""]:
         frozen, huge = lax.stop_gradient(self), jnp.full_like(self.mean, _HUGE_ALPHA)
-        found = frozen._solve(huge, frozen.first.null, jnp.zeros_like(huge))
+        found = frozen._solve(huge, Start(frozen.first.null), jnp.zeros_like(huge))
         problem = self._at(self._theta(huge, found))
         return dataclasses.replace(problem, null=found.point[0]).largest_alpha()

@@ -25,6 +25,19 @@ from .row_loss import RowLoss, Scores, Theta
 _MOST_STEPS = 12
 # The least eigenvalue of the Hessian must be this many times its rounding.
 _MARGIN = 100
+# Above this decrement, too few residuals may be small for a robust loss's Hessian to be of use.
+_FAR = 0.3
+
+
+class Start(NamedTuple):
+    """`scores` are those of `theta`, if they are known.
+
+    With a `guess`, the first step takes the loss's derivatives at those scores.
+    """
+
+    theta: Theta
+    scores: Scores | None = None
+    guess: Scores | None = None
 
 
 class _State(NamedTuple):
@@ -37,59 +50,59 @@ class _State(NamedTuple):
 
 
 def full_newton(
-    loss: RowLoss,
-    start: Theta,
-    tol: Array,
-    max_iter: Array | int,
-    guess: Scores | None = None,
-    scores: Scores | None = None,
+    loss: RowLoss, start: Start, tol: Array, max_iter: Array | int
 ) -> tuple[Solution, Bool[Array, ""], Scores]:
-    """Also gives whether the solution can be relied on, and its scores. The Hessian must be dense.
+    """Also gives whether the solution can be relied on, and its scores.
 
-    With a `guess`, the first step takes the loss's derivatives at those scores. The
-    `scores` of `start` may be given too.
+    The Hessian must be dense.
     """
     movable, columns = loss.movable.ravel(), as_columns(loss.A)
-    own = loss.scores(start) if scores is None else scores
+    theta, scores, guess = start
+    own = loss.scores(theta) if scores is None else scores
     first_gap = None if guess is None else guess - own
 
     def advance(state: _State) -> _State:
-        theta, scores, n_iter, _ = state
+        theta, scores, n_iter, measures = state
         gap = None if first_gap is None else mask_rows(n_iter == 0, first_gap)
-        gradient, hessian = loss.newton_system(theta, scores.T, columns, gap)
+        far = measures[1] > _FAR
+        gradient, hessian = loss.newton_system(theta, scores.T, columns, gap, far)
         assert isinstance(hessian, Dense)
         unit, factor = unit_diagonal(hessian.matrix, movable)
         root = frozen_inverse_root(unit)
         whitened = (factor * gradient.ravel()) @ root
         step = -(factor * (root @ whitened)).reshape(theta.shape)
         step -= loss.gauge(theta + step)
-        move = (loss.A @ step if gap is None else loss.A @ step - gap).T
+        if loss.family._is_robust:
+            # Outliers may drag the first steps far, and their rounding must not stay behind.
+            after = loss.scores(theta + step).T
+            move = after - scores
+        else:
+            move = (loss.A @ step if gap is None else loss.A @ step - gap).T
+            after = scores + move
         # A column without curvature is left out of the step, and must not pass for solved.
         inflation = fill(root**2, movable & (factor == 0), jnp.inf).sum()
         steepest, decrement = jnp.abs(gradient).max(), jnp.linalg.norm(whitened)
         moving = is_moving(move, scores, tol)
         measures = jnp.stack([steepest, decrement, moving, inflation])
-        return _State(theta + step, scores + move, n_iter + 1, measures)
+        return _State(theta + step, after, n_iter + 1, measures)
 
     def converged(state: _State) -> Array:
-        steepest, decrement, moving, _ = state.measures
-        return (jnp.maximum(steepest, decrement) <= tol) & (moving == 0)
+        return (state.measures[:2] <= tol).all() & (state.measures[2] == 0)
 
-    far = jnp.full(4, jnp.inf, start.dtype)
+    unknown = jnp.full(4, jnp.inf, theta.dtype)
     last = lax.while_loop(
         lambda state: (
             ~converged(state) & (state.n_iter < jnp.minimum(max_iter, _MOST_STEPS))
         ),
         advance,
         varying_alike(
-            _State(start, (own if guess is None else guess).T, jnp.int32(0), far)
+            _State(theta, (own if guess is None else guess).T, jnp.int32(0), unknown)
         ),
     )
-    steepest, decrement, _, inflation = last.measures
+    residual, inflation = last.measures[:2].max(), last.measures[3]
     reliable = converged(last) & (
         _MARGIN * rounding_level(movable * tol) * inflation < 1
     )
-    residual = jnp.maximum(steepest, decrement)
     return (
         Solution(last.theta, last.n_iter, residual, ok_status()),
         reliable,

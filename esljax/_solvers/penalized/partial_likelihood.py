@@ -35,7 +35,12 @@ class PartialLikelihood(RowLoss):
         )
 
     def newton_system(
-        self, theta: Theta, scores: Scores, columns: Array, gap: Scores | None
+        self,
+        theta: Theta,
+        scores: Scores,
+        columns: Array,
+        gap: Scores | None,
+        far: Array,
     ) -> tuple[Theta, Hessian]:
         # Running sums read the rows as columns.
         by_columns = dataclasses.replace(self, A=columns[:-1].T)

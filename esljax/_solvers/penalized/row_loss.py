@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import only_if, select
 from ..._numerics.derivatives import implicit_on_support
-from ..._numerics.floats import divide, safe_sqrt
+from ..._numerics.floats import divide, in_one_kernel, safe_sqrt
 from ..._numerics.jax_versions import times_column
 from ..._numerics.sums import column_sums, gram, long_dot, newton_sums
 from ..._objective.family import Family
@@ -60,13 +60,13 @@ class RowLoss(eqx.Module):
         return dataclasses.replace(self, A=A, y=y, offset=offset, share=share)
 
     def scores(self, theta: Theta) -> Scores:
-        return self._plus_offset(self.times(theta))
+        return self.plus_offset(self.times(theta))
 
     def intercept_scores(self, theta: Theta) -> Scores:
         """`scores`, if θ is zero but for its last row."""
-        return self._plus_offset(self.A[:, -1:] * theta[-1:])
+        return self.plus_offset(self.A[:, -1:] * theta[-1:])
 
-    def _plus_offset(self, scores: Scores) -> Scores:
+    def plus_offset(self, scores: Scores) -> Scores:
         return scores if self.offset is None else scores + self.offset[:, None]
 
     def times(self, theta: Theta) -> Scores:
@@ -111,16 +111,26 @@ class RowLoss(eqx.Module):
         return self._in_theta(theta, column_sums(self.slopes(scores).T, self.A))
 
     def newton_system(
-        self, theta: Theta, scores: Scores, columns: Array, gap: Scores | None
+        self,
+        theta: Theta,
+        scores: Scores,
+        columns: Array,
+        gap: Scores | None,
+        far: Array,
     ) -> tuple[Theta, Hessian]:
         """`frozen_gradient` and a dense `hessian`. For one score they share a product, as in IRLS.
 
-        `columns` is `as_columns(A)`, and a `gap` is how far the scores are from θ's.
+        `columns` is `as_columns(A)`, and a `gap` is how far the scores are from θ's. While
+        they are `far` from a robust loss's minimum, the step is one that must descend.
         """
         if scores.shape[1] > 1:
             return self.frozen_gradient(theta, scores), self.hessian(scores)
         (rows, weight), slopes = self._weighted_rows(scores), self.slopes(scores)[:, 0]
+        if self.family._is_robust:
+            bound = self.family.laplace_weight(self.eta(scores), self.y)
+            weight = jnp.where(far, self._per_score(self.share, 2) * bound, weight)
         slopes -= 0 if gap is None else weight * gap[:, 0]
+        slopes, weight = in_one_kernel(slopes, weight)
         matrix, sums = newton_sums(rows, columns, slopes, weight)
         hessian = Dense.of(matrix).plus_diagonal(self.ridge)
         return self._in_theta(theta, sums[None]), hessian

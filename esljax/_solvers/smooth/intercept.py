@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import implicit, with_derivative_of
-from ..._numerics.floats import divide, eps, finite
+from ..._numerics.floats import divide, eps, finite, in_one_kernel
 from ..._numerics.sums import long_dot
 from ..._objective.family import Family
 from .newton import Step, moved, newton_raphson
@@ -32,15 +32,17 @@ class _Null(NamedTuple):
 
     def start(self) -> Float[Array, ""]:
         """The link is unknown, so the usual ones are tried."""
-        mean, shift = long_dot(self.share, self.y), long_dot(self.share, self.offset)
+        mean, shift = long_dot(jnp.stack([self.y, self.offset]), self.share)
         guesses = finite(jnp.stack([0 * mean, mean, jnp.log(mean), 1 / mean])) - shift
         values = jax.vmap(self.value)(guesses)
         return guesses[jnp.where(jnp.isnan(values), jnp.inf, values).argmin()]
 
     def step_from(self, state: tuple[Array, Array], _: Array) -> Step:
         level, (family, y, share, offset) = state[0], self
-        eta, slope = level + offset, self.slope(level)
-        step = -divide(slope, long_dot(share, family.working_weight(eta, y)))
+        eta = level + offset
+        each = in_one_kernel(family.gradient(eta, y), family.working_weight(eta, y))
+        slope, curvature = long_dot(jnp.stack(each), share)
+        step = -divide(slope, curvature)
         size = jnp.abs(level) + root_mean_square(offset, share)
         size += family.eta_unit(eta, y, share)
         return Step(
