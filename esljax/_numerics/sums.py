@@ -16,6 +16,7 @@ from .jax_versions import (
     ONE_ROW_IS_SLOW,
     TRANSPOSE_IS_SLOW,
     row_times,
+    times_column,
 )
 from .tiling import on_cpu, reduce_rows, split_rows, sum_tiles, tile_size
 
@@ -42,6 +43,13 @@ def long_dot(a: Array, b: Array) -> Array:
     blocks = split_rows((jnp.moveaxis(a, -1, 0), b), _BLOCK_ROWS)
     product = jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))
     return product(*blocks).sum(0)
+
+
+def row_dots(rows: Float[Array, "n p"], vector: Float[Array, "p"]) -> Float[Array, "n"]:
+    """`rows @ vector`, where reverse mode will sum its derivative over the rows."""
+    if _is_short(vector, rows):
+        return times_column(rows, vector)
+    return (rows * vector).sum(axis=1)
 
 
 def weighted_sum(
