@@ -23,7 +23,13 @@ from .._contract.status import (
     worst,
 )
 from .._contract.tables.schema import Schema, described, training_rows
-from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
+from .._numerics.floats import (
+    divide,
+    fill,
+    in_standard_arithmetic,
+    mask_rows,
+    safe_sqrt,
+)
 from .batching import Batching
 from .losses import is_classifier
 from .refits import Fit, Refits, mean_and_deviation, unless_too_few, warn_of_failures
@@ -60,7 +66,7 @@ class BiasVariance(Result, kind="bias_variance"):
         return jnp.count_nonzero(self.simulation_status, axis=-1)
 
 
-@standard_arithmetic()
+@in_standard_arithmetic
 def bias_variance(
     fit: Fit,
     simulate: Callable[[Array, Array], Array],
@@ -191,7 +197,7 @@ def _hypot(a: Array, b: Any) -> Array:
     return total * safe_sqrt(divide(a, total) ** 2 + divide(b, total) ** 2)
 
 
-@standard_arithmetic()
+@in_standard_arithmetic
 def median_nearest_distance(n: Any, p: Any) -> Array:
     """`(1 − 2^(−1/n))^(1/p)`, the curse of dimensionality (ESL 2.24).
 

@@ -15,7 +15,7 @@ from .._contract.settings import Setting, nonnegative, positive
 from .._contract.status import Result, Status, flag, report, worst
 from .._contract.table_calls import takes_formula, takes_model_data
 from .._contract.tables.schema import schema_of
-from .._numerics.floats import divide, fill, standard_arithmetic
+from .._numerics.floats import divide, fill, in_standard_arithmetic
 from .._numerics.sums import long_dot
 from .degrees_of_freedom import degrees_of_freedom
 from .diagonal import require_affordable
@@ -38,7 +38,7 @@ class Criteria(Result, kind="criteria"):
 
 @takes_formula
 @takes_model_data
-@standard_arithmetic()
+@in_standard_arithmetic
 def information_criteria(
     fit: Any,
     X: Any,

@@ -18,7 +18,13 @@ from .._contract.labels import NO_CLASS, Labels, as_labels, encode
 from .._contract.path import Path
 from .._contract.status import Status, is_traced, worst
 from .._contract.table_calls import takes_formula
-from .._numerics.floats import fill, mask_rows, standard_arithmetic, take_rows
+from .._numerics.floats import (
+    fill,
+    in_standard_arithmetic,
+    mask_rows,
+    standard_arithmetic,
+    take_rows,
+)
 from .batching import Batching, takes_mesh
 from .host_losses import fold_losses
 from .losses import (
@@ -70,7 +76,7 @@ class CrossValidation(HeldOut, kind="cross_validation"):
 
 @takes_formula
 @takes_mesh
-@standard_arithmetic()
+@in_standard_arithmetic
 def cross_validate(
     fit: Fit,
     X: Any,

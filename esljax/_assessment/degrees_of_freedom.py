@@ -12,7 +12,13 @@ from .._contract.compiling import program
 from .._contract.settings import choice, positive, size, split_key, switch
 from .._contract.status import Result, Status, flag, or_not_finite, worst
 from .._contract.table_calls import takes_formula
-from .._numerics.floats import divide, fill, mask_rows, safe_sqrt, standard_arithmetic
+from .._numerics.floats import (
+    divide,
+    fill,
+    in_standard_arithmetic,
+    mask_rows,
+    safe_sqrt,
+)
 from .diagonal import along_each_entry, require_affordable
 from .losses import Scored, checked_sample, cleaned, is_classifier
 from .refits import (
@@ -38,7 +44,7 @@ class DegreesOfFreedom(Result, kind="degrees_of_freedom"):
 
 
 @takes_formula
-@standard_arithmetic()
+@in_standard_arithmetic
 def degrees_of_freedom(
     fit: Fit,
     X: Any,

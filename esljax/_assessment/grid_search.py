@@ -21,7 +21,7 @@ from .._contract.prefixes import trying
 from .._contract.settings import choice, switch
 from .._contract.status import Status, is_traced, report, worst
 from .._contract.table_calls import takes_formula
-from .._numerics.floats import eps, standard_arithmetic
+from .._numerics.floats import eps, in_standard_arithmetic
 from .batching import Batching, takes_mesh
 from .cross_validation import Split
 from .losses import Loss, UntraceableLoss
@@ -159,7 +159,7 @@ class GridSearch(Selected, HeldOut, kind="grid_search"):
 
 @takes_formula
 @takes_mesh
-@standard_arithmetic()
+@in_standard_arithmetic
 def grid_search(
     fit: Fit,
     X: Any,

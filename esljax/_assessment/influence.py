@@ -14,7 +14,14 @@ from .._contract.settings import switch
 from .._contract.status import Result, Status, or_not_finite
 from .._contract.table_calls import takes_formula
 from .._numerics.centering import centered, root_mean_square
-from .._numerics.floats import all_finite, divide, fill, mask_rows, standard_arithmetic
+from .._numerics.floats import (
+    all_finite,
+    divide,
+    fill,
+    in_standard_arithmetic,
+    mask_rows,
+    standard_arithmetic,
+)
 from .._numerics.sharding import varying_like
 from .diagonal import along_each_entry, require_affordable
 from .losses import (
@@ -51,7 +58,7 @@ class Influence(Result, kind="influence"):
 
 
 @takes_formula
-@standard_arithmetic()
+@in_standard_arithmetic
 def influence(
     fit: Fit,
     X: Any,

@@ -64,7 +64,7 @@ class Refits:
         given = (X,) if y is None else (X, y)
         if y is not None:
             sample, y = sample.beside("y", y), as_array("y", y)
-            require_rows("y", y, sample)
+            require_rows("y", y, sample.X)
             y = y if is_traced(y) else np.asarray(y)
         weight = on_device(sample.weight_or_ones)
         return cls(fit, sample, on_device(sample.X), y, weight, given)

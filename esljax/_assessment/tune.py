@@ -21,7 +21,7 @@ from .._contract.status import Status, is_traced, or_not_finite, report, warn, w
 from .._contract.table_calls import as_fitted, takes_formula
 from .._contract.tables.columns import Table
 from .._numerics.branches import select
-from .._numerics.floats import standard_arithmetic
+from .._numerics.floats import in_standard_arithmetic, standard_arithmetic
 from .._numerics.sharding import varying_alike, varying_like
 from .._solvers.smooth.gradient_descent import optax_step
 from .batching import Batching
@@ -66,7 +66,7 @@ class Tuning(Selected, HeldOut, kind="tuning"):
 
 
 @takes_formula
-@standard_arithmetic()
+@in_standard_arithmetic
 def tune(
     fit: Fit,
     X: Any,

@@ -1,6 +1,7 @@
 """From what users hold (lists, frames, arrays of any type) to floating arrays."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,9 @@ AnyArray = np.ndarray | jax.Array
 Names = tuple[str, ...] | None
 
 _NOT_TABLES = np.ndarray | list | tuple | int | float | None | jax.Array
+_WITHOUT_INDEX = frozenset([np.ndarray, type(None)])
 _EXACT_IN_FLOAT32 = (nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16)
+_SHORT_PRODUCT = 2**12
 
 
 def tabular(name: str, values: Any) -> nw.DataFrame | nw.Series | None:
@@ -79,10 +82,12 @@ def row_index(values: Any) -> Any:
 
 def warn_if_misaligned(**arguments: Any) -> None:
     """pandas would match these rows by index, and a fit matches them by position."""
+    if _WITHOUT_INDEX.issuperset(map(type, arguments.values())):
+        return
     indexed = [
         (name, index)
         for name, values in arguments.items()
-        if type(values) is not np.ndarray and (index := row_index(values)) is not None
+        if (index := row_index(values)) is not None
     ]
     for (first, expected), (name, index) in itertools.pairwise(indexed):
         if len(index) == len(expected) and not index.equals(expected):
@@ -328,8 +333,11 @@ def cast(array: AnyArray, dtype: np.dtype) -> AnyArray:
 
 
 def is_finite_on_host(array: AnyArray) -> bool:
-    # On a small array, counting takes half the time of `all`.
-    return np.count_nonzero(np.isfinite(np.asarray(array))) == array.size
+    values = np.asarray(array)
+    # A sum of squares takes half the time, while it is too short for BLAS to start threads.
+    if values.size <= _SHORT_PRODUCT and math.isfinite(np.vdot(values, values)):
+        return True
+    return bool(np.isfinite(values).all())
 
 
 def on_device(array: AnyArray) -> jax.Array:

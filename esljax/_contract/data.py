@@ -15,6 +15,7 @@ from .._numerics.floats import fill, finite, finite_rows, mask_rows, take_rows
 from .._numerics.sharding import in_this_process, spans_processes
 from .arrays import (
     AnyArray,
+    Names,
     as_numbers,
     cast,
     category_order,
@@ -109,12 +110,10 @@ class Sample:
                 return self
         return dataclasses.replace(self, y=jnp.where(in_domain(y), y, jnp.nan))
 
-    def beside(self, name: str, values: Any, **changes: Any) -> "Sample":
+    def beside(self, name: str, values: Any) -> "Sample":
         """This sample, having checked the index of one more argument with an entry per row."""
-        arguments = self.arguments | {name: values}
-        warn_if_misaligned(**arguments)
-        fields: dict[str, Any] = vars(self) | changes | {"arguments": arguments}
-        return Sample(**fields)
+        arguments = _aligned(**self.arguments | {name: values})
+        return dataclasses.replace(self, arguments=arguments)
 
     def raise_if_bad(self) -> None:
         """Name the first bad value among those that are concrete."""
@@ -157,8 +156,9 @@ def row_arrays(per_row: Mapping[str, Any], n: int, dtype: np.dtype) -> dict[str,
     return arrays
 
 
-def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
-    """Rows with no response."""
+def _weighted_rows(
+    X: Any, sample_weight: Any
+) -> tuple[AnyArray, AnyArray | None, Schema]:
     weight = (
         None if sample_weight is None else as_numbers("sample_weight", sample_weight)
     )
@@ -173,21 +173,41 @@ def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
                 f"sample_weight must have shape {rows.shape[:1]}, one weight per row "
                 f"of X, not {weight.shape}."
             )
-    if rows.dtype != dtype and not spans_processes(rows, weight):
-        warn_if_collapsed("X", rows, dtype, _live(weight), schema.feature_names)
-    sample = Sample(cast(rows, dtype), None, weight, schema, arguments={"X": X})
-    return sample if weight is None else sample.beside("sample_weight", sample_weight)
+    return _rounded("X", rows, dtype, weight, schema.feature_names), weight, schema
+
+
+def _rounded(
+    name: str, values: AnyArray, dtype: np.dtype, weight: Any, names: Names = None
+) -> AnyArray:
+    if values.dtype == dtype:
+        return values
+    if not spans_processes(values, weight):
+        warn_if_collapsed(name, values, dtype, _live(weight), names)
+    return cast(values, dtype)
+
+
+def _aligned(**arguments: Any) -> dict[str, Any]:
+    warn_if_misaligned(**arguments)
+    return arguments
+
+
+def unlabelled_sample(X: Any, sample_weight: Any) -> Sample:
+    """Rows with no response."""
+    rows, weight, schema = _weighted_rows(X, sample_weight)
+    given = _aligned(X=X, sample_weight=sample_weight)
+    return Sample(rows, None, weight, schema, None, given)
 
 
 def regression_sample(X: Any, y: Any, sample_weight: Any) -> Sample:
     """Rows with one numeric response, (n,), or several, (n, t)."""
-    sample, response = unlabelled_sample(X, sample_weight), as_numbers("y", y)
+    rows, weight, schema = _weighted_rows(X, sample_weight)
+    response = as_numbers("y", y)
     if response.ndim not in (1, 2) or 0 in response.shape[1:]:
         raise ValueError(f"y must have shape (n,) or (n, t), not {response.shape}.")
-    require_rows("y", response, sample)
-    if response.dtype != sample.dtype and not spans_processes(response, sample.weight):
-        warn_if_collapsed("y", response, sample.dtype, _live(sample.weight))
-    return sample.beside("y", y, y=cast(response, sample.dtype))
+    require_rows("y", response, rows)
+    response = _rounded("y", response, rows.dtype, weight)
+    given = _aligned(X=X, sample_weight=sample_weight, y=y)
+    return Sample(rows, response, weight, schema, None, given)
 
 
 def classification_sample(
@@ -198,8 +218,8 @@ def classification_sample(
     n_classes: int | None = None,
 ) -> Sample:
     """Rows with a label each, held as codes."""
-    sample, given = unlabelled_sample(X, sample_weight), as_labels(in_this_process(y))
-    require_rows("y", given, sample)
+    rows, weight, schema = _weighted_rows(X, sample_weight)
+    require_rows("y", given := as_labels(in_this_process(y)), rows)
     codes, labels = encode(given, classes, n_classes)
     if len(labels.values) < 2:
         raise ValueError(
@@ -208,16 +228,14 @@ def classification_sample(
         )
     if (declared := category_order(y) if classes is None else classes) is not None:
         labels = labels.declared_as(declared)
-    schema = sample.schema.with_labels(labels)
-    return sample.beside("y", y, y=codes, schema=schema, given_labels=given)
+    arguments = _aligned(X=X, sample_weight=sample_weight, y=y)
+    return Sample(rows, codes, weight, schema.with_labels(labels), given, arguments)
 
 
-def require_rows(name: str, values: AnyArray, sample: Sample) -> None:
+def require_rows(name: str, values: AnyArray, X: AnyArray) -> None:
     """Raise unless `values` has an entry for each row."""
-    if values.shape[:1] != sample.X.shape[:1]:
-        raise ValueError(
-            f"X has {len(sample.X)} rows, but {name} has shape {values.shape}."
-        )
+    if values.shape[:1] != X.shape[:1]:
+        raise ValueError(f"X has {len(X)} rows, but {name} has shape {values.shape}.")
 
 
 def require_one_column(name: str, values: Any) -> None:

@@ -190,7 +190,7 @@ def _counted_or_given(
         raise ValueError(
             f"folds must be a count or an id for each row, not shape {ids.shape}."
         )
-    require_rows("folds", ids, sample)
+    require_rows("folds", ids, sample.X)
     if key is not None:
         raise ValueError("key shuffles a count of folds; it has no effect on fold ids.")
     if is_traced(ids):
@@ -247,7 +247,7 @@ def row_labels(name: str, values: Any, sample: Sample) -> tuple[Any, Any]:
     ids = as_array(name, values)
     if ids.ndim != 1:
         raise ValueError(f"{name} must hold an id for each row, not shape {ids.shape}.")
-    require_rows(name, ids, sample)
+    require_rows(name, ids, sample.X)
     sample.beside(name, values)
     if is_traced(ids):
         distinct, codes = jnp.unique(ids, return_inverse=True, size=len(ids))

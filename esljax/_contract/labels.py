@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.floats import standard_arithmetic
+from .._numerics.floats import in_standard_arithmetic
 from .arrays import AnyArray, as_array
 from .printing import first_few
 from .settings import size
@@ -141,7 +141,7 @@ def encode(
     return np.array([*translated, NO_CLASS], np.int32)[codes], Labels.of(known)
 
 
-@standard_arithmetic()
+@in_standard_arithmetic
 def _encode_traced(y: AnyArray, known: np.ndarray | None) -> tuple[AnyArray, Labels]:
     if known is None:
         raise ValueError(

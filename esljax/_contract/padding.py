@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from .._numerics.eager import aligned_zeros, constant, shapes_of
+from .._numerics.eager import Leaves, aligned_zeros, constant
 from .._numerics.jax_versions import compiler_options
 from .status import Result
 
@@ -28,6 +28,8 @@ SMALL_ENTRIES, _MOST_ROWS = 2**17, 2**13
 # Padding adds an eighth, or as many entries and rows as cost next to nothing.
 _FREE_ENTRIES, _FREE_ROWS = 2**12, 2**8
 FREE_COLUMNS, _FEWEST_ROWS, _FEWEST_COLUMNS = 16, 32, 8
+# XLA copies this many entries in less time than it takes to align them.
+_COPIED_ENTRIES = 2**11
 
 
 class Axes(NamedTuple):
@@ -100,6 +102,7 @@ class Padding(NamedTuple):
     lengths: dict[str, np.ndarray] = {}
     extra: dict[str, int] = {}
     changes: tuple[tuple[int, Change, str], ...] = ()
+    adds_weights: bool = False
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Any, names: str) -> "Padding":
@@ -125,11 +128,18 @@ class Padding(NamedTuple):
         return cls(arrays, extra, tuple(c for c in changes if c[1]))
 
     def padded(self, leaves: list[Any], traced: bool = False) -> list[Any]:
-        """The leaves, followed by the true lengths. If `traced`, only their shapes count."""
-        leaves = [*leaves, *self.lengths.values()]
+        """The leaves, any added weights, and the true lengths.
+
+        If `traced`, only the leaves' shapes count.
+        """
+        leaves = leaves.copy()
         for i, change, mode in self.changes:
             leaves[i] = (_pad_traced if traced else _pad)(leaves[i], change, mode)
-        return leaves
+        if self.adds_weights:
+            X = leaves[0]
+            dtype = jax.dtypes.canonicalize_dtype(X.dtype)
+            leaves.append(_unit_weights(X.shape[-2], self.extra["n"], dtype))
+        return [*leaves, *self.lengths.values()]
 
     def most_entries(self, shapes: Sequence[tuple[int, ...]]) -> int:
         """Those of the largest leaf that is padded."""
@@ -145,17 +155,10 @@ class Padding(NamedTuple):
             _trim(as_array(leaf), change) if change else leaf for leaf, change in pairs
         ]
 
-    def trimmed_on_device(self, leaves: list[Any], axes: Any) -> list[Any]:
+    def trim_on_device(self, axes: Any, shapes: Any) -> Callable[[Leaves], Leaves]:
         """Several times as fast as through NumPy, but it compiles for each shape."""
-        if not self.changes:
-            return leaves
         changes = _changes(tuple(axes), tuple(self.extra.items()))
-        places, trim = _trimming(tuple(changes), shapes_of(leaves))
-        leaves = list(leaves)
-        if places:
-            for i, leaf in zip(places, trim([leaves[i] for i in places]), strict=True):
-                leaves[i] = leaf
-        return leaves
+        return _trimming(tuple(changes), shapes)
 
 
 def with_rows_alike(results: Sequence[Any]) -> list[Any]:
@@ -219,17 +222,21 @@ def _changes(axes: tuple[Axes, ...], extra: tuple[Any, ...]) -> list[Change]:
 
 
 @functools.lru_cache(maxsize=256)
-def _trimming(each: tuple[Change, ...], _shapes: Any) -> tuple[list[int], Any]:
-    """The places of the leaves that were padded, and a program that trims those.
-
-    The shapes are in the key, so that the cache bounds what is kept compiled.
-    """
+def _trimming(each: tuple[Change, ...], _shapes: Any) -> Callable[[Leaves], Leaves]:
+    """The shapes are in the key, so that the cache bounds what is kept compiled."""
     changes = {i: change for i, change in enumerate(each) if change}
 
-    def trim(leaves: list[Any]) -> list[Any]:
+    @functools.partial(jax.jit, compiler_options=compiler_options(0))
+    def trim(*leaves: Any) -> Leaves:
         return [*map(_trim, leaves, changes.values())]
 
-    return [*changes], jax.jit(trim, compiler_options=compiler_options(0))
+    def trimmed(given: Leaves) -> Leaves:
+        leaves = given.copy()
+        for i, leaf in zip(changes, trim(*[given[i] for i in changes]), strict=True):
+            leaves[i] = leaf
+        return leaves
+
+    return trimmed if changes else list
 
 
 @functools.lru_cache(maxsize=1024)
@@ -242,24 +249,19 @@ def _layout(shape: tuple[int, ...], change: Change) -> tuple[Any, Any]:
 
 
 @functools.lru_cache(maxsize=32)
-def unit_weights(n: int, dtype: np.dtype, extra: int = 0) -> np.ndarray:
-    """n ones and `extra` zeros. Calls share them, so they are padded once and never checked."""
-    weight = aligned_zeros((n + extra,), dtype)
-    weight[:n], weight.flags.writeable = 1, False
+def _unit_weights(n_rows: int, extra: int, dtype: np.dtype) -> np.ndarray:
+    """Ones, but for the last `extra` rows. Calls share them."""
+    weight = aligned_zeros((n_rows,), dtype)
+    weight[: n_rows - extra], weight.flags.writeable = 1, False
     return weight
 
 
-def are_unit_weights(leaf: Any) -> bool:
-    shared = type(leaf) is np.ndarray and leaf.ndim == 1 and not leaf.flags.writeable
-    return shared and leaf is unit_weights(len(leaf), leaf.dtype)
-
-
 def _pad(leaf: Any, change: Change, mode: str) -> np.ndarray:
-    if are_unit_weights(leaf):
-        return unit_weights(len(leaf), leaf.dtype, change[0][1])
     given = np.asarray(leaf)
     shape, place = _layout(given.shape, change)
-    padded = aligned_zeros(shape, given.dtype)
+    padded = (np.zeros if given.size <= _COPIED_ENTRIES else aligned_zeros)(
+        shape, given.dtype
+    )
     if mode != "zero":
         ((axis, _),) = change
         last = given.take([-1], axis)

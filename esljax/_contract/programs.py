@@ -12,7 +12,7 @@ from .._numerics.chunks import Members, in_chunks, over_chunks, vmap_in_chunks
 from .._numerics.eager import Leaves, Level, over_levels, shapes_of
 from .._numerics.jax_versions import compiler_options
 from .._numerics.jaxprs import n_equations
-from .._numerics.program_cache import ProgramCache
+from .._numerics.program_cache import Cached, ProgramCache
 from .._numerics.sharding import partitioned
 from .padding import axes_of
 from .routes import Routes
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     `screen` get a program that checks nothing. The screen is made once, from arguments that hold
     each leaf's place. A batch is worked through in chunks, whose `chunk_size` may depend on
     which arguments are mapped. The result of a `partitioned` function is replicated over any
-    mesh.
+    mesh. The last argument of a `weighted` one is the rows' weights or None, and its first is X.
     """
 
     padded: str = ""
@@ -47,6 +47,7 @@ class Plan(NamedTuple):
     chunk_size: Callable[[Members, Any], int] | None = None
     partitioned: bool = False
     screen: Callable[..., Screen] | None = None
+    weighted: bool = False
 
 
 class Task(NamedTuple):
@@ -76,7 +77,7 @@ class Form(NamedTuple):
     one_core: bool = False
 
 
-class Program:
+class Program(Cached):
     """A jitted function of leaves, with what was learned of its outputs by tracing it."""
 
     def __init__(
@@ -90,7 +91,6 @@ class Program:
 
     @property
     def n_equations(self) -> int:
-        """How many equations it holds compiled, for the cache's budget."""
         return self.outputs.get("n_equations", 0)
 
     def tree(self, found: Leaves) -> Any:

@@ -21,14 +21,15 @@ from .._numerics.floats import all_finite, fill
 from .._numerics.sums import shared_gram_batch
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
 from .arrays import is_finite_on_host
-from .compiling import call, is_eager
+from .compiling import call
 from .data import Sample, clean
 from .model import trainable, with_schema
-from .padding import SMALL_ENTRIES, are_unit_weights, unit_weights
+from .padding import SMALL_ENTRIES
 from .programs import Plan, Screen
 from .routes import NEEDS_CARE, Routes
 from .settings import Setting
 from .status import Result, ResultT, Status, flag, report, worst
+from .tables.schema import NO_SCHEMA
 
 # Members that share X take larger chunks, since work on X alone is redone per chunk.
 _SHARED_DESIGN_FACTOR = 8
@@ -68,17 +69,16 @@ class Runner(NamedTuple):
             "n_classes": sample.n_classes,
             "static": tuple(static.items()),
         }
-        X, y, weight, per_row = sample.arrays
-        if weight is None and self.padded and X.size <= SMALL_ENTRIES and is_eager():
-            # Padded rows need weights, and so a weighted fit shares the program.
-            weight = unit_weights(len(X), X.dtype)
-        return call(_guarded, _plan(self), (X, y, weight, per_row, args), options)
+        inputs = sample.X, sample.y, sample.per_row, args, sample.weight
+        return call(_guarded, _plan(self), inputs, options)
 
 
 @functools.cache
 def _plan(runner: Runner) -> Plan:
     screen = _screen if runner.padded else None
-    return Plan(*runner, chunk_size=_chunk_size, partitioned=True, screen=screen)
+    return Plan(
+        *runner, chunk_size=_chunk_size, partitioned=True, screen=screen, weighted=True
+    )
 
 
 # For a fit that may work long on few rows.
@@ -109,16 +109,17 @@ def reported(
     code = None if isinstance(status, jax.core.Tracer) else int(np.asarray(status))
     if code is None or code >= Status.TOO_FEW_ROWS:
         sample.raise_if_bad()
-    result = with_schema(result, sample.schema)
+    if sample.schema is not NO_SCHEMA:
+        result = with_schema(result, sample.schema)
     return report(result, detail()) if code else result
 
 
 def _guarded(
     X: Float[Array, "n p"],
     y: Shaped[Array, "n ..."] | None,
-    weight: Float[Array, "n"] | None,
     per_row: dict[str, Shaped[Array, "n ..."]],
     args: Any,
+    weight: Float[Array, "n"] | None,
     *,
     body: Callable[..., Result],
     n_classes: int | None,
@@ -143,7 +144,9 @@ def _guarded(
     )
 
 
-def _screen(X: int, y: int | None, weight: int, per_row: Any, args: Any) -> Screen:
+def _screen(
+    X: int, y: int | None, per_row: Any, args: Any, weight: int | None
+) -> Screen:
     """Whether cleaning concrete values would change nothing, even in rows of no weight."""
     rows = jax.tree.leaves((X, y, per_row))
     settings = [x for x in jax.tree.leaves(args, _is_setting) if _is_setting(x)]
@@ -154,7 +157,7 @@ def _screen(X: int, y: int | None, weight: int, per_row: Any, args: Any) -> Scre
             all(x.range.holds_in(dtype, leaves[x.value]) for x in settings)
             and all(is_finite_on_host(leaves[i]) for i in rows)
             and (y is None or _is_labelled(leaves[y]))
-            and _are_good_weights(leaves[weight], dtype)
+            and (weight is None or _are_good_weights(leaves[weight], dtype))
         )
 
     return is_good
@@ -165,8 +168,6 @@ def _is_labelled(y: Any) -> bool:
 
 
 def _are_good_weights(given: Any, dtype: np.dtype) -> bool:
-    if are_unit_weights(given):
-        return True
     if not is_finite_on_host(weight := np.asarray(given)):
         return False
     live = weight >= np.finfo(dtype).tiny
@@ -208,7 +209,7 @@ def _chunk_size(members: Members, mapped: Any) -> int:
     """
     if not on_cpu():
         return within_memory(members)
-    member_bytes, (X, _, weight, *_) = n_bytes(mapped) // members.size, mapped
+    member_bytes, (X, *_, weight) = n_bytes(mapped) // members.size, mapped
     if X is not None:
         # Wide members gain little from company, and differ widely in their number of steps.
         wide = X.shape[-1] > max(X.shape[-2], _WIDE_COLUMNS)

@@ -9,7 +9,7 @@ import jax
 from jax.custom_batching import custom_vmap
 
 from .derivatives import batched_like, jvp_of_moving
-from .floats import standard_arithmetic
+from .floats import in_standard_arithmetic
 from .jaxprs import largest_array
 from .sharding import is_spread
 from .tiling import on_cpu, tiled_vmap
@@ -73,7 +73,7 @@ def within_memory(members: Members, _mapped: Any = None) -> int:
     return members.affordable(members.size)
 
 
-@standard_arithmetic()
+@in_standard_arithmetic
 def over_chunks(
     function: Callable[..., T],
     chunk_size: ChunkSize,

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,19 +12,39 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-@contextlib.contextmanager
-def standard_arithmetic() -> Iterator[None]:
+
+def standard_arithmetic() -> contextlib.AbstractContextManager[Any]:
     """Matmuls out of TF32, and NumPy's broadcasting and promotion, whatever the caller set.
 
-    It is a decorator too. Every custom derivative rule must enter it again.
+    Every custom derivative rule must enter it again.
     """
+    config: Any = jax.config
+    precise = jax.default_matmul_precision("highest")
+    rules = config.jax_numpy_rank_promotion, config.jax_numpy_dtype_promotion
+    # These are JAX's defaults, and setting them again would slow a tiny fit.
+    return precise if rules == ("allow", "standard") else _with_numpys_rules(precise)
+
+
+@contextlib.contextmanager
+def _with_numpys_rules(other: Any) -> Iterator[None]:
     with (
-        jax.default_matmul_precision("highest"),
+        other,
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+def in_standard_arithmetic(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def standard(*args: P.args, **kwargs: P.kwargs) -> T:
+        with standard_arithmetic():
+            return function(*args, **kwargs)
+
+    return standard
 
 
 def eps(array: Array) -> float:

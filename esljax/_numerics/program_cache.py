@@ -5,45 +5,48 @@ Each kernel of a compiled program holds memory maps, and Linux ends a process th
 function of its own, and those used least recently are dropped.
 """
 
-import dataclasses
+import abc
 import itertools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Generic, Protocol, TypeVar
-
-
-class Sized(Protocol):
-    @property
-    def n_equations(self) -> int: ...
-
-
-T = TypeVar("T", bound=Sized)
+from typing import Generic, TypeVar
 
 # An equation keeps up to half a map, so this leaves half of the maps to the user.
 _MOST_EQUATIONS = 60_000
 _MOST_PROGRAMS, _MOST_SHAPES = 1024, 32
 
 
-@dataclasses.dataclass
-class _Entry(Generic[T]):
-    program: T
-    last_use: int = 0
+_uses = itertools.count()
+
+
+class Cached(abc.ABC):
+    last_use = 0
+
+    @property
+    @abc.abstractmethod
+    def n_equations(self) -> int:
+        """How many equations it holds compiled."""
+
+    def mark_used(self) -> None:
+        self.last_use = next(_uses)
+
+
+T = TypeVar("T", bound=Cached)
 
 
 class ProgramCache(Generic[T]):
     def __init__(self) -> None:
-        self._kept: dict[tuple[Hashable, Hashable], _Entry[T]] = {}
-        self._lock, self._uses = threading.Lock(), itertools.count()
+        self._kept: dict[tuple[Hashable, Hashable], T] = {}
+        self._lock = threading.Lock()
 
     def get(self, function: Hashable, shapes: Hashable, make: Callable[[], T]) -> T:
         key = function, shapes
         with self._lock:
-            if (entry := self._kept.get(key)) is None:
+            if (program := self._kept.get(key)) is None:
                 self._make_room(function)
-                entry = self._kept[key] = _Entry(make())
-            # Moving it to the end would hash and compare the key again, which is slow.
-            entry.last_use = next(self._uses)
-        return entry.program
+                program = self._kept[key] = make()
+            program.mark_used()
+        return program
 
     def _make_room(self, function: Hashable) -> None:
         by_age = [
@@ -53,6 +56,6 @@ class ProgramCache(Generic[T]):
         if len(siblings) >= _MOST_SHAPES:
             del self._kept[siblings[0]]
             by_age.remove(siblings[0])
-        total = sum(entry.program.n_equations for entry in self._kept.values())
+        total = sum(program.n_equations for program in self._kept.values())
         while total > _MOST_EQUATIONS or len(self._kept) >= _MOST_PROGRAMS:
-            total -= self._kept.pop(by_age.pop(0)).program.n_equations
+            total -= self._kept.pop(by_age.pop(0)).n_equations

@@ -11,7 +11,12 @@ from ..._contract.folds import row_codes
 from ..._contract.settings import size, split_key
 from ..._contract.status import Status, worst
 from ..._contract.table_calls import takes_formula
-from ..._numerics.floats import divide, fill, mask_rows, standard_arithmetic
+from ..._numerics.floats import (
+    divide,
+    fill,
+    in_standard_arithmetic,
+    mask_rows,
+)
 from ..._numerics.tiling import n_bytes, sum_tiles, tile_size
 from ..batching import Batching
 from ..losses import Scored, is_classifier
@@ -69,7 +74,7 @@ class BaggedClassifier(Bagged, EnsembleClassifier, kind="bagged_classifier"):
 
 
 @takes_formula
-@standard_arithmetic()
+@in_standard_arithmetic
 def bag(
     fit: Fit,
     X: Any,

@@ -15,6 +15,7 @@ from ..._numerics.floats import (
     diagonal_of,
     divide,
     fill,
+    in_standard_arithmetic,
     mask_rows,
     standard_arithmetic,
 )
@@ -67,7 +68,7 @@ class StackedClassifier(Stacked, EnsembleClassifier, kind="stacked_classifier"):
 
 
 @takes_formula
-@standard_arithmetic()
+@in_standard_arithmetic
 def stack(
     fits: Sequence[Fit],
     X: Any,

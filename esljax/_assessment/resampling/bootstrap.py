@@ -22,7 +22,11 @@ from ..._contract.tables.schema import Schema
 from ..._contract.tables.terms import Levels
 from ..._methods.additive.model import AdditiveModel
 from ..._methods.bases.pipeline import last_fit
-from ..._numerics.floats import fill, mask_rows, standard_arithmetic
+from ..._numerics.floats import (
+    fill,
+    in_standard_arithmetic,
+    mask_rows,
+)
 from ..batching import Batching, takes_mesh
 from ..losses import Loss
 from ..refits import (
@@ -51,7 +55,7 @@ _SCHEMES = ("pairs", "bayesian", "subsample", "residual", "parametric")
 
 @takes_formula
 @takes_mesh
-@standard_arithmetic()
+@in_standard_arithmetic
 def bootstrap(
     fit: Fit,
     X: Any,

@@ -13,7 +13,7 @@ from ..._contract.kinds import ADDED
 from ..._contract.printing import aligned, number, one_line
 from ..._contract.settings import choice, fraction
 from ..._contract.status import Result, is_printable
-from ..._numerics.floats import standard_arithmetic
+from ..._numerics.floats import in_standard_arithmetic
 from .intervals import METHODS, interval, warn_if_undefined
 from .out_of_bag import BootstrapError
 
@@ -47,7 +47,7 @@ class Bootstrap(Result, kind="bootstrap"):
     def n_failed(self) -> Int[Array, ""]:
         return jnp.count_nonzero(self.resample_status, axis=-1)
 
-    @standard_arithmetic()
+    @in_standard_arithmetic
     def interval(
         self, level: Any = 0.95, method: str = "percentile"
     ) -> tuple[PyTree, PyTree]:

@@ -17,7 +17,11 @@ from ..._contract.settings import choice, size, split_key
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import described
-from ..._numerics.floats import fill, mask_rows, standard_arithmetic
+from ..._numerics.floats import (
+    fill,
+    in_standard_arithmetic,
+    mask_rows,
+)
 from ..batching import Batching
 from ..cross_validation import Split
 from ..losses import Loss, Scored, is_classifier, mean_loss, targets
@@ -54,7 +58,7 @@ class PermutationTest(Result, kind="permutation_test"):
 
 
 @takes_formula
-@standard_arithmetic()
+@in_standard_arithmetic
 def permutation_test(
     fit: Fit,
     X: Any,

@@ -18,7 +18,11 @@ from ..._contract.status import Result, Status, is_traced, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, schema_of
 from ..._methods.bases.pipeline import last_fit
-from ..._numerics.floats import divide, fill, standard_arithmetic
+from ..._numerics.floats import (
+    divide,
+    fill,
+    in_standard_arithmetic,
+)
 from ..batching import Batching, takes_mesh
 from ..refits import Fit, Refits, unless_too_few, warn_of_failures
 from .resamples import draw_half
@@ -64,7 +68,7 @@ def _threshold(value: Any) -> Any:
 
 @takes_formula
 @takes_mesh
-@standard_arithmetic()
+@in_standard_arithmetic
 def stability_selection(
     fit: Fit,
     X: Any,

@@ -108,7 +108,7 @@ class Schema:
 
     def bare(self) -> "Schema":
         """What compiled code needs of it, so that new names seldom compile anything."""
-        return Schema(terms=self.terms) if self._n_restored else _EMPTY
+        return Schema(terms=self.terms) if self._n_restored else NO_SCHEMA
 
     def rows(self, name: str, X: Any, live: Mask | None = None) -> AnyArray:
         """Any rows as the fit saw its own. Only those that are `live` must have known levels."""
@@ -141,7 +141,7 @@ class Schema:
         return given | Encoding((), (), tuple(lacking)).arguments(table)
 
 
-_EMPTY = Schema()
+NO_SCHEMA = Schema()
 
 _described: contextvars.ContextVar[tuple[tuple[Any, Schema], ...]]
 _described = contextvars.ContextVar("described", default=())
@@ -173,10 +173,10 @@ def training_rows(
 ) -> tuple[AnyArray, Schema]:
     """`X` as numbers, with its factors encoded. Levels are those in `rows`, or in any."""
     for known, schema in _described.get():
-        if known is X and schema != _EMPTY:
+        if known is X and schema != NO_SCHEMA:
             return as_matrix("X", X), schema.with_labels(None)
     if (names := column_names(X)) is None:
-        return as_matrix("X", X), _EMPTY
+        return as_matrix("X", X), NO_SCHEMA
     table = Table.of("X", X)
     if not (table and any(map(table.is_factor, names))):
         return as_matrix("X", X), Schema(names)

@@ -31,6 +31,7 @@ from ..._numerics.floats import (
     diagonal_of,
     divide,
     fill,
+    in_standard_arithmetic,
     safe_sqrt,
     standard_arithmetic,
 )
@@ -82,7 +83,7 @@ class MaximumLikelihood(Result, kind="maximum_likelihood"):
     }
 
 
-@standard_arithmetic()
+@in_standard_arithmetic
 def maximum_likelihood(
     log_density: LogDensity,
     init: PyTree,

@@ -115,8 +115,8 @@ def association_scan(
     if empty:
         X = np.zeros((len(columns), 1), working_dtype(columns))
     rows = unlabelled_sample(X, sample_weight).with_offset(offset)
-    require_rows("y", responses, rows)
-    require_rows("candidates", columns, rows)
+    require_rows("y", responses, rows.X)
+    require_rows("candidates", columns, rows.X)
     responses = cast(responses, rows.dtype)
     _raise_if_bad(rows, responses, family)
     limits = fit_intercept, False, tol, max_iter

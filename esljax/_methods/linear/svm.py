@@ -15,7 +15,12 @@ from ..._contract.settings import bounded, stopping
 from ..._contract.status import Status, flag, is_traced, worst
 from ..._contract.table_calls import takes_formula
 from ..._numerics.centering import centered, root_mean_square
-from ..._numerics.floats import divide, eps, safe_sqrt, standard_arithmetic
+from ..._numerics.floats import (
+    divide,
+    eps,
+    in_standard_arithmetic,
+    safe_sqrt,
+)
 from ..._numerics.linalg import RESOLVED
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -55,7 +60,7 @@ class SVMModel(Hyperplanes, kind="svm"):
         length = jnp.linalg.norm(divide(self.coef, largest), axis=axis)
         return 1 / (largest.squeeze(axis) * length)
 
-    @standard_arithmetic()
+    @in_standard_arithmetic
     def support(self, X: Any, y: Any) -> Bool[Array, "m *K"]:
         """Whether each row is on the margin or violates it, as the support vectors do."""
         warn_if_misaligned(X=X, y=y)
