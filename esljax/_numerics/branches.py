@@ -47,9 +47,11 @@ def only_if(
     if isinstance(needed, bool):
         return compute() if needed else otherwise
     needed, otherwise = varying_alike((needed, otherwise))
+    # XLA branches on this integer, and would need one more kernel to keep the boolean too.
+    index = needed.astype(jnp.int32)
     return lax.cond(
         batch_max(needed),
-        lambda: select(needed, compute(), otherwise),
+        lambda: select(index.astype(bool), compute(), otherwise),
         lambda: otherwise,
     )
 

@@ -7,13 +7,14 @@ is small. Nothing here is differentiated.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._numerics.branches import only_if
 from ..._numerics.centering import centered
-from ..._numerics.floats import diagonal_of, divide, eps, finite, safe_sqrt
+from ..._numerics.floats import diagonal_of, eps, finite
 from ..._numerics.linalg import frozen_inverse_root
 from ..._numerics.sums import GRAM_ROWS, column_sums
 from ..._numerics.tiling import reduce_rows
@@ -57,7 +58,7 @@ def _invert(
     matrix: Float[Array, "m m"], size: Float[Array, "m"]
 ) -> tuple[Factor, Array]:
     """Invert a matrix whose entries carry rounding errors of eps·√(sizeᵢ·sizeⱼ)."""
-    factor = divide(1, safe_sqrt(size))
+    factor = jnp.where(size == 0, 0, lax.rsqrt(size))
     empty = jnp.diag(size == 0)
     root = frozen_inverse_root(matrix * factor[:, None] * factor + empty)
     inverse = root @ root.T
@@ -76,7 +77,9 @@ def primal(
     standardize: bool,
 ) -> tuple[Attempt, Factor]:
     """Solve with no copy of X. If its first row is far from the rest, that is unreliable."""
-    X, share, y = data.given_X, data.share, data.y.reshape(len(data.y), -1)
+    assert data.unmasked_y is not None
+    X, share = data.given_X, data.share
+    y = data.unmasked_y.reshape(len(X), -1)
     single = y.shape[1] == 1
     if single:
         gram, origin, response = Gram.with_response(data, fit_intercept)
