@@ -27,7 +27,7 @@ _BLOCK_ROWS = 2**13
 GRAM_ROWS = 512
 # For so few, writing out a transpose costs more than it saves.
 _FEW_ENTRIES = 2**14
-_LEAST_HALVED, _MOST_TRANSPOSED = 2**16, 2**17
+_LEAST_HALVED, _MOST_TRANSPOSED, _LEAST_REDUCED = 2**16, 2**17, 2**17
 _BAND_COLUMNS, _MOST_BANDS = 64, 4
 
 
@@ -50,6 +50,25 @@ def row_dots(rows: Float[Array, "n p"], vector: Float[Array, "p"]) -> Float[Arra
     if _is_short(vector, rows):
         return times_column(rows, vector)
     return (rows * vector).sum(axis=1)
+
+
+@custom_vmap
+def frozen_row_dots(
+    rows: Float[Array, "n p"], vector: Float[Array, "p"]
+) -> Float[Array, "n"]:
+    """`rows @ vector` for solvers, with long rows. It has no reverse derivative."""
+    single = rows.dtype == jnp.float32 and rows.size >= _LEAST_REDUCED
+    if single and ONE_ROW_IS_SLOW and on_cpu():
+        # This takes two thirds of the time of a product, unless a batch shares the rows.
+        return (rows * vector).sum(axis=1)
+    return times_column(rows, vector)
+
+
+@frozen_row_dots.def_vmap
+def _row_dots_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, bool]:
+    product = frozen_row_dots.fun if batched[0] else jnp.matmul
+    with standard_arithmetic():
+        return jax.vmap(product, [0 if own else None for own in batched])(*inputs), True
 
 
 def weighted_sum(
