@@ -18,6 +18,7 @@ AnyArray = np.ndarray | jax.Array
 Names = tuple[str, ...] | None
 
 _NOT_TABLES = np.ndarray | list | tuple | int | float | None | jax.Array
+_WORKING_DTYPES = np.dtype(np.float64), np.dtype(np.float32)
 _WITHOUT_INDEX = frozenset([np.ndarray, type(None)])
 _EXACT_IN_FLOAT32 = (nw.Float32, nw.Boolean, nw.Int8, nw.Int16, nw.UInt8, nw.UInt16)
 _SHORT_PRODUCT = 2**12
@@ -61,10 +62,11 @@ def _own_name(series: nw.Series) -> Names:
 
 def column_names(values: Any) -> Names:
     """The names of a data frame's columns, or of a Series; None for anything else."""
-    table = tabular("X", values)
+    if (table := tabular("X", values)) is None:
+        return None
     if isinstance(table, nw.Series):
         return _own_name(table)
-    return None if table is None else tuple(map(str, table.columns))
+    return tuple(map(str, table.columns))
 
 
 def index_labels(name: str, values: Any) -> list[Any] | None:
@@ -212,7 +214,7 @@ def _with_none(objects: np.ndarray, missing: Any) -> np.ndarray:
 
 def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
     """A real array. A frame gives the columns named in `select`, or all of them."""
-    if type(values) is np.ndarray and values.dtype in (np.float64, np.float32):
+    if type(values) is np.ndarray and values.dtype in _WORKING_DTYPES:
         return values
     table = tabular(name, values)
     if isinstance(table, nw.DataFrame):
@@ -332,12 +334,13 @@ def cast(array: AnyArray, dtype: np.dtype) -> AnyArray:
         return array.astype(dtype)
 
 
-def is_finite_on_host(array: AnyArray) -> bool:
-    values = np.asarray(array)
-    # A sum of squares takes half the time, while it is too short for BLAS to start threads.
-    if values.size <= _SHORT_PRODUCT and math.isfinite(np.vdot(values, values)):
-        return True
-    return bool(np.isfinite(values).all())
+def are_finite_on_host(arrays: Iterable[AnyArray]) -> bool:
+    for values in map(np.asarray, arrays):
+        # A sum of squares takes half the time, while it is too short for BLAS to start threads.
+        sure = values.size <= _SHORT_PRODUCT and math.isfinite(np.vdot(values, values))
+        if not (sure or np.isfinite(values).all()):
+            return False
+    return True
 
 
 def on_device(array: AnyArray) -> jax.Array:

@@ -17,9 +17,9 @@ from .._numerics.tiling import map_symbolic_rows
 from .arrays import (
     AnyArray,
     Names,
+    are_finite_on_host,
     as_numbers,
     cast,
-    is_finite_on_host,
     warn_if_misaligned,
 )
 from .compiling import call
@@ -182,7 +182,7 @@ def _screen(model: Any, X: int, per_row: dict[str, int]) -> Screen:
 
     def is_usable(leaves: list[Any]) -> bool:
         usable = np.asarray(leaves[status]).max() < Status.TOO_FEW_ROWS
-        return bool(usable) and all(is_finite_on_host(leaves[i]) for i in rows)
+        return bool(usable) and are_finite_on_host([leaves[i] for i in rows])
 
     return is_usable
 

@@ -20,7 +20,7 @@ from .._numerics.eager import Leaves
 from .._numerics.floats import all_finite, fill
 from .._numerics.sums import shared_gram_batch
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
-from .arrays import is_finite_on_host
+from .arrays import are_finite_on_host
 from .compiling import call
 from .data import Sample, clean
 from .model import trainable, with_schema
@@ -153,9 +153,11 @@ def _screen(
 
     def is_good(leaves: Leaves) -> bool:
         dtype = leaves[X].dtype
+        for setting in settings:
+            if not setting.range.holds_in(dtype, leaves[setting.value]):
+                return False
         return (
-            all(x.range.holds_in(dtype, leaves[x.value]) for x in settings)
-            and all(is_finite_on_host(leaves[i]) for i in rows)
+            are_finite_on_host([leaves[i] for i in rows])
             and (y is None or _is_labelled(leaves[y]))
             and (weight is None or _are_good_weights(leaves[weight], dtype))
         )
@@ -168,7 +170,7 @@ def _is_labelled(y: Any) -> bool:
 
 
 def _are_good_weights(given: Any, dtype: np.dtype) -> bool:
-    if not is_finite_on_host(weight := np.asarray(given)):
+    if not are_finite_on_host([weight := np.asarray(given)]):
         return False
     live = weight >= np.finfo(dtype).tiny
     if (n_live := np.count_nonzero(live)) == weight.size:

@@ -199,7 +199,7 @@ def size(name: str, value: Any, *, least: int = 1, most: float = math.inf) -> in
 
 def switch(name: str, value: Any) -> bool:
     """A static True or False."""
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise ValueError(f"{name} must be a static True or False, not {value!r}.")
     return bool(value)
 

@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
-from jax.extend.core import take_current_trace
+
+from .jax_versions import current_trace
 
 Leaves = list[Any]
 
@@ -33,13 +34,8 @@ class Level(NamedTuple):
         return [0 if mapped else None for mapped in self.mapped]
 
 
-def _current_trace() -> Any:
-    with take_current_trace() as trace:
-        return trace
-
-
 with jax.core.eval_context():
-    _NO_TRANSFORM = _current_trace()
+    _NO_TRANSFORM = current_trace()
 
 
 def is_staging() -> bool:
@@ -47,13 +43,13 @@ def is_staging() -> bool:
     config: Any = jax.config
     if config.jax_disable_jit or jax.sharding.get_abstract_mesh().manual_axes:
         return True
-    return _current_trace() is not _NO_TRANSFORM and isinstance(_nothing(), Tracer)
+    return current_trace() is not _NO_TRANSFORM and isinstance(_nothing(), Tracer)
 
 
 def is_untransformed(leaves: Leaves) -> bool:
     """Whether a call on these is a plain one, under no transform at all."""
     config: Any = jax.config
-    plain = _current_trace() is _NO_TRANSFORM and not config.jax_disable_jit
+    plain = current_trace() is _NO_TRANSFORM and not config.jax_disable_jit
     return plain and not _tracers(leaves)
 
 
@@ -135,7 +131,7 @@ class _Reached(Exception):
 
 def innermost_vmap(leaves: Leaves) -> Batch | None:
     """What a vmap holds, if it is the first transform to reach these leaves."""
-    if not isinstance(_current_trace(), _vmap_trace()):
+    if not isinstance(current_trace(), _vmap_trace()):
         return None
 
     def reached(by_vmap: bool, *_: Any) -> Any:
@@ -157,7 +153,7 @@ def innermost_vmap(leaves: Leaves) -> Batch | None:
 @functools.cache
 def _vmap_trace() -> type:
     found = []
-    jax.vmap(lambda: found.append(type(_current_trace())), axis_size=1)()
+    jax.vmap(lambda: found.append(type(current_trace())), axis_size=1)()
     return found[0]
 
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -105,6 +106,18 @@ def times_column(
 def _is_slow(matrix: Array) -> bool:
     large = matrix.size >= _SLOW_ENTRIES
     return ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu"
+
+
+def _taken_trace() -> Any:
+    with jax.extend.core.take_current_trace() as trace:
+        return trace
+
+
+# The trace of the innermost transform. 0.9.2 lacks the quicker way to it.
+_find_top_trace = getattr(jax.extend.core, "find_top_trace", None)
+current_trace = (
+    functools.partial(_find_top_trace, ()) if _find_top_trace else _taken_trace
+)
 
 
 def varying_axes(leaf: Array) -> frozenset[Any]:
