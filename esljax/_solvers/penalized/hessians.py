@@ -127,10 +127,15 @@ class Operator:
     times: Callable[[Array], Array]
     diagonal: Float[Array, "d"]
 
+    @property
+    def step_limit(self) -> int:
+        """The most products that a Newton step may take."""
+        return min(2 * len(self.diagonal), _STEP_LIMIT)
+
     def step(
         self, keep: Bool[Array, "d"], rhs: Array, accuracy: Array | float
     ) -> Array:
-        return self._iterate(keep, rhs, accuracy, min(2 * len(rhs), _STEP_LIMIT))[0]
+        return self._iterate(keep, rhs, accuracy, self.step_limit)[0]
 
     def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
         """NaN if conjugate gradients fail, since a derivative has no status to set."""

@@ -1,9 +1,9 @@
 """Minimise ½·bᵀHb − linearᵀb + Σ l1·|b|: the lasso, and each step of proximal Newton.
 
-Accelerated proximal gradient (FISTA; Beck and Teboulle, 2009) finds the support cheaply,
-but is slow on correlated columns. Newton steps on that support finish exactly. The two
-alternate, and a large problem is solved on a working set of its columns. The group lasso
-is solved in the same way.
+Proximal gradient with Barzilai and Borwein's step lengths (SpaRSA; Wright, Nowak and
+Figueiredo, 2009) finds the support cheaply, but is slow on correlated columns. Newton steps
+on that support finish exactly. The two alternate, and a large problem is solved on a working
+set of its columns. The group lasso is solved in the same way.
 """
 
 import dataclasses
@@ -25,8 +25,10 @@ from .support_steps import newton_on_groups, newton_on_support
 EXACT_COLUMNS = 64
 # The fewest and the most gradient steps between Newton steps.
 _FEWEST_STEPS, _MOST_STEPS = 10, 150
-# The first guess at the largest curvature, and the margin over one that has been met.
-_FIRST_LIPSCHITZ, _LIPSCHITZ_MARGIN = 1.5, 1.2
+# Curvatures, where a column's is one: the first guess, and the least that rounding could not fake.
+_FIRST_CURVATURE, _LEAST_CURVATURE = 1.5, 1e-3
+# A step may undo this share of what was gained before it.
+_SLACK_KEPT = 0.85
 
 
 def minimize(
@@ -44,17 +46,25 @@ def minimize(
     return _by_working_sets(problem, hessian, point, exact)
 
 
+def _steps_per_round(problem: Quadratic, wide: bool) -> int:
+    """About as many gradient steps as cost one Newton step.
+
+    A wide problem's support is nearly singular, so there they only have to find it.
+    """
+    if wide and problem.groups is not None:
+        return _FEWEST_STEPS
+    if isinstance(problem.hessian, Operator) and not wide:
+        return problem.hessian.step_limit
+    return min(max(len(problem.l1) // (12 if wide else 4), _FEWEST_STEPS), _MOST_STEPS)
+
+
 def _alternate(
     problem: Quadratic, start: Iterate, exact: Array | bool, wide: bool = False
 ) -> Iterate:
-    # About as many gradient steps as cost one factorisation. A wide problem's support
-    # is nearly singular, so there they only have to find it.
-    budget = min(max(len(start.b) // (12 if wide else 4), _FEWEST_STEPS), _MOST_STEPS)
-    if wide and problem.groups is not None:
-        budget = _FEWEST_STEPS
+    budget = _steps_per_round(problem, wide)
 
     def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
-        point = _accelerate(problem, state[0], budget)
+        point = _proximal_gradient(problem, state[0], budget)
         slow = point.n_iter >= state[0].n_iter + budget
         needed = exact is True or (slow & problem.unfinished(point)) | exact
         newton = newton_on_support if problem.groups is None else newton_on_groups
@@ -69,19 +79,19 @@ def _alternate(
     return lax.while_loop(lambda state: state[1], round_, (start, unfinished))[0]
 
 
-class _Momentum(NamedTuple):
-    """Coefficients and their gradient move together, so each array holds both."""
+class _Descent(NamedTuple):
+    """The next step's length is 1/`curvature`. It may raise the objective by `slack`."""
 
-    point: Float[Array, "2 d"]
-    velocity: Float[Array, "2 d"]
-    age: Float[Array, ""]
-    lipschitz: Float[Array, ""]
+    b: Float[Array, "d"]
+    gradient: Float[Array, "d"]
+    curvature: Float[Array, ""]
+    slack: Float[Array, ""]
     n_iter: Int[Array, ""]
     moving: Bool[Array, ""]
 
 
-def _accelerate(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
-    """FISTA with restarts. The step size adapts to the curvature that it meets."""
+def _proximal_gradient(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
+    """Each step is as long as suits the curvature that the last one met."""
     hessian = problem.hessian
     times = hessian.roughly_times if isinstance(hessian, Dense) else hessian.times
     diagonal, groups = hessian.diagonal, problem.groups
@@ -92,44 +102,46 @@ def _accelerate(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
     # A step this short shows that the residual is small, and costs nothing to measure.
     short = (problem.tol * size) ** 2
 
-    def advance(state: _Momentum) -> _Momentum:
-        ahead = state.point + state.age / (state.age + 3) * state.velocity
-        step = inverse_diagonal / state.lipschitz
-        b = ahead[0] - step * ahead[1]
+    def advance(state: _Descent) -> _Descent:
+        step = inverse_diagonal / state.curvature
+        b = state.b - step * state.gradient
         if groups is None:
             b = soft_threshold(b, step * problem.l1)
         else:
             b = groups.shrink(b, step, problem.l1)
-        move = b - ahead[0]
+        move = b - state.b
         change = times(move)
-        curvature, length, progress = (
-            jnp.stack([change, diagonal * move, diagonal * (b - state.point[0])]) @ move
-        )
-        taken = curvature <= state.lipschitz * length
-        point = jnp.where(taken, jnp.stack([b, ahead[1] + change]), state.point)
-        return _Momentum(
-            point,
-            point - state.point,
-            age=jnp.where(taken & (progress >= 0), state.age + 1, 0),
-            lipschitz=jnp.where(
-                taken, state.lipschitz, _LIPSCHITZ_MARGIN * divide(curvature, length)
-            ),
-            n_iter=state.n_iter + 1,
-            moving=~taken | (state.lipschitz**2 * length > short),
+        moved = jnp.where(move != 0, inverse_diagonal * change, 0)
+        # Squared norms of the move: in H, in its diagonal, and of its change to the gradient.
+        rise, length, steepness = jnp.stack(
+            [change * move, diagonal * move**2, moved * change]
+        ).sum(axis=1)
+        # This holds for any convex penalty, and rounding spoils it less than a difference.
+        least_gain = state.curvature * length - rise / 2
+        slack = state.slack + least_gain
+        taken = slack >= 0
+        met = divide(steepness, rise)
+        return _Descent(
+            jnp.where(taken, b, state.b),
+            jnp.where(taken, state.gradient + change, state.gradient),
+            jnp.where(rise > 0, jnp.maximum(met, _LEAST_CURVATURE), state.curvature),
+            jnp.where(taken, _SLACK_KEPT * slack, state.slack),
+            state.n_iter + 1,
+            moving=~taken | (state.curvature**2 * length > short),
         )
 
-    point, zero = jnp.stack([start.b, start.gradient]), jnp.zeros_like(start.b[0])
-    first = _Momentum(
-        point,
-        0 * point,
+    zero = jnp.zeros_like(start.b[0])
+    first = _Descent(
+        start.b,
+        start.gradient,
+        zero + _FIRST_CURVATURE,
         zero,
-        zero + _FIRST_LIPSCHITZ,
         start.n_iter,
         problem.unfinished(start),
     )
     end = lax.while_loop(lambda s: s.moving & (s.n_iter < last), advance, first)
     # The gradient was updated by increments, and has gathered their rounding.
-    return problem.at(end.point[0], end.n_iter)
+    return problem.at(end.b, end.n_iter)
 
 
 def _by_working_sets(

@@ -53,8 +53,8 @@ def newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
     def unfinished(state: State) -> Array:
         return state[1] & (state[2] < limit)
 
-    # Every step but the last drops a column. Stopping sooner would let FISTA bring the
-    # same ones back.
+    # Every step but the last drops a column. Stopping sooner would let gradient steps bring
+    # the same ones back.
     limit = len(l1) if isinstance(problem.hessian, Dense) else _MOST_ITERATIVE_DROPS
     drops = jnp.zeros_like(start.n_iter)
     return lax.while_loop(unfinished, advance, (start, drops == 0, drops))[0]
