@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -70,6 +71,22 @@ def test_nor_does_inference_or_assessment(name, x32):
 
 
 @pytest.mark.quick
+def test_the_gradient_of_millions_of_predictions(x32):
+    rng, n = np.random.default_rng(0), 4_000_037
+    X = (rng.random((n, 2)) < 0.3).astype("float32")
+    model = esl.ols(X[:50], rng.normal(size=50))
+
+    def total(model):
+        fitted = model.predict(X)
+        return (fitted * X[:, 0] / n).sum(), fitted
+
+    gradient, fitted = eqx.filter_grad(total, has_aux=True)(model)
+    deviations = X - np.asarray(model.center, float)
+    assert_allclose(gradient.coef, X[:, 0] @ deviations / n, atol=2e-5)
+    assert_allclose(fitted, model.level + deviations @ model.coef, atol=1e-6)
+
+
+@pytest.mark.quick
 def test_moments_of_millions_of_rows(x32):
     rng, n = np.random.default_rng(0), 4_000_037
     x, y = (rng.random(n) < 0.3).astype("float32"), rng.random(n) < 0.1
@@ -98,3 +115,14 @@ def test_products_are_right_in_the_form_for_any_processor(halves, monkeypatch):
         assert_allclose(gram, (rows.T * weight) @ rows, atol=1e-8)
         assert_allclose(sums.symmetric_product(rows), rows.T @ rows, atol=1e-8)
         assert_allclose(total, weight @ rows, atol=1e-8)
+
+
+@pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
+def test_nor_does_the_gradient_of_many_predictions(row, x32):
+    varying, fixed = inputs(row)
+    model = jax.eval_shape(lambda varying: fit(row, varying | fixed), varying)
+    X = jax.ShapeDtypeStruct((MANY, *queries(row).shape[1:]), "float32")
+    names = "decision_function", "transform", "log_density", "predict"
+    query = next(name for name in names if hasattr(model, name))
+    gradient = eqx.filter_grad(lambda model, X: getattr(model, query)(X).sum())
+    assert longest_sum(gradient, model, X) <= LONGEST

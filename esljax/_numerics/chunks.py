@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jax.custom_batching import custom_vmap
 
-from .derivatives import batched_like, jvp_of_moving
+from .derivatives import differentiated_as
 from .floats import in_standard_arithmetic
 from .jaxprs import largest_array
 from .sharding import is_spread
@@ -105,7 +105,7 @@ def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[...
         return out, jax.tree.map(lambda _: True, out)
 
     # A batching rule has no reverse mode, so derivatives go around it.
-    return _differentiated_as(batchable, function)
+    return differentiated_as(batchable, function)
 
 
 def vmap_in_chunks(
@@ -116,17 +116,4 @@ def vmap_in_chunks(
     def chunks(differentiated: bool, *inputs: Any) -> T:
         return over_chunks(function, chunk_size, size, batched, inputs, differentiated)
 
-    return _differentiated_as(*(functools.partial(chunks, d) for d in (False, True)))
-
-
-def _differentiated_as(
-    function: Callable[..., T], twin: Callable[..., T]
-) -> Callable[..., T]:
-    joined = jax.custom_jvp(lambda *inputs: batched_like(inputs, function(*inputs)))
-
-    @functools.partial(joined.defjvp, symbolic_zeros=True)
-    def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        out, tangent = jvp_of_moving(twin, primals, tangents)
-        return batched_like(primals, out), tangent
-
-    return joined
+    return differentiated_as(*(functools.partial(chunks, d) for d in (False, True)))

@@ -156,3 +156,17 @@ def _formula_jvp(formula: Callable[..., T], primals: Any, tangents: Any) -> tupl
         return lax.stop_gradient(value) + _variation(twin) if moves else value
 
     return batched_like(primals, jax.tree.map(carry, primals[0], computed)), tangent
+
+
+def differentiated_as(
+    function: Callable[..., T], twin: Callable[..., T]
+) -> Callable[..., T]:
+    """`function`, in whose place `twin` runs under a derivative. Neither closes over a tracer."""
+    joined = jax.custom_jvp(lambda *inputs: batched_like(inputs, function(*inputs)))
+
+    @functools.partial(joined.defjvp, symbolic_zeros=True)
+    def jvp_rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        out, tangent = jvp_of_moving(twin, primals, tangents)
+        return batched_like(primals, out), tangent
+
+    return joined

@@ -1,15 +1,18 @@
 """Products over many rows, without the error that a long float32 sum gathers."""
 
+import functools
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
+from .derivatives import differentiated_as
 from .floats import mask_rows, standard_arithmetic
 from .jax_versions import (
     BATCHED_PRODUCTS_ARE_FAST,
@@ -18,7 +21,9 @@ from .jax_versions import (
     row_times,
     times_column,
 )
-from .tiling import on_cpu, reduce_rows, split_rows, sum_tiles, tile_size
+from .tiling import map_rows, on_cpu, reduce_rows, split_rows, sum_tiles, tile_size
+
+T = TypeVar("T")
 
 # A matmul adds its terms in turn. In float32 that loses 0.5% of a million equal terms.
 LONGEST_SUM = 2**15
@@ -52,23 +57,40 @@ def row_dots(rows: Float[Array, "n p"], vector: Float[Array, "p"]) -> Float[Arra
     return (rows * vector).sum(axis=1)
 
 
+def _one_vector(rows: Array, vector: Array) -> Array:
+    large = rows.dtype == jnp.float32 and rows.size >= _LEAST_REDUCED
+    if large and ONE_ROW_IS_SLOW and on_cpu():
+        # This takes two thirds of the time of a product.
+        return (rows * vector).sum(axis=1)
+    return times_column(rows, vector)
+
+
 @custom_vmap
 def frozen_row_dots(
     rows: Float[Array, "n p"], vector: Float[Array, "p"]
 ) -> Float[Array, "n"]:
     """`rows @ vector` for solvers, with long rows. It has no reverse derivative."""
-    single = rows.dtype == jnp.float32 and rows.size >= _LEAST_REDUCED
-    if single and ONE_ROW_IS_SLOW and on_cpu():
-        # This takes two thirds of the time of a product, unless a batch shares the rows.
-        return (rows * vector).sum(axis=1)
-    return times_column(rows, vector)
+    return _one_vector(rows, vector)
 
 
 @frozen_row_dots.def_vmap
 def _row_dots_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, bool]:
-    product = frozen_row_dots.fun if batched[0] else jnp.matmul
+    product: Any = _one_vector if batched[0] else jnp.matmul
+    axes = [0 if mapped else None for mapped in batched]
     with standard_arithmetic():
-        return jax.vmap(product, [0 if own else None for own in batched])(*inputs), True
+        return jax.vmap(product, axes)(*inputs), True
+
+
+def row_by_row(function: Callable[[Any, Any], T], shared: PyTree, rows: PyTree) -> T:
+    """`function(shared, rows)`, whose derivative in `shared` is a sum over the rows."""
+    first = jax.tree.leaves(rows)[0]
+    if _is_short(first, first):
+        return function(shared, rows)
+
+    def in_blocks(shared: PyTree, rows: PyTree) -> T:
+        return map_rows(functools.partial(function, shared), rows, LONGEST_SUM)
+
+    return differentiated_as(function, in_blocks)(shared, rows)
 
 
 def weighted_sum(

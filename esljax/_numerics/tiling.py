@@ -54,15 +54,28 @@ def _split(items: PyTree, size: int, mode: str) -> PyTree:
     return jax.tree.map(split, items)
 
 
-def split_rows(rows: PyTree, size: int) -> PyTree:
+def split_rows(rows: PyTree, size: int, mode: str = "zero") -> PyTree:
     """Tiles that draw equally on each device's block of rows, so that no row moves."""
     shards = row_shards(len(jax.tree.leaves(rows)[0]))
     blocks = jax.tree.map(
         lambda leaf: leaf.reshape(shards, len(leaf) // shards, *leaf.shape[1:]), rows
     )
     size = max(size // shards, 1)
-    tiles = jax.vmap(lambda block: _split(block, size, "zero"), out_axes=1)(blocks)
+    tiles = jax.vmap(lambda block: _split(block, size, mode), out_axes=1)(blocks)
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 1, 3), tiles)
+
+
+def map_rows(function: Callable[[Any], T], rows: PyTree, size: int) -> T:
+    """`function(rows)`, on the tiles of `split_rows` in turn."""
+    n = len(jax.tree.leaves(rows)[0])
+    shards = row_shards(n)
+
+    def joined(tiles: Array) -> Array:
+        count, length, *rest = tiles.shape
+        blocks = tiles.reshape(count, shards, length // shards, *rest).swapaxes(0, 1)
+        return lax.collapse(lax.collapse(blocks, 1, 3)[:, : n // shards], 0, 2)
+
+    return jax.tree.map(joined, lax.map(function, split_rows(rows, size, "repeat")))
 
 
 def map_tiles(function: Callable[[Any], T], items: PyTree, size: int) -> T:
