@@ -13,7 +13,8 @@ from programs import equations
 from scipy import special
 
 import esljax as esl
-from esljax._numerics import sums
+from esljax._numerics import sums, tiling
+from esljax._numerics.centering import centered
 
 MANY = 20_000_003
 # So many equal terms lose about 1e-4 of their sum.
@@ -84,6 +85,25 @@ def test_the_gradient_of_millions_of_predictions(x32):
     deviations = X - np.asarray(model.center, float)
     assert_allclose(gradient.coef, X[:, 0] @ deviations / n, atol=2e-5)
     assert_allclose(fitted, model.level + deviations @ model.coef, atol=1e-6)
+
+
+@pytest.mark.quick
+def test_the_compiler_does_not_join_tiles_into_one_long_sum(x32):
+    rng, n = np.random.default_rng(0), 4_000_037
+    X = (rng.random((n, 10)) < 0.3).astype("float32")
+    y = X[:, 0] + (rng.random(n) < 0.2)
+    slopes = np.linalg.lstsq(np.c_[X, np.ones(n)], y)[0][:-1]
+    assert_allclose(esl.lasso(X, y, alpha=1e-8).coef, slopes, atol=2e-4)
+    weight = np.full(n, 1 / n, "float32")
+    total = tiling.sum_tiles(lambda tile: tile[1] @ tile[0], (X, weight), 2**13)
+    assert_allclose(total, X.mean(axis=0, dtype=float), rtol=1e-4)
+
+
+@pytest.mark.quick
+def test_small_terms_are_summed_before_they_meet_a_large_one(x32):
+    X = (1e4 + np.random.default_rng(0).normal(size=(30_000, 3))).astype("float32")
+    found = jax.jit(centered)(X, np.full(len(X), 1 / len(X), "float32"))
+    assert_allclose(found.center, X.mean(axis=0, dtype=float), rtol=1e-7)
 
 
 @pytest.mark.quick

@@ -7,7 +7,8 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Float, PyTree
 
 # Seen on 0.9.2, and gone in 0.12.2. Reverse mode through a scan inlines every custom
 # derivative rule that remains, so second derivatives would ignore how a solution moves.
@@ -29,6 +30,9 @@ TRANSPOSE_IS_SLOW = not ONE_ROW_IS_SLOW
 OPTIONS_SURVIVE_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)
 # 0.9.2 still has an older code generator, which compiles twice as fast.
 _OLDER_GENERATOR = jax.__version_info__ < (0, 10)
+# Seen on 0.9.2, and gone in 0.12.2. On a CPU, `total + row @ matrix` adds each product straight
+# to the total, which loses small ones. A barrier does not stop that, but a rounding step does.
+_ADDS_INTO_TOTAL = jax.__version_info__ < (0, 12, 2)
 
 
 def _has_avx512() -> bool:
@@ -106,6 +110,18 @@ def times_column(
 def _is_slow(matrix: Array) -> bool:
     large = matrix.size >= _SLOW_ENTRIES
     return ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu"
+
+
+def summed_apart(terms: PyTree) -> PyTree:
+    """`terms`, kept out of the kernel that adds them to a total. So is their gradient."""
+
+    def rounded(leaf: Array) -> Array:
+        single = np.finfo(np.float32)
+        if leaf.dtype != single.dtype:
+            return leaf
+        return lax.reduce_precision(leaf, single.nexp, single.nmant)
+
+    return jax.tree.map(rounded, terms) if _ADDS_INTO_TOTAL else terms
 
 
 def _taken_trace() -> Any:

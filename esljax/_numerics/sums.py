@@ -1,6 +1,5 @@
 """Products over many rows, without the error that a long float32 sum gathers."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,6 +18,7 @@ from .jax_versions import (
     ONE_ROW_IS_SLOW,
     TRANSPOSE_IS_SLOW,
     row_times,
+    summed_apart,
     times_column,
 )
 from .tiling import map_rows, on_cpu, reduce_rows, split_rows, sum_tiles, tile_size
@@ -44,7 +44,7 @@ def _is_short(a: Array, b: Array) -> bool:
 def long_dot(a: Array, b: Array) -> Array:
     """The product along the last axis of `a` and the first of `b`, which run over rows."""
     if _is_short(a, b):
-        return a @ b if b.ndim <= 2 else jnp.tensordot(a, b, 1)
+        return summed_apart(a @ b if b.ndim <= 2 else jnp.tensordot(a, b, 1))
     blocks = split_rows((jnp.moveaxis(a, -1, 0), b), _BLOCK_ROWS)
     product = jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))
     return product(*blocks).sum(0)
@@ -88,7 +88,9 @@ def row_by_row(function: Callable[[Any, Any], T], shared: PyTree, rows: PyTree) 
         return function(shared, rows)
 
     def in_blocks(shared: PyTree, rows: PyTree) -> T:
-        return map_rows(functools.partial(function, shared), rows, LONGEST_SUM)
+        return map_rows(
+            lambda block: function(summed_apart(shared), block), rows, LONGEST_SUM
+        )
 
     return differentiated_as(function, in_blocks)(shared, rows)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from .floats import mask_rows
+from .jax_versions import summed_apart
 from .sharding import row_shards
 
 T = TypeVar("T")
@@ -209,7 +210,7 @@ def _accumulate(
     term: Callable[[Array], T], indices: Array, combine: Any, data: PyTree
 ) -> T:
     def add_term(total: T, index: Array) -> tuple[T, None]:
-        return jax.tree.map(combine, total, term(index)), None
+        return jax.tree.map(combine, total, summed_apart(term(index))), None
 
     return lax.scan(add_term, _zeros(term, indices[0], data), indices)[0]
 
@@ -229,4 +230,6 @@ def sum_tiles(function: Callable[[Any], Array], rows: PyTree, size: int) -> Arra
     tiles = split_rows(rows, size)
     start = _zeros(function, jax.tree.map(lambda leaf: leaf[0], tiles), rows)
     term = jax.checkpoint(function, prevent_cse=False)
-    return lax.scan(lambda total, tile: (total + term(tile), None), start, tiles)[0]
+    return lax.scan(
+        lambda total, tile: (total + summed_apart(term(tile)), None), start, tiles
+    )[0]
