@@ -44,7 +44,9 @@ def _is_short(a: Array, b: Array) -> bool:
 def long_dot(a: Array, b: Array) -> Array:
     """The product along the last axis of `a` and the first of `b`, which run over rows."""
     if _is_short(a, b):
-        return summed_apart(a @ b if b.ndim <= 2 else jnp.tensordot(a, b, 1))
+        found = a @ b if b.ndim <= 2 else jnp.tensordot(a, b, 1)
+        has_vector = len(b) in (a.size, b.size)
+        return summed_apart(found) if has_vector else found
     blocks = split_rows((jnp.moveaxis(a, -1, 0), b), _BLOCK_ROWS)
     product = jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))
     return product(*blocks).sum(0)
