@@ -14,9 +14,9 @@ from saved import FOLDER
 from saved.make import X, three, y
 
 import esljax as esl
-from esljax._contract.data import Schema
 from esljax._contract.labels import Labels
 from esljax._contract.status import Result
+from esljax._contract.tables.schema import Schema
 
 pytestmark = pytest.mark.quick
 

@@ -17,8 +17,8 @@ from saved import FOLDER
 from scipy.special import expit
 
 import esljax as esl
-from esljax._contract.data import Schema
 from esljax._contract.labels import as_labels, encode
+from esljax._contract.tables.schema import Schema
 
 N, P = 24, 3
 ONES = np.ones(N)

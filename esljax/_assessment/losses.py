@@ -10,14 +10,14 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from .._contract.arrays import as_numbers, cast, on_device
 from .._contract.compiling import program
-from .._contract.data import (
+from .._contract.data import with_stand_ins
+from .._contract.labels import NO_CLASS, Labels, as_labels, as_successes, encode
+from .._contract.sample import (
     Sample,
     classification_sample,
     regression_sample,
     unlabelled_sample,
-    with_stand_ins,
 )
-from .._contract.labels import NO_CLASS, Labels, as_labels, as_successes, encode
 from .._contract.settings import choice
 from .._contract.status import is_traced
 from .._numerics.floats import divide

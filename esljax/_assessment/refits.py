@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._contract.arrays import as_array, on_device
-from .._contract.data import Sample, require_rows, unlabelled_sample
 from .._contract.path import Path
+from .._contract.sample import Sample, require_rows, unlabelled_sample
 from .._contract.status import Result, ResultT, Status, explain, is_traced, report, warn
 from .._contract.tables.schema import described
 from .._numerics.centering import centered, root_mean_square

@@ -11,10 +11,11 @@ from jaxtyping import Array, Float, Shaped
 
 from .._contract.arrays import as_numbers, require, warn_if_misaligned
 from .._contract.compiling import program
-from .._contract.data import Data, classification_sample
+from .._contract.data import Data
 from .._contract.labels import NO_CLASS, as_labels, distinct_codes, encode
 from .._contract.printing import aligned, one_line
 from .._contract.run import Runner, run_light
+from .._contract.sample import classification_sample
 from .._contract.status import Result, Status, flag, is_printable, is_traced, ok_status
 from .._contract.tables.schema import Schema, live_rows
 from .._numerics.floats import divide, fill

@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .arrays import as_array, category_ranks, require
 from .compiling import program
-from .data import Sample, require_rows
 from .labels import NO_CLASS, as_labels, distinct_codes, encode, name_classes
+from .sample import Sample, require_rows
 from .settings import random_key, size, switch
 from .status import Status, flag, is_traced, warn, worst
 

@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.floats import finite
 from .coefficient_frames import Keys, as_frame, coefficient_columns
-from .data import Sample
 from .model import Classifier, Model, Regressor
 from .programs import Plan
+from .sample import Sample
 
 
 class Coefficients(NamedTuple):

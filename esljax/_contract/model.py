@@ -24,10 +24,10 @@ from .arrays import (
     warn_if_misaligned,
 )
 from .compiling import call
-from .data import row_arrays
 from .labels import NO_CLASS, Labels
 from .programs import Plan, Screen
 from .routes import Routes
+from .sample import row_arrays
 from .status import Result, Status
 from .tables.schema import Schema
 

@@ -22,11 +22,12 @@ from .._numerics.sums import shared_gram_batch
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
 from .arrays import are_finite_on_host
 from .compiling import call
-from .data import Sample, clean
+from .data import clean
 from .model import trainable, with_schema
 from .padding import SMALL_ENTRIES
 from .programs import Plan, Screen
 from .routes import NEEDS_CARE, Routes
+from .sample import Sample
 from .settings import Setting
 from .status import Result, ResultT, Status, flag, report, worst
 from .tables.schema import NO_SCHEMA

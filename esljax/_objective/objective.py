@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .._contract.data import Sample
+from .._contract.sample import Sample
 from .._contract.settings import design_options, stopping
 from .._contract.tables.terms import Levels
 from .family import Family

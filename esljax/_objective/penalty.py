@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._contract.arrays import as_array, by_label, require
-from .._contract.data import Sample
 from .._contract.labels import NO_CLASS, distinct_codes
+from .._contract.sample import Sample
 from .._contract.settings import (
     Setting,
     choice,

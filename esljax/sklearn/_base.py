@@ -20,9 +20,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._contract.arrays import as_array, require, warn_if_misaligned
-from .._contract.data import unlabelled_sample
 from .._contract.labels import Labels, missing, refuse_response
 from .._contract.model import with_schema
+from .._contract.sample import unlabelled_sample
 from .._contract.status import Status, check
 from .._contract.tables.schema import Schema
 

@@ -14,12 +14,12 @@ from jaxtyping import Array, Bool, Float
 from ..._contract.arrays import on_device
 from ..._contract.batching import batched
 from ..._contract.compiling import program, several_shapes
-from ..._contract.data import Sample, classification_sample, regression_sample
 from ..._contract.folds import row_labels
 from ..._contract.labels import Labels, as_successes
 from ..._contract.linear import Linear
 from ..._contract.model import map_schemas
 from ..._contract.run import sealed
+from ..._contract.sample import Sample, classification_sample, regression_sample
 from ..._contract.status import Status, flag, is_traced, report
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, described

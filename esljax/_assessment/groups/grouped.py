@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, Int
 from ..._contract.arrays import as_array, require, warn_if_misaligned
 from ..._contract.batching import batched
 from ..._contract.coefficient_frames import as_frame, require_values, status_names
-from ..._contract.data import row_arrays
 from ..._contract.labels import NO_CLASS, Labels, encode, name_classes
 from ..._contract.linear import Linear
 from ..._contract.padding import with_rows_alike
 from ..._contract.path import Path
+from ..._contract.sample import row_arrays
 from ..._contract.status import Result, Status, explain, is_traced
 from ..._contract.tables.columns import Table
 from ..._contract.tables.schema import Schema

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._contract.data import Sample
 from ..._contract.kinds import saved_as
 from ..._contract.printing import first_few
+from ..._contract.sample import Sample
 from ..._contract.settings import size
 from ..._contract.tables.formulas import SmoothRequest
 from ..._contract.tables.schema import Schema

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import require_one_column
 from ..._contract.model import Regressor
 from ..._contract.programs import Plan
+from ..._contract.sample import require_one_column
 from ..._contract.status import Status
 from ..._numerics.floats import safe_sqrt
 from ..._objective.family import Family

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 
 from ..._contract.arrays import Names
 from ..._contract.compiling import program
-from ..._contract.data import unlabelled_sample
 from ..._contract.forwarding import QUERIES, Forwarding
 from ..._contract.model import is_scalar
 from ..._contract.path import IterativePath, Path
+from ..._contract.sample import unlabelled_sample
 from ..._contract.status import Result, Status, check, is_traced, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, described, schema_of

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, Sample, unlabelled_sample
+from ..._contract.data import Data
 from ..._contract.run import run_light
+from ..._contract.sample import Sample, unlabelled_sample
 from ..._contract.settings import size, switch
 from ..._contract.status import ok_status
 from ..._contract.tables.expressions import in_formulas

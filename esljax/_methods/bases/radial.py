@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, unlabelled_sample
+from ..._contract.data import Data
 from ..._contract.run import run_light
+from ..._contract.sample import unlabelled_sample
 from ..._contract.settings import bounded, positive, size, switch
 from ..._contract.status import ok_status
 from ..._contract.tables.expressions import in_formulas

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, regression_sample, weight_beyond
+from ..._contract.data import Data, weight_beyond
 from ..._contract.model import Regressor
 from ..._contract.programs import Plan
 from ..._contract.run import run_optimized
+from ..._contract.sample import regression_sample
 from ..._contract.settings import bounded
 from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._contract.data import Sample
 from ..._contract.printing import first_few
+from ..._contract.sample import Sample
 from ..._contract.tables.schema import Schema
 from ..._contract.tables.terms import Term, spans
 from .step import Step

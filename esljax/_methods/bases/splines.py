@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._contract.arrays import AnyArray
-from ..._contract.data import Data, Sample, unlabelled_sample
+from ..._contract.data import Data
 from ..._contract.run import run_light
+from ..._contract.sample import Sample, unlabelled_sample
 from ..._contract.settings import Setting, bounded, size
 from ..._contract.status import Status, flag, is_traced, ok_status, worst
 from ..._contract.tables.expressions import in_formulas

@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..._contract.data import Data, unlabelled_sample
+from ..._contract.data import Data
 from ..._contract.run import run_light
+from ..._contract.sample import unlabelled_sample
 from ..._contract.status import ok_status
 from ..._contract.tables.expressions import in_formulas
 from ..._contract.tables.schema import Schema

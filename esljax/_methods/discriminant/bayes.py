@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..._contract.arrays import by_label
-from ..._contract.data import Sample
 from ..._contract.model import ProbabilisticClassifier
+from ..._contract.sample import Sample
 from ..._contract.settings import Setting, nonnegative
 from ..._contract.status import Status, flag, is_traced, worst
 from ..._numerics.floats import divide

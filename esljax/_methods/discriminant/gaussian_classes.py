@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.labels import name_classes
 from ..._contract.programs import Plan
 from ..._contract.run import run_light
+from ..._contract.sample import classification_sample
 from ..._contract.settings import fraction, nonnegative, positive
 from ..._contract.status import RESCALE_WEIGHTS, Status, flag, worst
 from ..._contract.table_calls import takes_formula

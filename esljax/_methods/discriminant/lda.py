@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, Sample, classification_sample
+from ..._contract.data import Data
 from ..._contract.linear import class_scores
 from ..._contract.prefixes import Prefix
 from ..._contract.programs import Plan
 from ..._contract.run import run_iterative
+from ..._contract.sample import Sample, classification_sample
 from ..._contract.settings import Setting, choice, fraction, is_plain_zero, size
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula

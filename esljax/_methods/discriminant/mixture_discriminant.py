@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.labels import name_classes
 from ..._contract.run import run_optimized
+from ..._contract.sample import classification_sample
 from ..._contract.status import Status, worst
 from ..._contract.table_calls import takes_formula
 from ..unsupervised.mixture import (

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Data, Sample
+from ..._contract.data import Data
 from ..._contract.folds import Folds
 from ..._contract.forwarding import Selected
 from ..._contract.held_out import HeldOut, Pooled, pool_folds
 from ..._contract.kinds import ADDED
+from ..._contract.sample import Sample
 from ..._contract.status import worst
 from ..._objective.objective import Objective
 from .closed_form import ClosedForm

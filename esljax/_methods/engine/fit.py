@@ -9,11 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._contract.data import Data, Sample
+from ..._contract.data import Data
 from ..._contract.linear import Coefficients, warm_start
 from ..._contract.padding import FREE_COLUMNS
 from ..._contract.printing import name_columns
 from ..._contract.run import Runner, reported, run_closed_form, run_iterative
+from ..._contract.sample import Sample
 from ..._contract.settings import nonnegative
 from ..._contract.status import Status, ok_status, worst
 from ..._objective.design import Design

@@ -10,9 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._contract.coefficient_frames import as_frame, coefficient_columns
-from ..._contract.data import Data, Sample, regression_sample, require_one_column
+from ..._contract.data import Data
 from ..._contract.printing import aligned, number, one_line, probability
 from ..._contract.run import run_closed_form
+from ..._contract.sample import Sample, regression_sample, require_one_column
 from ..._contract.settings import choice, switch
 from ..._contract.status import Result, Status, advice_lines, is_printable, worst
 from ..._contract.table_calls import as_fitted, takes_formula

@@ -9,9 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.arrays import AnyArray, as_numbers
-from ..._contract.data import Data, Sample, regression_sample
+from ..._contract.data import Data
 from ..._contract.printing import number, probability
 from ..._contract.run import run_closed_form
+from ..._contract.sample import Sample, regression_sample
 from ..._contract.settings import bounded, switch
 from ..._contract.status import (
     Result,

@@ -10,15 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..._contract.arrays import warn_if_misaligned
-from ..._contract.data import (
-    Data,
-    Sample,
-    classification_sample,
-    regression_sample,
-    weight_beyond,
-)
+from ..._contract.data import Data, weight_beyond
 from ..._contract.linear import Linear
 from ..._contract.model import with_schema
+from ..._contract.sample import Sample, classification_sample, regression_sample
 from ..._contract.settings import Setting, bounded, choice
 from ..._contract.status import Result, Status, flag, is_traced, worst
 from ..._contract.tables.schema import Schema

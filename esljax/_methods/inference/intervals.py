@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..._contract.data import Data, require_one_column, row_arrays
+from ..._contract.data import Data
 from ..._contract.linear import Linear
 from ..._contract.run import run_closed_form
+from ..._contract.sample import require_one_column, row_arrays
 from ..._contract.status import Status
 from ..._contract.table_calls import takes_model_data
 from ..._numerics import tails

@@ -7,8 +7,9 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from ..._contract.compiling import program
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.run import run_light
+from ..._contract.sample import classification_sample
 from ..._contract.status import report, worst
 from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide

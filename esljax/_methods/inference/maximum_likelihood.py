@@ -21,8 +21,9 @@ from ..._contract.arrays import (
     warn_if_misaligned,
     working_dtype,
 )
-from ..._contract.data import unlabelled_sample, with_stand_ins
+from ..._contract.data import with_stand_ins
 from ..._contract.resolution import warn_if_collapsed
+from ..._contract.sample import unlabelled_sample
 from ..._contract.settings import Setting, checked_optimizer, choice, stopping
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
 from ..._numerics.derivatives import implicit

@@ -18,10 +18,11 @@ from ..._contract.arrays import (
     working_dtype,
 )
 from ..._contract.batching import batched
-from ..._contract.data import Data, Sample, require_rows, unlabelled_sample
+from ..._contract.data import Data
 from ..._contract.labels import as_successes
 from ..._contract.linear import Coefficients
 from ..._contract.run import Runner
+from ..._contract.sample import Sample, require_rows, unlabelled_sample
 from ..._contract.settings import choice
 from ..._contract.status import (
     Result,

@@ -10,11 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..._contract.data import Data, Sample
+from ..._contract.data import Data
 from ..._contract.folds import row_codes
 from ..._contract.labels import NO_CLASS
 from ..._contract.linear import Linear
 from ..._contract.run import run_closed_form
+from ..._contract.sample import Sample
 from ..._contract.settings import choice
 from ..._contract.status import Status, flag, is_traced, worst
 from ..._contract.table_calls import takes_model_data

@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._contract.arrays import by_label
-from ..._contract.data import Data, Sample
+from ..._contract.data import Data
 from ..._contract.kinds import saved_as
+from ..._contract.sample import Sample
 from ..._contract.settings import positive, size
 from ..._contract.status import is_traced
 from ..._numerics.branches import batch_max

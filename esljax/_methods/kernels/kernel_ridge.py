@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._contract.data import Data, regression_sample, weight_beyond
+from ..._contract.data import Data, weight_beyond
+from ..._contract.sample import regression_sample
 from ..._contract.settings import positive, switch
 from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.linear import class_scores
 from ..._contract.model import Classifier
 from ..._contract.programs import Plan
+from ..._contract.sample import classification_sample
 from ..._contract.settings import positive, stopping
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula

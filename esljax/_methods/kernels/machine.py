@@ -4,9 +4,9 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from ..._contract.data import Sample
 from ..._contract.model import Model
 from ..._contract.run import Runner, run_optimized
+from ..._contract.sample import Sample
 from .kernel import Kernel
 
 # With more rows, an eighth of padding would cost more than compiling does.

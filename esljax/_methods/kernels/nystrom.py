@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, Sample
+from ..._contract.data import Data
+from ..._contract.sample import Sample
 from ..._contract.settings import size
 from ..._numerics.floats import diagonal_of, with_live_stand_in
 from ..._numerics.linalg import damped_cholesky, inverse_root, unit_diagonal

@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._contract.data import Data, regression_sample
+from ..._contract.data import Data
 from ..._contract.linear import Coefficients, LinearRegressor, warm_start
 from ..._contract.run import run_optimized
+from ..._contract.sample import regression_sample
 from ..._contract.settings import (
     bounded,
     design_options,

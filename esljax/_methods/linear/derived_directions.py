@@ -5,10 +5,11 @@ from typing import Any
 
 from jaxtyping import Array, Int
 
-from ..._contract.data import Data, Sample, regression_sample
+from ..._contract.data import Data
 from ..._contract.linear import LinearRegressor
 from ..._contract.prefixes import Prefix
 from ..._contract.run import Runner, run_closed_form, run_light
+from ..._contract.sample import Sample, regression_sample
 from ..._contract.settings import design_options, size
 from ..._contract.status import ok_status
 from ..._contract.table_calls import takes_formula

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Sample, regression_sample, require_one_column
 from ..._contract.folds import checked_folds
 from ..._contract.labels import as_successes
 from ..._contract.linear import SparseRegressor
 from ..._contract.path import IterativePath
+from ..._contract.sample import Sample, regression_sample, require_one_column
 from ..._contract.settings import choice
 from ..._contract.status import Status
 from ..._contract.table_calls import takes_formula

@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, regression_sample
+from ..._contract.data import Data
 from ..._contract.run import run_light
+from ..._contract.sample import regression_sample
 from ..._contract.settings import switch
 from ..._contract.status import ok_status
 from ..._contract.table_calls import takes_formula

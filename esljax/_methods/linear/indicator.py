@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.linear import Linear
 from ..._contract.model import Classifier
 from ..._contract.run import run_closed_form
+from ..._contract.sample import classification_sample
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula
 from .least_squares import fit_ols

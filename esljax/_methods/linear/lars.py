@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ..._contract.compiling import program
-from ..._contract.data import Data, Sample, regression_sample
+from ..._contract.data import Data
 from ..._contract.linear import SparseRegressor
 from ..._contract.model import with_schema
 from ..._contract.path import PenaltyPath
 from ..._contract.run import run_light
+from ..._contract.sample import Sample, regression_sample
 from ..._contract.settings import (
     Setting,
     design_options,

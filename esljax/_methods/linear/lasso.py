@@ -4,10 +4,10 @@ from typing import Any
 
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Sample, regression_sample
 from ..._contract.folds import checked_folds
 from ..._contract.linear import LinearRegressor, SparseRegressor
 from ..._contract.path import IterativePath
+from ..._contract.sample import Sample, regression_sample
 from ..._contract.table_calls import takes_formula
 from ..._objective.gaussian import GAUSSIAN
 from ..._objective.objective import Objective

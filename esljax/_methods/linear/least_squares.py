@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ..._contract.data import Data, regression_sample
+from ..._contract.data import Data
 from ..._contract.linear import LinearRegressor
 from ..._contract.run import run_closed_form
+from ..._contract.sample import regression_sample
 from ..._contract.settings import switch
 from ..._contract.table_calls import takes_formula
 from ..._solvers.least_squares.ridge import solve_ridge

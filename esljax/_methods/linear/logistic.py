@@ -8,11 +8,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Sample, classification_sample
 from ..._contract.folds import checked_folds
 from ..._contract.linear import Hyperplanes
 from ..._contract.model import ProbabilisticClassifier
 from ..._contract.path import IterativePath
+from ..._contract.sample import Sample, classification_sample
 from ..._contract.settings import checked_optimizer
 from ..._contract.status import is_traced
 from ..._contract.table_calls import takes_formula

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.linear import Hyperplanes, warm_start
 from ..._contract.run import run_optimized
+from ..._contract.sample import classification_sample
 from ..._contract.settings import step_limit
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula

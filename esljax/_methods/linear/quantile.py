@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Data, regression_sample, require_one_column
+from ..._contract.data import Data
 from ..._contract.linear import (
     Coefficients,
     LinearRegressor,
@@ -14,6 +14,7 @@ from ..._contract.linear import (
     warm_start,
 )
 from ..._contract.run import run_optimized
+from ..._contract.sample import regression_sample, require_one_column
 from ..._contract.settings import bounded, design_options, nonnegative, step_limit
 from ..._contract.status import Status
 from ..._contract.table_calls import takes_formula

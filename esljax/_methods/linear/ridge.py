@@ -4,10 +4,10 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from ..._contract.data import Sample, regression_sample
 from ..._contract.folds import checked_folds, refuse_fold_options, warn_if_unused
 from ..._contract.linear import LinearRegressor
 from ..._contract.path import PenaltyPath
+from ..._contract.sample import Sample, regression_sample
 from ..._contract.settings import choice, design_options, switch
 from ..._contract.table_calls import takes_formula
 from ..._objective.gaussian import GAUSSIAN

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._contract.data import Data, Sample, regression_sample, weight_beyond
+from ..._contract.data import Data, weight_beyond
 from ..._contract.linear import LinearRegressor
 from ..._contract.path import Path
 from ..._contract.routes import Routes
 from ..._contract.run import run_light, run_optimized
+from ..._contract.sample import Sample, regression_sample
 from ..._contract.settings import size, step_limit, switch
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula

@@ -7,10 +7,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.arrays import warn_if_misaligned
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.labels import NO_CLASS, as_labels, encode
 from ..._contract.linear import Hyperplanes, warm_start
 from ..._contract.run import run_optimized
+from ..._contract.sample import classification_sample
 from ..._contract.settings import bounded, stopping
 from ..._contract.status import Status, flag, is_traced, worst
 from ..._contract.table_calls import takes_formula

@@ -7,14 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._contract.data import (
-    Data,
-    classification_sample,
-    unlabelled_sample,
-    weight_beyond,
-)
+from ..._contract.data import Data, weight_beyond
 from ..._contract.programs import Plan
 from ..._contract.run import run_light
+from ..._contract.sample import classification_sample, unlabelled_sample
 from ..._contract.settings import positive, switch
 from ..._contract.status import Status, flag, ok_status, worst
 from ..._contract.table_calls import takes_formula

@@ -6,9 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..._contract.data import Data, Sample
+from ..._contract.data import Data
 from ..._contract.model import Model
 from ..._contract.programs import Plan
+from ..._contract.sample import Sample
 from ..._contract.settings import Setting, positive
 from ..._contract.status import Status, flag, is_traced
 from .kernels import Kernel

@@ -11,17 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from ..._contract.compiling import is_eager, program
-from ..._contract.data import (
-    Data,
-    Sample,
-    classification_sample,
-    regression_sample,
-    weight_beyond,
-)
+from ..._contract.data import Data, weight_beyond
 from ..._contract.model import Model, ProbabilisticClassifier, Regressor, with_schema
 from ..._contract.prefixes import Prefix
 from ..._contract.programs import Plan
 from ..._contract.run import reported, run_light
+from ..._contract.sample import Sample, classification_sample, regression_sample
 from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._contract.data import Data, classification_sample
+from ..._contract.data import Data
 from ..._contract.model import ProbabilisticClassifier
 from ..._contract.run import run_light
+from ..._contract.sample import classification_sample
 from ..._contract.settings import nonnegative, stopping
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula

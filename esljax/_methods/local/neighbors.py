@@ -14,8 +14,9 @@ from ..._contract.arrays import (
     warn_if_misaligned,
 )
 from ..._contract.compiling import program
-from ..._contract.data import Sample, clean, unlabelled_sample
+from ..._contract.data import clean
 from ..._contract.kinds import saved_as
+from ..._contract.sample import Sample, unlabelled_sample
 from ..._contract.settings import choice, size
 from ..._contract.status import Status, is_traced
 from ..._contract.tables.schema import training_rows

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._contract.data import Data, regression_sample
+from ..._contract.data import Data
 from ..._contract.forwarding import Selected
 from ..._contract.run import run_optimized
+from ..._contract.sample import regression_sample
 from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula

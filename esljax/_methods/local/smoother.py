@@ -11,9 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._contract.compiling import program
-from ..._contract.data import Data, regression_sample
+from ..._contract.data import Data
 from ..._contract.model import Regressor, with_schema
 from ..._contract.run import run_light
+from ..._contract.sample import regression_sample
 from ..._contract.status import Status
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema

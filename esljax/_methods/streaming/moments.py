@@ -19,18 +19,17 @@ from ..._contract.arrays import (
     warn_if_misaligned,
 )
 from ..._contract.compiling import program
-from ..._contract.data import (
-    Data,
-    Sample,
-    classification_sample,
-    clean,
-    regression_sample,
-    unlabelled_sample,
-)
+from ..._contract.data import Data, clean
 from ..._contract.model import with_schema
 from ..._contract.prefixes import Prefix
 from ..._contract.resolution import warn_if_collapsed
 from ..._contract.run import run, sealed
+from ..._contract.sample import (
+    Sample,
+    classification_sample,
+    regression_sample,
+    unlabelled_sample,
+)
 from ..._contract.settings import (
     design_options,
     nonnegative,
@@ -337,7 +336,7 @@ def _gathered(sample: Sample) -> Moments:
     return report(Moments(status, totals, sample.response_shape, schema=sample.schema))
 
 
-@program("n", light=False, partitioned=True)
+@program("n", light=False, partitioned=True, weighted=True)
 def _totals(
     X: Float[Array, "n p"],
     y: Shaped[Array, "n ..."],

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from ..._contract.data import Sample
 from ..._contract.folds import checked_folds
 from ..._contract.labels import Labels
 from ..._contract.model import with_schema
 from ..._contract.path import IterativePath
+from ..._contract.sample import Sample
 from ..._contract.settings import choice
 from ..._contract.table_calls import takes_formula
 from ..._objective.objective import Objective

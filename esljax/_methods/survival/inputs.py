@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._contract.arrays import as_array, is_whole, require
-from ..._contract.data import Sample, regression_sample
 from ..._contract.labels import NO_CLASS, Labels, distinct_codes, encode, missing
+from ..._contract.sample import Sample, regression_sample
 from ..._contract.status import is_traced
 
 

@@ -11,10 +11,11 @@ from jaxtyping import Array, Float, Int
 
 from ..._contract.arrays import as_numbers, cast, require, warn_if_misaligned
 from ..._contract.compiling import program
-from ..._contract.data import Data, Sample
+from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._contract.model import with_schema
 from ..._contract.run import run_optimized
+from ..._contract.sample import Sample
 from ..._contract.status import Status, is_traced
 from ..._contract.table_calls import takes_model_data
 from ..._contract.tables.schema import Schema

@@ -8,10 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._contract.compiling import program
-from ..._contract.data import Data, Sample, unlabelled_sample
+from ..._contract.data import Data
 from ..._contract.labels import NO_CLASS
 from ..._contract.programs import Plan
 from ..._contract.run import run_optimized
+from ..._contract.sample import Sample, unlabelled_sample
 from ..._contract.settings import Setting, bounded, size, split_key, stopping
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula

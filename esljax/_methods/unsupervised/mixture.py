@@ -8,9 +8,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._contract.compiling import program
-from ..._contract.data import Data, Sample, unlabelled_sample
+from ..._contract.data import Data
 from ..._contract.model import Model
 from ..._contract.run import run_optimized
+from ..._contract.sample import Sample, unlabelled_sample
 from ..._contract.settings import (
     choice,
     positive,

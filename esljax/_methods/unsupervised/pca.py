@@ -10,9 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from ..._contract.arrays import as_matrix, cast
 from ..._contract.compiling import program
-from ..._contract.data import Data, unlabelled_sample, weight_beyond
+from ..._contract.data import Data, weight_beyond
 from ..._contract.model import with_schema
 from ..._contract.run import run_closed_form
+from ..._contract.sample import unlabelled_sample
 from ..._contract.settings import size, switch
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula
