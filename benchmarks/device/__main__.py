@@ -33,7 +33,7 @@ def check(names):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", answers.__name__, folder, *names]
         with subprocess.Popen(command, env=on_cpu) as reference:
-            found = {name: answers.evaluated(name) for name in names}
+            found = answers.evaluated(names)
         if reference.returncode:
             sys.exit("The fits on the CPU failed.")
         print("\n| Family | Answer's error | Gradient's error | Failed fits | Passed |")

@@ -1,7 +1,9 @@
 """Each family's answers and gradients, for a batch. As a script, this saves them."""
 
 import functools
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -100,20 +102,27 @@ def data():
     return [jnp.asarray(np.float32(array), float) for array in arrays]
 
 
-def evaluated(name):
-    """Each member's status, its answer, and the gradient of that in the weights."""
+def member(name, X, y, weight):
+    """Its status, its answer, and the gradient of that in the weights."""
 
-    def total(weight, X, y):
+    def total(weight):
         status, values = FAMILIES[name](X, y, weight)
-        return jnp.sin(values).sum(), (status, values)
+        return jnp.sin(values).sum(), {"status": status, "answer": values}
 
-    X, y, weight = data()
-    gradient, (status, values) = jax.jit(jax.vmap(jax.grad(total, has_aux=True)))(
-        weight, X, y
-    )
-    return jax.device_get({"status": status, "answer": values, "gradient": gradient})
+    gradient, found = jax.grad(total, has_aux=True)(weight)
+    return found | {"gradient": gradient}
+
+
+def evaluated(names):
+    """Compiling takes most of the time, so it goes on in threads."""
+    arrays = data()
+    batches = (jax.jit(jax.vmap(functools.partial(member, name))) for name in names)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        programs = [pool.submit(batch.lower(*arrays).compile) for batch in batches]
+    found = (jax.device_get(program.result()(*arrays)) for program in programs)
+    return dict(zip(names, found, strict=True))
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        np.savez(f"{sys.argv[1]}/{name}", **evaluated(name))
+    for name, found in evaluated(sys.argv[2:]).items():
+        np.savez(f"{sys.argv[1]}/{name}", **found)
