@@ -99,6 +99,15 @@ def test_dependent_and_constant_columns_are_no_failure(dtype):
     )
 
 
+def test_a_small_penalty_does_not_magnify_rounding_along_dependent_columns():
+    for seed in range(4):
+        x, noise = np.random.default_rng(seed).normal(size=(2, 20_000))
+        y = np.float32(x + noise)
+        design = np.column_stack([x, y > 1, y <= 1]).astype(np.float32)
+        moments = esl.Moments.empty(3, dtype=np.float32).update(design, y)
+        assert_same_fit(moments.ridge(alpha=0.5), Ridge(0.5), design, y, None, 3e-5)
+
+
 def test_columns_too_close_for_float32_sums_are_reported():
     close = np.column_stack([X[:, 0], X[:, 0] + 3e-4 * X[:, 1], X[:, 2:]])
     with pytest.warns(esl.FitWarning, match="SINGULAR"):

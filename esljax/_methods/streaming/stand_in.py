@@ -77,12 +77,14 @@ def _square_root(
     held = values + jnp.minimum(penalty, 1) @ vectors**2 > RESOLVED * level
 
     # Rounding tilts a null direction toward those of small variance.
-    along = vectors.T @ lax.stop_gradient(cross)
+    projected = vectors.T @ cross
+    along = lax.stop_gradient(projected)
     solution = divide(along, jnp.where(values > RESOLVED * level, values, 0)[:, None])
     noise = level * (1 + jnp.linalg.norm(solution, axis=0))
     # A direction in which neither X nor y shows anything is an exact dependence.
     real = (values > level) | (jnp.abs(along) > noise).any(axis=1)
-    cross = cross - vectors @ mask_rows(~real, along)
+    # A small penalty would magnify any rounding that was left there.
+    projected -= mask_rows(~real, along)
     # Under a penalty it stays, since the fit has derivatives along it.
     kept = real | held
     size = kept * jnp.sqrt(jnp.maximum(values, eps(values)))
@@ -91,7 +93,7 @@ def _square_root(
     # `change` is zero. It carries the derivatives, which `eigh` loses at tied values.
     change = whitener @ (unit - frozen)
     lower = cholesky(jnp.eye(len(unit), dtype=unit.dtype) + change @ whitener.T)
-    rows = jnp.hstack([(vectors * size).T + change, whitener @ cross])
+    rows = jnp.hstack([(vectors * size).T + change, divide(projected, size[:, None])])
     rows = solve_triangular(lower, rows, lower=True)
     explained = lax.stop_gradient((rows[:, len(unit) :] ** 2).sum(axis=0))
     residual = jnp.pad(safe_sqrt(1 - explained), (len(unit), 0))
