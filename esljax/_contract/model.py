@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from .._numerics.floats import fill, finite_rows, mask_rows
 from .._numerics.sharding import partitioned
-from .._numerics.sums import row_by_row
+from .._numerics.sums import with_blocked_gradient
 from .._numerics.tiling import map_symbolic_rows
 from .arrays import (
     AnyArray,
@@ -161,7 +161,7 @@ def _evaluate(
 def _guarded(method: Callable[..., Any], model: Model, rows: tuple[Array, Any]) -> Any:
     # NaN goes in last: through a product it would reach the other factor's gradient.
     failed, known = model.status >= Status.TOO_FEW_ROWS, finite_rows(rows)
-    output = row_by_row(
+    output = with_blocked_gradient(
         lambda model, rows: method(model, rows[0], **rows[1]),
         model._without_nan(failed),
         jax.tree.map(functools.partial(mask_rows, known), rows),

@@ -52,8 +52,13 @@ def long_dot(a: Array, b: Array) -> Array:
     return product(*blocks).sum(0)
 
 
-def row_dots(rows: Float[Array, "n p"], vector: Float[Array, "p"]) -> Float[Array, "n"]:
-    """`rows @ vector`, where reverse mode will sum its derivative over the rows."""
+def tall_times_column(
+    rows: Float[Array, "n p"], vector: Float[Array, "p"]
+) -> Float[Array, "n"]:
+    """`rows @ vector`, where reverse mode will sum its derivative over the rows.
+
+    Unlike `with_blocked_gradient`, it takes no loop and no copy of the rows.
+    """
     if _is_short(vector, rows):
         return times_column(rows, vector)
     return (rows * vector).sum(axis=1)
@@ -68,22 +73,24 @@ def _one_vector(rows: Array, vector: Array) -> Array:
 
 
 @custom_vmap
-def frozen_row_dots(
+def frozen_times_column(
     rows: Float[Array, "n p"], vector: Float[Array, "p"]
 ) -> Float[Array, "n"]:
     """`rows @ vector` for solvers, with long rows. It has no reverse derivative."""
     return _one_vector(rows, vector)
 
 
-@frozen_row_dots.def_vmap
-def _row_dots_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, bool]:
+@frozen_times_column.def_vmap
+def _times_column_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, bool]:
     product: Any = _one_vector if batched[0] else jnp.matmul
     axes = [0 if mapped else None for mapped in batched]
     with standard_arithmetic():
         return jax.vmap(product, axes)(*inputs), True
 
 
-def row_by_row(function: Callable[[Any, Any], T], shared: PyTree, rows: PyTree) -> T:
+def with_blocked_gradient(
+    function: Callable[[Any, Any], T], shared: PyTree, rows: PyTree
+) -> T:
     """`function(shared, rows)`, whose derivative in `shared` is a sum over the rows."""
     first = jax.tree.leaves(rows)[0]
     if _is_short(first, first):

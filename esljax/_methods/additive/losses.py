@@ -18,7 +18,7 @@ from ..._contract.linear import Coefficients
 from ..._contract.status import ok_status
 from ..._numerics.floats import divide, eps, mask_rows
 from ..._numerics.linalg import cholesky
-from ..._numerics.sums import long_dot, row_dots
+from ..._numerics.sums import long_dot, tall_times_column
 from ..._objective.design import Design, Response
 from ..._objective.family import Family
 from ..._objective.gaussian import GAUSSIAN
@@ -173,7 +173,7 @@ class Deviances(AdditiveLoss):
 
     def _eta(self, theta: Theta) -> Float[Array, "n"]:
         loss = self.problem.loss
-        return loss.eta(loss.plus_offset(row_dots(loss.A, theta)[:, None]))
+        return loss.eta(loss.plus_offset(tall_times_column(loss.A, theta)[:, None]))
 
     def _gram(self, weight: Float[Array, "n"]) -> Float[Array, "q q"]:
         loss = self.problem.loss

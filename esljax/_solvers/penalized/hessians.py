@@ -21,7 +21,7 @@ from ..._numerics.linalg import (
     pseudo_solve,
     unit_diagonal,
 )
-from ..._numerics.sums import frozen_row_dots
+from ..._numerics.sums import frozen_times_column
 from ..._numerics.tiling import n_bytes
 
 # Up to this many columns, a Gram matrix is cheap whatever the number of rows.
@@ -81,7 +81,7 @@ class Dense:
         """`times`, to single precision: enough for a small change to a gradient."""
         if self.rough is None:
             return self.times(vector)
-        product = frozen_row_dots(self.rough, vector.astype(self.rough.dtype))
+        product = frozen_times_column(self.rough, vector.astype(self.rough.dtype))
         return product + self.ridge * vector
 
     @property
@@ -215,11 +215,11 @@ class Columns:
         fitted, rest = b[index] @ chosen, self.ridge * b - linear
 
         def exact() -> Array:
-            return frozen_row_dots(self.columns, fitted) + rest
+            return frozen_times_column(self.columns, fitted) + rest
 
         if self.rough is None:
             return exact()
-        rough = frozen_row_dots(self.rough, fitted.astype(self.rough.dtype)) + rest
+        rough = frozen_times_column(self.rough, fitted.astype(self.rough.dtype)) + rest
         lengths = safe_sqrt(self.squares) * jnp.linalg.norm(fitted)
         error = (len(fitted) + 2) * eps(self.rough) * lengths
         doubtful = enters(jnp.abs(rough) + error).at[index].set(False).any()
