@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -134,19 +133,17 @@ def clean(
     weight: Array | None,
     per_row: dict[str, Array],
     n_classes: int | None,
-    unpadded: Mapping[str, Array],
+    unpadded_columns: Int[Array, ""] | None = None,
     screened: bool = False,
 ) -> tuple[Data, Int[Array, ""]]:
-    """Hide bad values and padding, and give the status that the fit must report."""
+    """Hide bad values, and give the status that the fit must report."""
     weight = jnp.ones(len(X), X.dtype) if weight is None else weight
     # XLA would fold sums of constant weights while compiling: 20 s for a million rows.
     weight = lax.optimization_barrier(weight)
-    columns = unpadded.get("p")
     if screened:
         per_row = jax.tree.map(functools.partial(mask_rows, weight > 0), per_row)
-        return Data(
-            X, y, weight, n_classes, per_row, unpadded_columns=columns
-        ), ok_status()
+        data = Data(X, y, weight, n_classes, per_row, unpadded_columns=unpadded_columns)
+        return data, ok_status()
     usable = jnp.isfinite(weight) & (weight >= 0)
     # XLA's arithmetic takes a subnormal weight for zero, though a comparison may not.
     live = usable & (weight >= jnp.finfo(weight.dtype).tiny)
@@ -158,7 +155,8 @@ def clean(
     status = worst(flag(Status.BAD_INPUT, bad), flag(Status.TOO_FEW_ROWS, ~live.any()))
     per_row = jax.tree.map(functools.partial(mask_rows, live & known), per_row)
     weight = jnp.where(live & known, weight, 0)
-    return Data(X, y, weight, n_classes, per_row, unpadded_columns=columns), status
+    data = Data(X, y, weight, n_classes, per_row, unpadded_columns=unpadded_columns)
+    return data, status
 
 
 def with_stand_ins(

@@ -129,7 +129,7 @@ def _guarded(
     unpadded: dict[str, Array],
 ) -> Result:
     screened = routes is Routes.SCREENED
-    data, status = clean(X, y, weight, per_row, n_classes, unpadded, screened)
+    data, status = clean(X, y, weight, per_row, n_classes, unpadded.get("p"), screened)
     args, valid = _clean_settings(args, X.dtype, screened)
     result = body(dataclasses.replace(data, routes=routes), *args, **dict(static))
     finite = all_finite(eqx.filter(result, trainable(result)))

@@ -142,7 +142,7 @@ def _neighbors(
     k: int,
     metric: str,
 ) -> tuple[Neighbors, Bool[Array, ""]]:
-    data, status = clean(X, None, weight, {}, None, {})
+    data, status = clean(X, None, weight, {}, None)
     finite = jnp.isfinite(queries).all(axis=1)
     queries = mask_rows(finite, queries)
     wanted = min(k + (exclude is not None), len(X))

@@ -343,9 +343,8 @@ def _totals(
     weight: Float[Array, "n"] | None,
     *,
     K: int | None,
-    unpadded: dict[str, Array],
 ) -> tuple[Array, Totals]:
-    data, status = clean(X, y, weight, {}, K, unpadded)
+    data, status = clean(X, y, weight, {}, K)
     return jnp.where(status == Status.BAD_INPUT.value, status, 0), Totals.of(data)
 
 
