@@ -209,6 +209,37 @@ def test_derivatives_pass_through_the_choice_of_smoothness(family):
     assert_derivatives(total, x, y)
 
 
+@pytest.mark.parametrize(
+    ("family", "hard"),
+    [("gaussian", [97, 522, 1212]), exhaustive("poisson", [80, 237, 590, 603])],
+)
+def test_a_flat_criterion_is_searched_to_its_minimum(family, hard):
+    """These responses give a flat minimum, one that a jump passes, or an almost linear term."""
+    rng, n = np.random.default_rng(0), 400
+    X = rng.uniform(-1, 1, size=(n, 4)).astype(np.float32)
+    X[:, 1], X[:, 2] = X[:, 1] + 0.7 * X[:, 3], np.exp(X[:, 2] * 1.5)
+    eta = np.sin(3 * X[:, 0]) + 0.5 * X[:, 1] + 0.2 * X[:, 2] + 0.3 * X[:, 3]
+    if family == "gaussian":
+        Y = eta + 0.3 * rng.normal(size=(1500, n))
+    else:
+        Y = rng.poisson(np.exp(eta + 1), size=(1500, n))
+    direction = rng.normal(size=n).astype(np.float32)
+    fit = partial(esl.gam, family=family, smooth=(0, 1, 2), n_knots=8)
+
+    @jax.jit
+    def slope(y):
+        return jax.jvp(lambda y: fit(X, y).predict(X), (y,), (direction * y,))[1]
+
+    for y in Y[hard].astype(np.float32):
+        ahead, behind = (
+            fit(X.astype(float), y + step * (direction * y).astype(float), tol=1e-10)
+            for step in (1e-7, -1e-7)
+        )
+        assert ahead.ok
+        expected = (ahead.predict(X) - behind.predict(X)) / 2e-7
+        assert_allclose(slope(y), expected, atol=0.02 * np.abs(expected).max())
+
+
 def test_an_assessment_passes_the_smooth_terms_on():
     folds = np.arange(len(DATA)) % 2
     found = esl.cross_validate(esl.gam, BY_LEVEL, DATA, folds)

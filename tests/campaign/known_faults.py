@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import esljax as esl
@@ -129,9 +130,12 @@ def test_gradient_in_the_penalty_of_a_bridge_fit_that_nearly_interpolates():
     assert judge(entry, 132).gradient_error < 1e-3
 
 
-def test_gradient_of_an_additive_model_with_an_almost_linear_term():
-    (entry,) = (entry for entry in ENTRIES if entry.name == "gam:poisson")
-    assert judge(entry, 160).verdict == "right"
+@pytest.mark.parametrize(
+    ("name", "seed"), [("gam:poisson", 160), ("gam:gaussian", 226)]
+)
+def test_gradient_of_an_additive_model_with_an_almost_linear_term(name, seed):
+    (entry,) = (entry for entry in ENTRIES if entry.name == name)
+    assert judge(entry, seed).verdict == "right"
 
 
 def test_kernel_svm_that_ignores_a_rare_class_has_the_right_gradient_or_says_not():

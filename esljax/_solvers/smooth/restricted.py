@@ -40,9 +40,9 @@ Theta = Float[Array, "q"]
 # At its bounds, a weight leaves its term this near to no freedom, or to all of it.
 _BOUND = 1e-8
 _LONGEST_STEP = 3
-# A step takes no curvature below this power of the rounding, which is 1e-3 in float32. A
-# derivative can do with 3e-5.
-_LEAST_CURVATURE, _RESOLVED_CURVATURE = 0.43, 0.65
+# A curvature below this power of the rounding, which is 3e-6 in float32, cannot be told from none.
+# A change of slope must reach 3e-5 to say anything about the curvature.
+_RESOLVED_CURVATURE, _RESOLVED_CHANGE = 0.8, 0.65
 # Toward an infinite weight the criterion flattens as 1/weight. Newton's steps there exceed a half
 # only if it has no minimum on the way, and then one goes straight to the bound.
 _FLAT_SLOPE, _UNENDING_STEP = 0.02, 0.6
@@ -108,6 +108,7 @@ class _Trial(NamedTuple):
         gain = jnp.clip(finite(divide(self.slope - last.slope, expected)), *_GAINS)
         sizes = jnp.abs(step)
         shown = (sizes > _LEADING_SHARE * sizes.max()) & (sizes.max() < 1)
+        shown &= jnp.abs(expected) > eps(step) ** _RESOLVED_CHANGE * self.scale
         return self._replace(
             gain=jnp.where(shown, gain, jnp.where(sizes < 1, last.gain, 1))
         )
@@ -195,6 +196,10 @@ class Restricted(NamedTuple):
             second -= jnp.outer(u**2, u**2) / (2 * df)
         shares = divide(self.parts * jnp.exp(point[:count]), l2[:, None])
         curvature = shares.T @ second @ shares + jnp.diag(first @ shares)
+        # Where a term is almost linear, the slope that comes from H moving with θ falls as
+        # 1/weight, so its curvature is its negative. That can outweigh all the rest.
+        through_hessian = slope[:count] - first @ shares
+        curvature -= jnp.diag(through_hessian * jnp.maximum(1 - freedom @ shares, 0))
         scale = jnp.minimum(diagonal_of(white) @ shares, 1)
         if len(extra):
             of_extra = jax.jacfwd(self.loss.extra_slope)(extra, found.point)
@@ -221,7 +226,7 @@ class Restricted(NamedTuple):
         along = (
             (factor * trial.slope)
             @ V
-            / jnp.maximum(jnp.abs(values), eps(values) ** _LEAST_CURVATURE)
+            / jnp.maximum(jnp.abs(values), eps(values) ** _RESOLVED_CURVATURE)
         )
         step = -factor * (V @ along)
         flat = (jnp.abs(trial.slope) < _FLAT_SLOPE) & (trial.slope * step < 0)
@@ -250,7 +255,7 @@ class Restricted(NamedTuple):
 
         def advance(state: State) -> State:
             last, step, _, count = state
-            near = self._residual(last) <= tol
+            near = (count > 0) & (self._residual(last) <= tol)
             point = jnp.clip(last.point + step, low, high)
             # A sum that was meant to reach a bound may round to just short of it.
             point = jnp.where(step == high - last.point, high, point)
@@ -259,14 +264,18 @@ class Restricted(NamedTuple):
             accepted = (count == 0) | (after <= -_OVERSHOOT * before)
             accepted |= self._residual(trial) <= tol
             shorter = step * jnp.clip(finite(divide(before, before - after)), 0.1, 0.7)
-            settled = near & (count > 0) & ~(accepted & (self._residual(trial) > tol))
-            kept = select(accepted, trial, last)
-            return (
-                kept,
-                jnp.where(accepted, self._step(trial), shorter),
-                settled,
-                count + 1,
-            )
+            # A slope that points back from the bound shows that the jump passed a minimum.
+            passed = (step > _LONGEST_STEP) & (point == high) & (trial.slope > 0)
+            accepted &= ~passed.any()
+            shorter = jnp.where(passed.any(), jnp.where(passed, 1, step), shorter)
+            following = jnp.where(accepted, self._step(trial), shorter)
+            # On a flat criterion a small slope can be far from its root, so the step must be
+            # short too, unless rounding has begun to turn it to and fro.
+            length = jnp.abs(following).max()
+            turning = near & (following @ step < 0) & (length >= jnp.abs(step).max())
+            kept = select(accepted & ~turning, trial, last)
+            arrived = near & (length <= tol) & (self._residual(kept) <= tol)
+            return kept, following, turning | arrived, count + 1
 
         def unfinished(state: State) -> Array:
             last, _, settled, count = state

@@ -95,7 +95,10 @@ def additive(family, smooth, count, problem):
         )
         free = (logs < middle + _REACH) | (slope > 0)
         step = np.zeros(len(logs))
-        step[free] = -np.linalg.solve(hessian[free][:, free].T, slope[free])
+        # Where the criterion is concave, Newton's own step would climb it.
+        block = hessian[free][:, free]
+        values, V = np.linalg.eigh((block + block.T) / 2)
+        step[free] = -V @ (slope[free] @ V / abs(values))
         step = np.where(
             (step > 0.9) & (abs(slope) < 1e-3), 2 * _REACH, np.clip(step, -1, 1)
         )
