@@ -98,7 +98,7 @@ def confusion_matrix(
     if not is_traced(codes):
         known = (codes != NO_CLASS) | ~live_rows(sample_weight, len(codes))
         require("predicted", guess, known, f"one of the classes {labels.array}")
-    where = jnp.where if is_traced(codes) else np.where
+    where: Any = jnp.where if is_traced(codes) else np.where
     column = where(codes == NO_CLASS, np.nan, codes)
     return run_light(
         _count, classification_sample(column, true, sample_weight, labels.array)
@@ -151,7 +151,7 @@ def roc_curve(
         require(
             "scores",
             values,
-            np.isfinite(values) | ~live_rows(sample_weight, len(true)),
+            np.isfinite(np.asarray(values)) | ~live_rows(sample_weight, len(true)),
             "finite",
         )
     sample = classification_sample(values, true, sample_weight, classes)

@@ -223,7 +223,7 @@ class Reader:
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)
         if array.dtype.kind == "f" and self._dtype is not None:
             converted = cast(array, self._dtype)
-            if np.any(np.isinf(converted) & np.isfinite(array)):
+            if np.any(np.isinf(np.asarray(converted)) & np.isfinite(np.asarray(array))):
                 raise ValueError(f"{place} is too large for {self._dtype}.")
             return jax.device_put(converted)
         converted = cast(array, dtype)

@@ -47,7 +47,8 @@ def decision_regions(
     ax, colors = axes_or_new(ax), _class_colors(len(model.classes))
     # The code of no class, -1, takes the last shade, which is transparent.
     shades = np.vstack([colors * [1, 1, 1, 0.2], np.zeros(4)]).astype(np.float32)
-    extent = tuple(edges[[0, -1]].T.ravel())
+    (left, bottom), (right, top) = edges[[0, -1]]
+    extent = left, right, bottom, top
     ax.imshow(shades[codes], extent=extent, origin="lower", aspect="auto")
     if rows.y is None:
         ax.scatter(points[:, 0], points[:, 1], s=8, color="0.4")

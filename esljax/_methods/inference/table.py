@@ -76,7 +76,9 @@ class Summary(Inference, kind="summary"):
     def _advice(self, status: Status) -> str:
         if status != Status.SEPARATED or self.status.ndim:
             return super()._advice(status)
-        lost = np.isnan(self.estimate).reshape(len(self.terms), -1).any(axis=1)
+        lost = (
+            np.isnan(np.asarray(self.estimate)).reshape(len(self.terms), -1).any(axis=1)
+        )
         if lost.all():
             return super()._advice(status)
         return (
@@ -232,7 +234,7 @@ def _parts(summary: Summary) -> list[str | TextTable]:
         parts += ["", _measures(summary, 0)]
     if summary.schema.n_dropped:
         parts.append(summary.schema.dropped_note)
-    if not int(summary.status) and np.isnan(summary.estimate).any():
+    if not int(summary.status) and np.isnan(np.asarray(summary.estimate)).any():
         parts.append("NaN marks a coefficient that these data do not determine.")
     return [*parts, *advice_lines(summary)]
 
@@ -286,7 +288,10 @@ def _measures(summary: Summary, k: int) -> str:
         shown["dispersion"] = np.square(summary.sigma)
     elif (theta := getattr(summary._family, "theta", None)) is not None:
         shown["theta"] = theta
-    if summary._family.constant_curvature or not np.isnan(summary.aic).all():
+    if (
+        summary._family.constant_curvature
+        or not np.isnan(np.asarray(summary.aic)).all()
+    ):
         shown |= {"AIC": summary.aic, "BIC": summary.bic}
     return ", ".join(
         f"{name} {number(np.ravel(values)[k], 6)}" for name, values in shown.items()

@@ -62,7 +62,7 @@ def survival_sample(
         sample = sample.carrying(strata=codes).beside("strata", strata)
 
     def in_domain(y: Any) -> Any:
-        stack = jnp.stack if is_traced(y) else np.stack
+        stack: Any = jnp.stack if is_traced(y) else np.stack
         return stack([y[:, 0] >= 0, (y[:, 1] == 0) | (y[:, 1] == 1)], axis=1)
 
     rule = "a time that is not negative, and then 1 for an event or 0 if censored"
