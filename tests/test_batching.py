@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose
 from programs import as_on_gpu, compilations, largest_array
@@ -206,3 +207,29 @@ def test_a_batch_shared_among_cores_keeps_each_member_its_own(monkeypatch, dtype
         np.asarray(models.coef)[:-1], expected.mT, atol=300 * np.finfo(dtype).eps
     )
     assert np.asarray(models.ok).all(axis=1).tolist() == [True] * 199 + [False]
+
+
+@pytest.mark.parametrize("method", ["logistic", "poisson", "cox"])
+def test_a_batch_of_widened_designs_takes_newtons_own_steps(method, monkeypatch, x32):
+    """A wrong Hessian would still reach the answer, but in more steps."""
+    monkeypatch.setattr("esljax._numerics.jax_versions._has_avx512", lambda: True)
+    rng = np.random.default_rng(0)
+    Xs, strata = rng.normal(size=(20, 305, 10)), rng.integers(3, size=305)
+    means = np.exp(Xs.sum(axis=2) / 5)
+    if method == "cox":
+        times, events = (
+            np.ceil(rng.exponential(20 / means)),
+            rng.random(means.shape) < 0.7,
+        )
+        fit, ys = functools.partial(esl.cox, strata=strata), np.dstack([times, events])
+        peer = sm.PHReg(times[7], Xs[7], events[7], strata=strata, ties="efron")
+    elif method == "poisson":
+        fit, ys = functools.partial(esl.glm, family="poisson"), rng.poisson(means)
+        peer = sm.Poisson(ys[7], sm.add_constant(Xs[7]))
+    else:
+        fit, ys = esl.logistic, rng.random(means.shape) < means / (1 + means)
+        peer = sm.Logit(ys[7], sm.add_constant(Xs[7]))
+    models = jax.vmap(fit)(Xs, ys)
+    assert models.ok.all()
+    assert models.n_iter.max() <= 6
+    assert_allclose(models.coef[7], peer.fit(disp=False).params[-10:], atol=1e-5)

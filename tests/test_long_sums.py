@@ -125,7 +125,7 @@ def test_moments_of_millions_of_rows(x32):
 @pytest.mark.quick
 @pytest.mark.parametrize("halves", [False, True])
 def test_products_are_right_in_the_form_for_any_processor(halves, monkeypatch):
-    monkeypatch.setattr(sums, "BATCHED_PRODUCTS_ARE_FAST", halves)
+    monkeypatch.setattr(sums, "HALVES_ARE_FASTER", halves)
     rng = np.random.default_rng(0)
     for n in (40_000, 40_001):
         rows, weight = rng.normal(size=(n, 20)), rng.random(n)

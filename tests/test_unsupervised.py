@@ -13,6 +13,8 @@ from sklearn import cluster, decomposition, linear_model, metrics
 from tables import dummies, wages
 
 import esljax as esl
+from esljax._contract.row_blocks import RowBlocks
+from esljax._contract.sample import unlabelled_sample
 
 KEY = jax.random.key(0)
 X, y, _ = linear_data(50, 4)
@@ -51,6 +53,47 @@ def test_float32_resolves_a_small_variance_beside_a_large_one_and_drops_a_copy()
     assert_allclose(step.variances, [*peer.explained_variance_, 0], rtol=1e-4)
     with pytest.warns(esl.FitWarning, match="lost in the rounding"):
         esl.Moments.of(rows).pca()
+
+
+@pytest.fixture
+def large_rows(monkeypatch):
+    """Enough for three cores to take a block each, in a number that does not divide."""
+    monkeypatch.setattr("esljax._numerics.threads._n_cores", lambda: 3)
+    monkeypatch.setattr("esljax._numerics.threads._LEAST_ENTRIES", 1)
+    rng = np.random.default_rng(0)
+    rows = 100 + rng.normal(size=(70_013, 53)) * np.linspace(3, 1, 53) ** 2
+    counts = rng.integers(3, size=len(rows))
+    rows[counts == 0, 7] = np.nan
+    assert RowBlocks.of(unlabelled_sample(rows, counts)).n_blocks == 3
+    return rows, counts
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(np.float64, 1e-9), pytest.param(np.float32, 1e-4, marks=pytest.mark.quick)],
+)
+def test_blocks_of_rows_give_the_components_of_the_whole(large_rows, dtype, tolerance):
+    rows, counts = large_rows[0].astype(dtype), large_rows[1]
+    step = esl.pca(rows, 3, sample_weight=counts)
+    peer = decomposition.PCA(3, svd_solver="full").fit(
+        np.float64(rows).repeat(counts, axis=0)
+    )
+    assert_allclose(step.variances, peer.explained_variance_, rtol=tolerance / 10)
+    assert_allclose(step.mean, peer.mean_, rtol=tolerance / 100)
+    assert_allclose(step.loadings.T, peer.components_, atol=tolerance)
+
+
+@pytest.mark.exhaustive
+def test_blocks_of_rows_leave_hard_or_bad_data_to_the_whole_fit(large_rows):
+    rows, counts = large_rows
+    graded = rows * np.logspace(8, 0, 53)
+    peer = decomposition.PCA(svd_solver="full").fit(graded.repeat(counts, axis=0))
+    step = esl.pca(graded, sample_weight=counts)
+    assert_allclose(step.variances, peer.explained_variance_, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"X\[\d+, 7\].*NaN"):
+        esl.pca(rows, sample_weight=counts + 1)
+    with pytest.raises(ValueError, match="non-negative"):
+        esl.pca(rows, sample_weight=-counts)
 
 
 @pytest.mark.parametrize("response", ["none", "classes"])

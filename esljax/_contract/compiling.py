@@ -106,6 +106,11 @@ def is_eager() -> bool:
     return bool(_sketching.value) or not is_staging()
 
 
+def is_plain(leaves: Leaves) -> bool:
+    """Whether these are under no transform, and the user chose no device for them."""
+    return is_untransformed(leaves) and not _is_placed(leaves)
+
+
 def call(
     function: Callable[..., Any], plan: Plan, args: tuple[Any, ...], static: Any
 ) -> Any:
@@ -117,7 +122,7 @@ def call(
     leaves, structure = jax.tree.flatten(args)
     task = Task(function, plan, tuple(static.items()), structure)
     with standard_arithmetic():
-        if not is_untransformed(leaves) or _is_placed(leaves):
+        if not is_plain(leaves):
             return _transformed(task, leaves)
         settings = _small_batch.get(), _usual_effort.get()
         return alone(_chosen(task, shapes_of(leaves), 1, *settings), leaves)

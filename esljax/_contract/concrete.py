@@ -6,7 +6,8 @@ NumPy pads and trims, since each eager JAX operation would compile for each shap
 
 import dataclasses
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +19,8 @@ from .arrays import cast
 from .padding import Padding
 from .programs import Form, Program, Screen, Task, chunk_for, program_for
 from .routes import NEEDS_CARE, Routes
+
+T = TypeVar("T")
 
 # Up to this many members take the careful route in turn, by the program of a single fit.
 _FEW_MEMBERS = 64
@@ -63,28 +66,35 @@ class Choice:
 
 def alone(choice: Choice, leaves: Leaves) -> Any:
     """The result of one call."""
-    program, found = _one_member(choice, leaves)
+    return _one_member(choice, leaves, _as_tree)
+
+
+def _as_tree(program: Program, found: Leaves) -> Any:
     return program.tree(_on_device(found))
 
 
-def _one_member(choice: Choice, leaves: Leaves) -> tuple[Program, Leaves]:
+def _one_member(
+    choice: Choice, leaves: Leaves, finish: Callable[[Program, Leaves], T]
+) -> T:
     padded = choice.padding.padded(leaves)
     if choice.screen is None or choice.screen(leaves):
         program = choice.program(padded)
         found = program.jitted(padded)
-        # A trim on the device is queued before the wait for the status, which hides its cost.
-        trimmed, place = choice.trimmed(program, found), program.outputs.get("status")
+        # The host does its part while the program runs, and only then waits for the status.
+        result = finish(program, choice.trimmed(program, found))
+        place = program.outputs.get("status")
         settled = choice.form.routes is Routes.BOTH or place is None
         if settled or np.asarray(found[place]).item() != NEEDS_CARE:
-            return program, trimmed
+            return result
     program = program_for(choice.task, choice.form._replace(routes=Routes.BOTH), padded)
-    return program, choice.trimmed(program, program.jitted(padded))
+    return finish(program, choice.trimmed(program, program.jitted(padded)))
 
 
 def in_turn(choice: Choice, batch: Batch) -> Outputs:
     """By the program of a single fit, which `choice` is for."""
     on_host = batch._replace(values=[on_numpy(_as_compiled(x)) for x in batch.values])
-    each = [_one_member(choice, on_host.members(i)) for i in np.ndindex(batch.shape)]
+    members = map(on_host.members, np.ndindex(batch.shape))
+    each = [_one_member(choice, member, lambda *pair: pair) for member in members]
     found = [
         np.reshape([*map(np.asarray, leaves)], batch.shape + leaves[0].shape)
         for leaves in zip(*(leaves for _, leaves in each), strict=True)
@@ -156,6 +166,8 @@ def _with_care(
     places = np.argwhere(doubtful)
     # The count is rounded up, so that another batch can reuse the program.
     count = 1 << (len(places) - 1).bit_length()
+    groups: list[np.ndarray]
+    levels: tuple[Level, ...]
     if len(places) <= _FEW_MEMBERS:
         groups, levels = list(places), ()
     elif 2 * count <= batch.size:
@@ -163,7 +175,7 @@ def _with_care(
             map(any, zip(*(level.mapped for level in batch.levels), strict=True))
         )
         groups = [np.resize(places, (count, places.shape[1])).T]
-        levels = (Level(count, mapped),)  # type: ignore[assignment]
+        levels = (Level(count, mapped),)
     else:
         return refit(batch.levels, batch.values)
     merged = [np.array(leaf) for leaf in found]

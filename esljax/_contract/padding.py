@@ -138,7 +138,8 @@ class Padding(NamedTuple):
         if self.adds_weights:
             X = leaves[0]
             dtype = jax.dtypes.canonicalize_dtype(X.dtype)
-            leaves.append(_unit_weights(X.shape[-2], self.extra["n"], dtype))
+            weights = _unit_weights if traced else _unit_weights_on_device
+            leaves.append(weights(X.shape[-2], self.extra["n"], dtype))
         return [*leaves, *self.lengths.values()]
 
     def most_entries(self, shapes: Sequence[tuple[int, ...]]) -> int:
@@ -248,12 +249,15 @@ def _layout(shape: tuple[int, ...], change: Change) -> tuple[Any, Any]:
     return tuple(grown), tuple(map(slice, shape))
 
 
-@functools.lru_cache(maxsize=32)
 def _unit_weights(n_rows: int, extra: int, dtype: np.dtype) -> np.ndarray:
-    """Ones, but for the last `extra` rows. Calls share them."""
-    weight = aligned_zeros((n_rows,), dtype)
-    weight[: n_rows - extra], weight.flags.writeable = 1, False
-    return weight
+    """Ones, but for the last `extra` rows."""
+    return (np.arange(n_rows) < n_rows - extra).astype(dtype)
+
+
+@functools.lru_cache(maxsize=32)
+def _unit_weights_on_device(n_rows: int, extra: int, dtype: np.dtype) -> jax.Array:
+    """Calls share them, since each array that is sent costs a tiny fit 3% of its time."""
+    return jax.device_put(_unit_weights(n_rows, extra, dtype))
 
 
 def _pad(leaf: Any, change: Change, mode: str) -> np.ndarray:

@@ -64,7 +64,7 @@ class Form(NamedTuple):
 
     `unpadded` names the true lengths that follow the leaves of the arguments. `levels` are
     the vmaps that it holds, or None if it must be ready for any transform. It may then
-    still hold the `innermost` vmap. It has `one_core` if each core runs its own part of a batch.
+    still hold the `innermost` vmap. It has `one_core` if each core runs its own part of the data.
     """
 
     routes: Routes = Routes.BOTH

@@ -35,7 +35,10 @@ from .tables.schema import NO_SCHEMA
 # Members that share X take larger chunks, since work on X alone is redone per chunk.
 _SHARED_DESIGN_FACTOR = 8
 # With no kernel to divide among cores, a chunk can be small enough for one core's own cache.
-_ONE_CORE_FACTOR = 6
+# A closed form does not return to its rows, so it gains more from having fewer chunks.
+_ITERATIVE_FACTOR, _CLOSED_FORM_FACTOR = 16, 4
+# A chunk may be a little larger to hold a few members, which share the overhead of each kernel.
+_FEW_MEMBERS_FACTOR, _FEW_MEMBERS = 6, 5
 _WIDE_COLUMNS = 128
 
 
@@ -77,8 +80,12 @@ class Runner(NamedTuple):
 @functools.cache
 def _plan(runner: Runner) -> Plan:
     screen = _screen if runner.padded else None
+    closed_form = runner.quick_entries == run_closed_form.quick_entries
+    chunk_size = functools.partial(
+        _chunk_size, _CLOSED_FORM_FACTOR if closed_form else _ITERATIVE_FACTOR
+    )
     return Plan(
-        *runner, chunk_size=_chunk_size, partitioned=True, screen=screen, weighted=True
+        *runner, chunk_size=chunk_size, partitioned=True, screen=screen, weighted=True
     )
 
 
@@ -160,7 +167,7 @@ def _screen(
         return (
             are_finite_on_host([leaves[i] for i in rows])
             and (y is None or _is_labelled(leaves[y]))
-            and (weight is None or _are_good_weights(leaves[weight], dtype))
+            and (weight is None or are_good_weights(leaves[weight], dtype))
         )
 
     return is_good
@@ -170,7 +177,7 @@ def _is_labelled(y: Any) -> bool:
     return y.dtype.kind != "i" or not np.count_nonzero(np.asarray(y) < 0)
 
 
-def _are_good_weights(given: Any, dtype: np.dtype) -> bool:
+def are_good_weights(given: Any, dtype: np.dtype) -> bool:
     if not are_finite_on_host([weight := np.asarray(given)]):
         return False
     live = weight >= np.finfo(dtype).tiny
@@ -204,7 +211,7 @@ def sealed(result: ResultT, status: Array) -> ResultT:
     return fill(result, result.status >= Status.TOO_FEW_ROWS, jnp.nan)
 
 
-def _chunk_size(members: Members, mapped: Any) -> int:
+def _chunk_size(one_core_factor: int, members: Members, mapped: Any) -> int:
     """A cacheful of members on a CPU, and on a GPU as many as memory allows.
 
     A cacheful is about twice as fast as one flat batch, and a slow member holds up only its
@@ -216,8 +223,11 @@ def _chunk_size(members: Members, mapped: Any) -> int:
     if X is not None:
         # Wide members gain little from company, and differ widely in their number of steps.
         wide = X.shape[-1] > max(X.shape[-2], _WIDE_COLUMNS)
-        member_bytes *= _ONE_CORE_FACTOR if members.one_core else 1
-        return 1 if wide else members.affordable(tile_size(member_bytes))
+        size = tile_size(member_bytes)
+        if members.one_core:
+            few = min(size // _FEW_MEMBERS_FACTOR, _FEW_MEMBERS)
+            size = max(size // one_core_factor, few, 1)
+        return 1 if wide else members.affordable(size)
     X = members.shared[0]
     member_bytes += 0 if weight is None else n_bytes(X)
     cacheful = tile_size(member_bytes // _SHARED_DESIGN_FACTOR)

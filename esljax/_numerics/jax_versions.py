@@ -24,7 +24,14 @@ CHOLESKY_IS_SERIAL = ONE_ROW_IS_SLOW
 # Seen on 0.9.2. A transpose that is folded into a product halves its speed on a CPU. On
 # 0.12.2 it is writing the transpose out that is slow.
 TRANSPOSE_IS_SLOW = not ONE_ROW_IS_SLOW
+# Seen on 0.9.2, and not on 0.12.2. On a CPU, elementwise work is fused into its readers even
+# across a barrier, and so is repeated for each entry that it is broadcast to.
+FUSES_ACROSS_BARRIERS = not ONE_ROW_IS_SLOW
 
+# On a CPU, a small loop over scalars becomes one kernel, which is twenty times as fast. On 0.12.2
+# its arrays must be short, and on 0.9.2 its step must be.
+LONG_STEPS_ARE_FUSED = jax.__version_info__ >= (0, 12, 2)
+LONGEST_FUSED_LOOP = 2**11
 
 # Seen on 0.9.2, and gone in 0.12.2. A jit that has compiler options cannot be differentiated.
 OPTIONS_SURVIVE_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)
@@ -35,6 +42,7 @@ _OLDER_GENERATOR = jax.__version_info__ < (0, 10)
 _ADDS_INTO_TOTAL = jax.__version_info__ < (0, 12, 2)
 
 
+@functools.cache
 def _has_avx512() -> bool:
     extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
     present = {*extensions.get("baseline", ()), *extensions.get("found", ())}
@@ -44,10 +52,19 @@ def _has_avx512() -> bool:
 
 # Seen on 0.12.2, and not on 0.9.2. Without AVX-512, a CPU's default kernels take up to four times
 # as long as the older ones over a Gram matrix, or a batch of small products. They are the faster
-# for a large matrix times one or two vectors. With AVX-512 they are the faster for any batch, so
-# one Gram matrix is best taken as a batch of halves.
-BATCHED_PRODUCTS_ARE_FAST = ONE_ROW_IS_SLOW and _has_avx512()
+# for a large matrix times one or two vectors, and with AVX-512 for any batch.
+_DEFAULT_PRODUCTS_ARE_SLOW = ONE_ROW_IS_SLOW and not _has_avx512()
+# Seen on 0.12.2. One Gram matrix takes longer than a batch of its two halves.
+HALVES_ARE_FASTER = ONE_ROW_IS_SLOW
 _OLDER_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+
+
+def fast_width(width: int) -> int:
+    """How many columns to give the right factor in a batch of small products.
+
+    Seen on 0.9.2 and 0.12.2. With AVX-512, 16 columns take two thirds of the time of 11.
+    """
+    return 1 << (width - 1).bit_length() if 4 < width < 32 and _has_avx512() else width
 
 
 @functools.cache
@@ -74,8 +91,7 @@ def compiler_options(
         return None
     options: dict[str, Any] = {}
     skipped = ["cpu-parallel-task-assigner"] if one_core else []
-    slow = ONE_ROW_IS_SLOW and not BATCHED_PRODUCTS_ARE_FAST
-    if gram_bound and slow and _has_older_products():
+    if gram_bound and _DEFAULT_PRODUCTS_ARE_SLOW and _has_older_products():
         options |= _OLDER_PRODUCTS
     if effort is not None:
         options |= {

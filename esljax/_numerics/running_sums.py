@@ -27,19 +27,30 @@ def remaining_sums(
     return _along_rows(values, segments, True)
 
 
+def earlier_sums(
+    columns: Float[Array, "k n"], segments: Segments
+) -> Float[Array, "k n"]:
+    """For rows that run along the last axis, the sum of those before each."""
+    return _sums(columns, segments, False, inclusive=False)
+
+
 def _along_rows(values: Array, segments: Segments, upward: bool) -> Array:
     columns = values.reshape(len(values), -1).T
     return _sums(columns, segments, upward).T.reshape(values.shape)
 
 
 def _sums(
-    columns: Float[Array, "k n"], segments: Segments, upward: bool
+    columns: Float[Array, "k n"],
+    segments: Segments,
+    upward: bool,
+    inclusive: bool = True,
 ) -> Float[Array, "k n"]:
     k, n = columns.shape
     size = min(n, _BLOCK)
     extra = -n % size
     blocks = jnp.pad(columns, ((0, 0), (0, extra))).reshape(k, -1, size)
-    counted = np.tri(size, dtype=bool) if upward else np.tri(size, dtype=bool).T
+    lower = np.tri(size, k=0 if inclusive else -1, dtype=bool)
+    counted = lower if upward else lower.T
     ids = None
     if segments is None:
         sums = blocks @ counted.astype(columns.dtype)
@@ -52,7 +63,9 @@ def _sums(
         end, givers = (0, slice(1, None)) if upward else (-1, slice(-1))
         end_ids = None if ids is None else ids[givers, end]
         room = (0, 1) if upward else (1, 0)
-        ends = _sums(sums[:, givers, end], end_ids, upward)
+        given = sums[:, givers, end]
+        given += 0 if inclusive else columns[:, size - 1 : n - 1 : size]
+        ends = _sums(given, end_ids, upward)
         handed = jnp.pad(ends, ((0, 0), room))[..., None]
         if ids is not None and end_ids is not None:
             handed = jnp.where(ids == jnp.pad(end_ids, room)[:, None], handed, 0)

@@ -12,9 +12,9 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, PyTree
 
 from .derivatives import differentiated_as
-from .floats import mask_rows, standard_arithmetic
+from .floats import standard_arithmetic
 from .jax_versions import (
-    BATCHED_PRODUCTS_ARE_FAST,
+    HALVES_ARE_FASTER,
     ONE_ROW_IS_SLOW,
     TRANSPOSE_IS_SLOW,
     row_times,
@@ -32,8 +32,8 @@ _BLOCK_ROWS = 2**13
 GRAM_ROWS = 512
 # For so few, writing out a transpose costs more than it saves.
 _FEW_ENTRIES = 2**14
-_LEAST_HALVED, _MOST_TRANSPOSED, _LEAST_REDUCED = 2**16, 2**17, 2**17
-_BAND_COLUMNS, _MOST_BANDS = 64, 4
+_LEAST_HALVED, _LEAST_REDUCED = 2**16, 2**17
+_BAND_COLUMNS, _MOST_BANDS, _VECTOR = 64, 4, 4
 
 
 def _is_short(a: Array, b: Array) -> bool:
@@ -129,18 +129,37 @@ def symmetric_product(rows: Float[Array, "n p"]) -> Float[Array, "p p"]:
         return first + second
     if count < 2 or len(rows) < GRAM_ROWS // 2 or not on_cpu():
         return long_dot(left, rows)
-    edges = [p * band // count for band in range(count + 1)]
-    bands = [
-        jnp.pad(long_dot(left[start:end], rows[:, start:]), ((0, 0), (start, 0)))
-        for start, end in itertools.pairwise(edges)
-    ]
-    upper = jnp.concatenate(bands)
-    return jnp.where(jnp.tri(p, dtype=bool), upper.T, upper)
+    return from_bands(upper_bands(left, rows, count))
+
+
+def upper_bands(
+    left: Float[Array, "p n"], rows: Float[Array, "n p"], count: int
+) -> list[Array]:
+    """Bands of rows of a symmetric product, each from its diagonal block onward."""
+    p = len(left)
+    # A band is quickest if it fills whole vector registers.
+    widths = (p * band // count // _VECTOR * _VECTOR for band in reversed(range(count)))
+    edges = itertools.pairwise([0, *(p - width for width in widths)])
+    return [long_dot(left[start:end], rows[:, start:]) for start, end in edges]
+
+
+def from_bands(bands: list[Array]) -> Float[Array, "p p"]:
+    """The symmetric matrix that has these `upper_bands`."""
+    p = bands[0].shape[1]
+
+    def with_half_its_diagonal_block(band: Array) -> Array:
+        height, width = band.shape
+        factor = np.where(np.arange(width) < height, 0.5, 1).astype(band.dtype)
+        return jnp.pad(band * factor, ((0, 0), (p - width, 0)))
+
+    upper = jnp.concatenate([*map(with_half_its_diagonal_block, bands)])
+    # JAX 0.9.2 can take minutes to compile a choice between a large matrix and its transpose.
+    return upper + upper.T
 
 
 def _pays_to_halve(rows: Array) -> bool:
     """Each core then takes its own rows. A sharded array is left whole."""
-    if not (BATCHED_PRODUCTS_ARE_FAST and on_cpu() and jax.device_count() == 1):
+    if not (HALVES_ARE_FASTER and on_cpu() and jax.device_count() == 1):
         return False
     return rows.size > _LEAST_HALVED and len(rows) % 2 == 0 and _is_short(rows, rows)
 
@@ -199,48 +218,6 @@ def _gram_beside_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Any, An
     with standard_arithmetic():
         found = jax.vmap(sums, axes, (0 if own else None, 0, 0))(*inputs)
     return found, (own, True, True)
-
-
-def _by_working_response(
-    rows: Array, slopes: Array, weight: Array
-) -> tuple[Array, ...]:
-    return gram_beside(rows, mask_rows(slopes != 0, slopes / weight), weight)[:2]
-
-
-def as_columns(rows: Float[Array, "n p"]) -> Float[Array, "p+1 n"]:
-    """Xᵀ above a row of ones, which a loop forms once for `newton_sums`."""
-    return jnp.pad(rows.T, ((0, 1), (0, 0)), constant_values=1)
-
-
-@custom_vmap
-def newton_sums(
-    rows: Float[Array, "n p"],
-    columns: Float[Array, "p+1 n"],
-    slopes: Float[Array, "n"],
-    weight: Float[Array, "n"],
-) -> tuple[Array, ...]:
-    """XᵀWX and Xᵀ·slopes by one product, as in IRLS. They have no derivative.
-
-    The second may not be finite if a row has a slope but no weight.
-    """
-    return _by_working_response(rows, slopes, weight)
-
-
-@newton_sums.def_vmap
-def _newton_sums_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Any, Any]:
-    def by_columns(rows: Array, columns: Array, slopes: Array, weight: Array) -> Any:
-        last = np.arange(len(columns))[:, None] == len(columns) - 1
-        both = long_dot(columns * jnp.where(last, slopes, weight), rows)
-        return both[:-1], both[-1]
-
-    def by_rows(rows: Array, _columns: Array, slopes: Array, weight: Array) -> Any:
-        return _by_working_response(rows, slopes, weight)
-
-    # Short rows do not fill a CPU's vectors, and XLA would transpose them for each product.
-    small = batched[0] and on_cpu() and inputs[0][0].size <= _MOST_TRANSPOSED
-    axes = [0 if mapped else None for mapped in batched]
-    with standard_arithmetic():
-        return jax.vmap(by_columns if small else by_rows, axes)(*inputs), (True, True)
 
 
 def _shared_gram(

@@ -6,7 +6,7 @@ that to pay. Members are independent, so each core can take parts of its own.
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -27,6 +27,28 @@ def _n_cores() -> int:
     return os.cpu_count() or 1
 
 
+def threads_for(entries: int, members: int, n_chunks: int = 0) -> int:
+    """How many are worth starting. A whole chunk is work enough, however few its entries."""
+    shares = max(entries // _LEAST_ENTRIES, n_chunks)
+    worthwhile = min(shares, members // _LEAST_MEMBERS, _MOST_THREADS)
+    return min(worthwhile, _n_cores()) if worthwhile > 1 else 1
+
+
+def in_threads(
+    compiled: Callable[[int], Leaves], starts: Iterable[int], n_threads: int
+) -> list[Leaves]:
+    """The outputs of each call, on the host."""
+    # A new thread does not inherit the caller's settings.
+    x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+    def run(start: int) -> Leaves:
+        with jax.enable_x64(x64):
+            return [np.asarray(leaf) for leaf in compiled(start)]
+
+    with ThreadPoolExecutor(n_threads) as pool:
+        return [*pool.map(run, starts)]
+
+
 class Parts(NamedTuple):
     """The members of `level`, `size` at a time. The last part overlaps, so all have one shape."""
 
@@ -39,10 +61,7 @@ class Parts(NamedTuple):
     def of(cls, level: Level, values: Leaves, largest: int) -> "Parts":
         pairs = zip(values, level.mapped, strict=True)
         entries = sum(np.size(leaf) for leaf, own in pairs if own)
-        # A whole chunk is work enough for a thread, however few entries it starts from.
-        shares = max(entries // _LEAST_ENTRIES, level.size // largest)
-        worthwhile = min(shares, level.size // _LEAST_MEMBERS)
-        n_threads = max(min(worthwhile, _n_cores(), _MOST_THREADS), 1)
+        n_threads = threads_for(entries, level.size, level.size // largest)
         count = n_threads * math.ceil(level.size / (n_threads * largest))
         return cls(level, values, math.ceil(level.size / count), n_threads)
 
@@ -63,18 +82,11 @@ class Parts(NamedTuple):
 
     def map(self, compiled: Callable[[Leaves], Leaves]) -> Leaves:
         """The outputs for all the members, on the host."""
-        # A new thread does not inherit the caller's settings.
-        x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
-
-        def run(start: int) -> Leaves:
-            with jax.enable_x64(x64):
-                return [np.asarray(leaf) for leaf in compiled(self.at(start))]
 
         def joined(*leaves: np.ndarray) -> np.ndarray:
             overlap = sum(map(len, leaves)) - self.level.size
             return np.concatenate([*leaves[:-1], leaves[-1][overlap:]])
 
-        with ThreadPoolExecutor(self.n_threads) as pool:
-            return jax.tree.map(
-                joined, *pool.map(run, range(0, self.level.size, self.size))
-            )
+        starts = range(0, self.level.size, self.size)
+        parts = in_threads(lambda at: compiled(self.at(at)), starts, self.n_threads)
+        return jax.tree.map(joined, *parts)

@@ -179,6 +179,7 @@ def reduce_rows(
     weight: Float[Array, "n"],
     combine: Callable[[Array, Array], Array] = jnp.add,
     least: int = 1,
+    most: float = math.inf,
 ) -> T:
     """`function(rows, weight)`, as the combination of its values on tiles of rows.
 
@@ -189,7 +190,7 @@ def reduce_rows(
     n, size = len(weight), row_tile(rows, least)
     if size == n:
         return function(rows, weight)
-    count = math.ceil(n / size)
+    count = math.ceil(n / min(size, most))
     # Tiles of an even size can be halved.
     size = 2 * math.ceil(n / count / 2)
 

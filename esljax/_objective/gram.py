@@ -15,15 +15,18 @@ from .._numerics.floats import (
     diagonal_of,
     divide,
     finite,
+    mask_rows,
     safe_sqrt,
 )
 from .._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
 from .._numerics.sums import (
     GRAM_ROWS,
     LONGEST_SUM,
+    from_bands,
     gram,
     gram_beside,
     symmetric_product,
+    upper_bands,
 )
 from .._numerics.tiling import on_cpu, reduce_rows, sum_tiles, tile_size
 
@@ -31,6 +34,10 @@ from .._numerics.tiling import on_cpu, reduce_rows, sum_tiles, tile_size
 _DISTINCT, _LEAST_SQUARES = 1e-3, 1e-20
 # With fewer products than this, float32 saves less than checking it costs.
 _ROUGH_PRODUCTS = 2**27
+# Bands this narrow pay only where no product is divided among the cores.
+_NARROW_BAND, _MOST_BANDS = 24, 4
+# A tile of this size stays in one core's own cache, beside the bands that are cut from it.
+_CORE_BYTES = 2**18
 
 
 def with_ones(rows: Float[Array, "n p"]) -> Float[Array, "n p+1"]:
@@ -61,6 +68,23 @@ class Gram(eqx.Module):
             return gram(with_ones(deviations(rows, share)), share)
 
         return cls(reduce_rows(on_tile, X, share, least=GRAM_ROWS), fit_intercept)
+
+    @classmethod
+    def on_one_core(
+        cls, X: Float[Array, "n p"], share: Float[Array, "n"], origin: Float[Array, "p"]
+    ) -> "Gram":
+        """For one of the `RowBlocks`, about `origin` and with an intercept."""
+        p = X.shape[1]
+        n_bands = min(max(p // _NARROW_BAND, 1), _MOST_BANDS)
+
+        def on_tile(rows: Array, root: Array) -> list[Array]:
+            scaled = with_ones(mask_rows(root > 0, rows - origin)) * root[:, None]
+            scaled = lax.optimization_barrier(scaled)
+            return upper_bands(scaled.T, scaled, n_bands)
+
+        size = max(_CORE_BYTES // (p * X.itemsize), p)
+        bands = reduce_rows(on_tile, X, jnp.sqrt(share), least=size, most=size)
+        return cls(from_bands(bands), fit_intercept=True)
 
     @classmethod
     def about_first_row(

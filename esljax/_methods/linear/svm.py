@@ -26,7 +26,7 @@ from ..._numerics.linalg import RESOLVED
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.design import Design
-from ..._solvers.constrained.hinge import Hinge
+from ..._solvers.constrained.hinge import Hinge, slopes_of
 from ..._solvers.constrained.interior_point import Margin
 
 # A row this far inside a hard margin is not there by rounding.
@@ -139,7 +139,7 @@ def fit_svm(data: Data, C: Array, tol: Array, max_iter: Array, init: Any) -> SVM
         sign, used, start = plane
         problem = Hinge(sign[:, None] * rows, cost, penalty)
         found = problem.minimum(start, tol, max_iter * used)
-        theta = found.theta.at[-1].set(_intercept(found, rows[:, :-1], sign, live))
+        theta = found.theta.at[-1].set(_intercept(found, rows, sign, live))
         return found._replace(
             theta=jnp.where(used, theta, 0), residual=jnp.where(used, found.residual, 0)
         )
@@ -206,9 +206,9 @@ def _penalty(scale: Array, strength: Array, live: Array) -> Float[Array, "q"]:
     return jnp.append(jnp.clip(root, 1 / limit, limit) ** 2, 0)
 
 
-def _intercept(found: Margin, Z: Array, sign: Array, live: Array) -> Array:
+def _intercept(found: Margin, rows: Array, sign: Array, live: Array) -> Array:
     """With no row on the margin a range of intercepts is optimal; take its middle."""
-    touching = sign - Z @ found.theta[:-1]
+    touching = sign - rows @ slopes_of(found.theta)
     below = (sign > 0) != found.inside
     lower, upper = live & below, live & ~below
     loose = ~found.on.any() & lower.any() & upper.any()

@@ -12,14 +12,23 @@ from ..._contract.arrays import as_matrix, cast
 from ..._contract.compiling import program
 from ..._contract.data import Data, weight_beyond
 from ..._contract.model import with_schema
-from ..._contract.run import run_closed_form
+from ..._contract.row_blocks import RowBlocks
+from ..._contract.run import reported, run_closed_form
 from ..._contract.sample import unlabelled_sample
 from ..._contract.settings import size, switch
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema
 from ..._numerics.centering import centered, root_mean_square
-from ..._numerics.floats import are_in_range, diagonal_of, divide, eps, safe_sqrt
+from ..._numerics.floats import (
+    all_finite,
+    are_in_range,
+    diagonal_of,
+    divide,
+    eps,
+    mask_rows,
+    safe_sqrt,
+)
 from ..._numerics.gaussians import rounded_sum
 from ..._objective.gram import Gram
 from ..._solvers.orthogonal.principal_axes import (
@@ -124,9 +133,13 @@ def pca(
     """
     sample = unlabelled_sample(X, sample_weight).with_every_level()
     count = component_count(n_components, min(sample.X.shape))
-    return run_closed_form._replace(padded="n")(
-        _fit, sample, count=count, standardize=switch("standardize", standardize)
-    )
+    options = {"count": count, "standardize": switch("standardize", standardize)}
+    if (blocks := RowBlocks.of(sample)) is not None:
+        each = blocks.map(_sums_of_block, *_sampled(blocks.X, blocks.share))
+        found, reliable = _of_block_sums(each, blocks.n, **options)
+        if reliable:
+            return reported(found, sample)
+    return run_closed_form._replace(padded="n")(_fit, sample, **options)
 
 
 def component_count(n_components: Any, most: int) -> int:
@@ -146,6 +159,11 @@ class _Spread(NamedTuple):
         """Unstandardised columns share one, which keeps their squares in range."""
         own = self.deviation if standardize else lax.stop_gradient(self.deviation.max())
         return jnp.broadcast_to(jnp.where(own > 0, own, 1), self.deviation.shape)
+
+    def leading(self, axes: Axes, n: Array, standardize: bool) -> PrincipalComponents:
+        """The `components` of the axes that were wanted."""
+        V, singular = (values[..., : len(axes.kept)] * axes.kept for values in axes[:2])
+        return self.components(V, singular**2, n, standardize)
 
     def components(
         self,
@@ -182,8 +200,7 @@ def _fit(data: Data, *, count: int, standardize: bool) -> PrincipalComponents:
         *quick(frozen, wanted, standardize),
         functools.partial(_by_graded_svd, frozen, wanted, standardize),
     )
-    V, singular = (values[..., :count] * axes.kept for values in axes[:2])
-    found = spread.components(V, singular**2, frozen.n, standardize)
+    found = spread.leading(axes, frozen.n, standardize)
     formula = _moving_standardized if standardize else _moving_as_given
     found = data.routes.with_derivative_of(formula, found, data, axes)
     return dataclasses.replace(found, status=worst(found.status, status))
@@ -192,14 +209,50 @@ def _fit(data: Data, *, count: int, standardize: bool) -> PrincipalComponents:
 Quick = tuple[tuple[_Spread, Axes], Bool[Array, ""]]
 
 
+def _sampled(X: Any, share: Any) -> tuple[Any, Any]:
+    stride = max(len(X) // _ROWS_SAMPLED, 1)
+    return X[::stride], share[::stride]
+
+
+def _origin(rows: Float[Array, "m p"], share: Float[Array, "m"]) -> Float[Array, "p"]:
+    return centered(rows, divide(share, share.sum())).center
+
+
 def _by_one_pass(data: Data, wanted: Array, standardize: bool) -> Quick:
     X, share = data.given_X, data.share
-    stride = max(len(X) // _ROWS_SAMPLED, 1)
-    some = divide(share[::stride], share[::stride].sum())
-    near = centered(X[::stride], some)._replace(remainder=jnp.zeros_like(X[0]))
-    gram = Gram.of(near.tile, X, share, fit_intercept=True)
+    origin = _origin(*_sampled(X, share))
+    gram = Gram.of(lambda rows, w: mask_rows(w > 0, rows - origin), X, share, True)
+    return _by_sums(gram, origin, wanted, standardize)
+
+
+def _sums_of_block(
+    X: Float[Array, "n p"], share: Float[Array, "n"], *sampled: Array
+) -> tuple[Gram, Float[Array, "p"]]:
+    origin = _origin(*sampled)
+    return Gram.on_one_core(X, share, origin), origin
+
+
+@program(light=False)
+def _of_block_sums(
+    each: list[tuple[Gram, Array]], n: Array, *, count: int, standardize: bool
+) -> tuple[PrincipalComponents, Bool[Array, ""]]:
+    """The quick route. A bad value in any block makes it unreliable."""
+    grams, origins = zip(*each, strict=True)
+    gram = Gram(
+        jnp.stack([own.moments for own in grams]).sum(axis=0), fit_intercept=True
+    )
+    (spread, axes), reliable = _by_sums(
+        gram, origins[0], jnp.ones(count, bool), standardize
+    )
+    found = spread.leading(axes, n, standardize)
+    return found, reliable & all_finite(found)
+
+
+def _by_sums(
+    gram: Gram, origin: Float[Array, "p"], wanted: Array, standardize: bool
+) -> Quick:
     variances = diagonal_of(gram.matrix)
-    spread = _Spread(*rounded_sum(near.center, gram.mean), safe_sqrt(variances))
+    spread = _Spread(*rounded_sum(origin, gram.mean), safe_sqrt(variances))
     unit = spread.unit(standardize)
     axes, reliable = by_gram(gram.matrix / unit / unit[:, None], wanted)
     accurate = are_in_range(variances) & (gram.squares < _MOST_CANCELLATION * variances)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import batch_max, only_if
 from ..._numerics.floats import divide, eps, mask_rows
+from ..._numerics.jax_versions import FUSES_ACROSS_BARRIERS
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import map_tiles, n_bytes, on_cpu, sum_tiles, tile_size
@@ -49,7 +50,9 @@ def _tile(row_bytes: int) -> int:
 
 def _first_least(values: Callable[[Any], Array], count: int) -> Int[Array, "m"]:
     """The k at which `values(k)` is least. Written out, it is one pass on a CPU's vectors."""
-    if count > _MOST_UNROLLED or not on_cpu():
+    # Sums that are not scattered compare each label with every cluster.
+    repeated = FUSES_ACROSS_BARRIERS and not _scatters(count)
+    if count > _MOST_UNROLLED or repeated or not on_cpu():
         return lax.argmin(values(np.s_[:]), 0, jnp.int32)
     least = values(0)
     index = jnp.zeros_like(least)

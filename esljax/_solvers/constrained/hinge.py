@@ -37,6 +37,11 @@ _CROWD = 0.01
 Unknowns = tuple[Float[Array, "q"], Float[Array, "n"]]
 
 
+def slopes_of(theta: Float[Array, "q"]) -> Float[Array, "q"]:
+    """With zero for the intercept. Leaving out its column would copy all the others."""
+    return theta.at[-1].set(0)
+
+
 class Hinge(NamedTuple):
     """Rows of `A` carry their label's sign. Those of no cost are zero."""
 
@@ -54,7 +59,7 @@ class Hinge(NamedTuple):
 
     def _shortfall(self, theta: Float[Array, "q"]) -> Float[Array, "n"]:
         """1 − Aθ. Beside a rare class the intercept nearly cancels the 1, so it goes first."""
-        return (1 - self.A[:, -1] * theta[-1]) - self.A[:, :-1] @ theta[:-1]
+        return (1 - self.A[:, -1] * theta[-1]) - self.A @ slopes_of(theta)
 
     def _depths(self, theta: Array, on: Bool[Array, "n"]) -> tuple[Array, Array]:
         """The shortfalls without the intercept's rounding, and the size of their terms."""
@@ -62,7 +67,7 @@ class Hinge(NamedTuple):
         level = jnp.abs(theta[-1])
         shift = divide(long_dot(signs * shortfall, on), on.sum())
         shift = jnp.clip(shift, -eps(theta) * level, eps(theta) * level)
-        terms = jnp.abs(self.A[:, :-1]) @ jnp.abs(theta[:-1])
+        terms = jnp.abs(self.A) @ jnp.abs(slopes_of(theta))
         size = jnp.abs(1 - signs * theta[-1]) + terms + _LEAST_TERM
         return jnp.where(self.cost > 0, shortfall - signs * shift, 0), size
 

@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.status import ok_status
 from ..._numerics.floats import fill, mask_rows
 from ..._numerics.linalg import frozen_inverse_root, rounding_level, unit_diagonal
+from ..._numerics.newton_products import Layouts, score_change
 from ..._numerics.sharding import varying_alike
-from ..._numerics.sums import as_columns
 from ..solution import Solution
 from .hessians import Dense
 from .proximal_newton import is_moving
@@ -56,7 +56,7 @@ def full_newton(
 
     The Hessian must be dense.
     """
-    movable, columns = loss.movable.ravel(), as_columns(loss.A)
+    movable, design = loss.movable.ravel(), Layouts.of(loss.A)
     theta, scores, guess = start
     own = loss.scores(theta) if scores is None else scores
     first_gap = None if guess is None else guess - own
@@ -65,7 +65,7 @@ def full_newton(
         theta, scores, n_iter, measures = state
         gap = None if first_gap is None else mask_rows(n_iter == 0, first_gap)
         far = measures[1] > _FAR
-        gradient, hessian = loss.newton_system(theta, scores.T, columns, gap, far)
+        gradient, hessian = loss.newton_system(theta, scores.T, design, gap, far)
         assert isinstance(hessian, Dense)
         unit, factor = unit_diagonal(hessian.matrix, movable)
         root = frozen_inverse_root(unit)
@@ -77,7 +77,7 @@ def full_newton(
             after = loss.scores(theta + step).T
             move = after - scores
         else:
-            move = (loss.A @ step if gap is None else loss.A @ step - gap).T
+            move = score_change(design, step) - (0 if gap is None else gap.T)
             after = scores + move
         # A column without curvature is left out of the step, and must not pass for solved.
         inflation = fill(root**2, movable & (factor == 0), jnp.inf).sum()

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..._numerics.floats import divide
-from ..._numerics.running_sums import remaining_sums, running_sums
+from ..._numerics.newton_products import Layouts
+from ..._numerics.running_sums import earlier_sums, remaining_sums, running_sums
 from ..._numerics.sums import column_sums, long_dot
 from ..._objective.risk_sets import Cox, Risks, RiskSets, efron_slope
 from .hessians import Dense, Hessian
@@ -38,17 +39,24 @@ class PartialLikelihood(RowLoss):
         self,
         theta: Theta,
         scores: Scores,
-        columns: Array,
+        design: Layouts,
         gap: Scores | None,
         far: Array,
     ) -> tuple[Theta, Hessian]:
-        # Running sums read the rows as columns.
-        by_columns = dataclasses.replace(self, A=columns[:-1].T)
-        return self.frozen_gradient(theta, scores), by_columns.hessian(scores)
+        risks = self._risks(scores)
+        apart, weight = self._deviations(design.columns, risks)
+        scaled = apart * jnp.sqrt(weight)
+        matrix = long_dot(scaled[:-1], scaled[:-1].T)
+        hessian = self._with_ties(Dense.of(matrix).plus_diagonal(self.ridge), scores)
+        sums = column_sums(self._slopes_of(risks), design.widened)[:, : len(theta)]
+        return self._in_theta(theta, sums), hessian
+
+    def _slopes_of(self, risks: Risks) -> Float[Array, "1 n"]:
+        return (self.share * (risks.expected - self.y.event))[None]
 
     def frozen_gradient(self, theta: Theta, scores: Scores) -> Theta:
-        slopes = self.share * (self._risks(scores).expected - self.y.event)
-        return self._in_theta(theta, column_sums(slopes[None], self.A))
+        slopes = self._slopes_of(self._risks(scores))
+        return self._in_theta(theta, column_sums(slopes, self.A))
 
     def cancelled_curvature(self, scores: Scores, move: Scores) -> Array:
         return long_dot(self.share * self._risks(scores).expected, move[:, 0] ** 2)
@@ -56,28 +64,35 @@ class PartialLikelihood(RowLoss):
     def _weighted_rows(
         self, scores: Scores
     ) -> tuple[Float[Array, "n q"], Float[Array, "n"]]:
-        sets, (each, _, total, hazard, _) = self.y, self._risks(scores)
-        earlier, before = (
-            jnp.roll(total, 1).at[0].set(0),
-            jnp.roll(self._means(sets.weight * each, total, sets.strata), 1, axis=0),
+        apart, weight = self._deviations(
+            Layouts.of(self.A).columns, self._risks(scores)
         )
-        if sets.strata is not None:
-            earlier = jnp.where(sets.strata == jnp.roll(sets.strata, 1), earlier, 0)
+        return apart[:-1].T, weight
+
+    def _deviations(
+        self, columns: Float[Array, "q+1 n"], risks: Risks
+    ) -> tuple[Float[Array, "q+1 n"], Float[Array, "n"]]:
+        """Each row less the mean of those before it, and its weight in the Hessian."""
+        sets, (each, _, total, hazard, _) = self.y, risks
+        sums = earlier_sums(columns * (sets.weight * each), sets.strata)
+        earlier = sums[-1]
         weight = (
             self.share
             * each
             * remaining_sums(hazard, sets.strata)
             * divide(earlier, total)
         )
-        return self.A - before, jnp.maximum(weight, 0)
+        return columns - sums * divide(1, earlier), jnp.maximum(weight, 0)
 
     def hessian(self, scores: Scores, rough: bool = False) -> Hessian:
         """Unless it is dense, it leaves out a little of what Efron's rule takes off."""
-        found, sets = super().hessian(scores, rough), self.y
-        if not isinstance(found, Dense):
-            return found
+        found = super().hessian(scores, rough)
+        return self._with_ties(found, scores) if isinstance(found, Dense) else found
 
-        def with_ties() -> Array:
+    def _with_ties(self, found: Dense, scores: Scores) -> Dense:
+        sets = self.y
+
+        def corrected() -> Array:
             each, _, total, *_ = self._risks(scores)
             own, m, d = self.family.tied(sets, each, total)
             slope, curvature = jax.jvp(lambda m: efron_slope(m, d), (m,), (m,))
@@ -92,5 +107,5 @@ class PartialLikelihood(RowLoss):
             change = sum(long_dot(rows.T * weight, rows) for rows, weight in parts)
             return found.gram + change * divide(self.share.sum(), sets.weight.sum())
 
-        matrix = self.family.if_tied(sets, True, with_ties, found.gram)
+        matrix = self.family.if_tied(sets, True, corrected, found.gram)
         return dataclasses.replace(Dense.of(matrix), ridge=found.ridge)

@@ -16,9 +16,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import only_if, select
 from ..._numerics.derivatives import implicit_on_support
-from ..._numerics.floats import divide, in_one_kernel, safe_sqrt
+from ..._numerics.floats import divide, safe_sqrt
 from ..._numerics.jax_versions import times_column
-from ..._numerics.sums import column_sums, gram, long_dot, newton_sums
+from ..._numerics.newton_products import Layouts, newton_sums
+from ..._numerics.sums import column_sums, gram, long_dot
 from ..._objective.family import Family
 from ..._objective.gram import block_gram, rough_gram
 from ..._objective.multinomial import Multinomial
@@ -114,24 +115,23 @@ class RowLoss(eqx.Module):
         self,
         theta: Theta,
         scores: Scores,
-        columns: Array,
+        design: Layouts,
         gap: Scores | None,
         far: Array,
     ) -> tuple[Theta, Hessian]:
         """`frozen_gradient` and a dense `hessian`. For one score they share a product, as in IRLS.
 
-        `columns` is `as_columns(A)`, and a `gap` is how far the scores are from θ's. While
+        `design` holds A, and a `gap` is how far the scores are from θ's. While
         they are `far` from a robust loss's minimum, the step is one that must descend.
         """
         if scores.shape[1] > 1:
             return self.frozen_gradient(theta, scores), self.hessian(scores)
-        (rows, weight), slopes = self._weighted_rows(scores), self.slopes(scores)[:, 0]
+        weight, slopes = self._weighted_rows(scores)[1], self.slopes(scores)[:, 0]
         if self.family._is_robust:
             bound = self.family.laplace_weight(self.eta(scores), self.y)
             weight = jnp.where(far, self._per_score(self.share, 2) * bound, weight)
         slopes -= 0 if gap is None else weight * gap[:, 0]
-        slopes, weight = in_one_kernel(slopes, weight)
-        matrix, sums = newton_sums(rows, columns, slopes, weight)
+        matrix, sums = newton_sums(design, slopes, weight)
         hessian = Dense.of(matrix).plus_diagonal(self.ridge)
         return self._in_theta(theta, sums[None]), hessian
 
