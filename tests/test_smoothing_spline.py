@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -60,6 +62,21 @@ def test_fit_and_standard_errors_match_the_smoother_matrix():
     sigma = np.sqrt(((y - S @ y) ** 2).sum() / (N - np.trace(S)))
     assert_allclose(model.predict(at), kernel @ y, atol=1e-8)
     assert_allclose(model.std_error(at), sigma * np.linalg.norm(kernel, axis=1), 1e-7)
+
+
+def test_many_rows_are_swept_in_blocks_with_the_same_fit_and_gradient():
+    x, y = series(n=4099)
+    alpha, peer = 0.5, functools.partial(make_smoothing_spline, x)
+
+    def total(y):
+        fitted = esl.smoothing_spline(x, y, alpha=alpha).predict(AT)
+        return fitted.sum(), fitted
+
+    gradient, fitted = jax.grad(total, has_aux=True)(y)
+    assert_allclose(fitted, peer(y, lam=alpha)(AT), atol=1e-6)
+    # The fit is linear in y.
+    change = series(1, len(x))[1]
+    assert_allclose(gradient @ change, peer(change, lam=alpha)(AT).sum(), atol=1e-5)
 
 
 def test_the_limits_are_the_interpolant_and_the_line():

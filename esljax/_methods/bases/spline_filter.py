@@ -1,42 +1,62 @@
 """The two passes of a smoothing spline: row by row on a CPU, and by doubling on a GPU."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
+from ..._numerics.jax_versions import LONG_STEPS_ARE_FUSED, LONGEST_FUSED_LOOP
 from ..._numerics.scans import affine_scan
 from ..._numerics.tiling import on_cpu
 from .spline_evidence import Evidence, Noise
 from .spline_segments import evidence_before
 
 T = TypeVar("T")
+Step = Callable[[Any, Any], tuple[Any, T]]
 
 
 def _from_both_ends(
-    one_pass: Callable[..., T], gaps: Array, *rows: Array
+    step: Step[T], start: Any, by_doubling: Callable[..., T], gaps: Array, *rows: Array
 ) -> tuple[T, T]:
-    """`one_pass(gaps crossed, *rows)` from the left, then from the right."""
-    crossed = jnp.pad(jnp.stack([gaps, gaps[::-1]]), ((0, 0), (1, 0)))
-    both = crossed, *(jnp.stack([values, values[::-1]]) for values in rows)
-    # A loop over scalars compiles to one kernel, nine times as fast as one over pairs.
-    out = (
-        lax.map(lambda one: one_pass(*one), both)
-        if on_cpu()
-        else jax.vmap(one_pass)(*both)
+    """A pass over `(gap crossed, *row)` from the left, and one from the right."""
+    left = jnp.pad(gaps, (1, 0)), *rows
+    right = jnp.pad(gaps[::-1], (1, 0)), *(values[::-1] for values in rows)
+
+    def both_steps(states: Any, pair: Any) -> tuple[Any, Any]:
+        following, outputs = zip(*map(step, states, pair), strict=True)
+        return following, outputs
+
+    if on_cpu() and LONG_STEPS_ARE_FUSED:
+        # Each pass then works while the other waits for a quotient.
+        first, second = _row_by_row(both_steps, (start, start), (left, right))
+    else:
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), left, right)
+        # A loop over scalars compiles to one kernel, nine times as fast as one over pairs.
+        out = (
+            lax.map(functools.partial(_row_by_row, step, start), both)
+            if on_cpu()
+            else jax.vmap(by_doubling)(*both)
+        )
+        first, second = (jax.tree.map(operator.itemgetter(i), out) for i in range(2))
+    return first, jax.tree.map(lambda a: a[::-1], second)
+
+
+def _row_by_row(step: Step[T], start: Any, rows: PyTree) -> T:
+    scan = functools.partial(lax.scan, jax.checkpoint(step, prevent_cse=False))
+    n = len(jax.tree.leaves(rows)[0])
+    count = math.ceil(n / LONGEST_FUSED_LOOP)
+    if count == 1:
+        return scan(start, rows)[1]
+    blocks = jax.tree.map(
+        lambda a: jnp.pad(a, (0, -n % count)).reshape(count, -1), rows
     )
-    return jax.tree.map(lambda a: a[0], out), jax.tree.map(lambda a: a[1, ::-1], out)
-
-
-def _row_by_row(
-    step: Callable[[Any, Any], tuple[Any, T]], start: Any
-) -> Callable[..., T]:
-    step = jax.checkpoint(step, prevent_cse=False)
-    return lambda *rows: lax.scan(step, start, rows)[1]
+    return jax.tree.map(lambda a: a.ravel()[:n], lax.scan(scan, start, blocks)[1])
 
 
 def sweep(
@@ -53,8 +73,7 @@ def sweep(
 
     nothing = Evidence(*[jnp.zeros_like(y[0])] * 5)
     by_doubling = functools.partial(evidence_before, freedom=freedom)
-    one_pass = _row_by_row(step, nothing) if on_cpu() else by_doubling
-    return _from_both_ends(one_pass, gaps, w, y)
+    return _from_both_ends(step, nothing, by_doubling, gaps, w, y)
 
 
 def sweep_noise(
@@ -80,5 +99,4 @@ def sweep_noise(
 
     zero = jnp.zeros_like(w[0])
     nothing = Evidence(*[zero] * 5), Noise(*[zero] * 3)
-    one_pass = _row_by_row(step, nothing) if on_cpu() else by_doubling
-    return _from_both_ends(one_pass, gaps, w)
+    return _from_both_ends(step, nothing, by_doubling, gaps, w)
