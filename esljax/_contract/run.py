@@ -43,7 +43,10 @@ _WIDE_COLUMNS = 128
 
 
 class Runner(NamedTuple):
-    """`run`, for a body of the library's, of which more is known. See `Plan`."""
+    """`run`, for a body of the library's, of which more is known. See `Plan`.
+
+    A batch that has a core to itself takes chunks `one_core_factor` times smaller.
+    """
 
     padded: str = ""
     light: bool = False
@@ -51,6 +54,7 @@ class Runner(NamedTuple):
     brief: bool = False
     tight: bool = False
     gram_bound: bool = False
+    one_core_factor: int = _ITERATIVE_FACTOR
 
     def __call__(
         self,
@@ -79,13 +83,11 @@ class Runner(NamedTuple):
 
 @functools.cache
 def _plan(runner: Runner) -> Plan:
+    shared = runner._asdict()
+    chunk_size = functools.partial(_chunk_size, shared.pop("one_core_factor"))
     screen = _screen if runner.padded else None
-    closed_form = runner.quick_entries == run_closed_form.quick_entries
-    chunk_size = functools.partial(
-        _chunk_size, _CLOSED_FORM_FACTOR if closed_form else _ITERATIVE_FACTOR
-    )
     return Plan(
-        *runner, chunk_size=chunk_size, partitioned=True, screen=screen, weighted=True
+        **shared, chunk_size=chunk_size, partitioned=True, screen=screen, weighted=True
     )
 
 
@@ -94,7 +96,9 @@ run_optimized = Runner("n")
 run_light = Runner("n", light=True)
 # An iterative fit is not begun twice on large data, but a closed form is cheap to repeat.
 run_iterative = Runner("n p", light=True, quick_entries=SMALL_ENTRIES)
-run_closed_form = Runner("n p", light=True, quick_entries=math.inf, gram_bound=True)
+run_closed_form = run_iterative._replace(
+    quick_entries=math.inf, gram_bound=True, one_core_factor=_CLOSED_FORM_FACTOR
+)
 
 
 def run(
