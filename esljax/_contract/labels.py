@@ -129,7 +129,8 @@ def encode(
     """Codes for `y`, with `NO_CLASS` where it is missing or not among the classes."""
     known = _declared(classes, n_classes)
     if known is None and y.dtype == bool:
-        known = np.array([False, True])
+        flags = y if is_traced(y) else np.asarray(y)
+        return flags.astype(np.int32), Labels.of(np.array([False, True]))
     if is_traced(y):
         return _encode_traced(y, known)
     seen, codes = distinct_codes("y", np.asarray(y))
