@@ -137,6 +137,12 @@ def test_products_are_right_in_the_form_for_any_processor(halves, monkeypatch):
         assert_allclose(total, weight @ rows, atol=1e-8)
 
 
+@pytest.mark.parametrize("p", [239, 241, 503])
+def test_a_gram_matrix_in_bands_is_the_whole_product(p):
+    rows = np.random.default_rng(0).normal(size=(600, p))
+    assert_allclose(jax.jit(sums.symmetric_product)(rows), rows.T @ rows, atol=1e-9)
+
+
 @pytest.mark.parametrize("row", all_rows(), ids=lambda row: row.name)
 def test_nor_does_the_gradient_of_many_predictions(row, x32):
     varying, fixed = inputs(row)

@@ -12,7 +12,10 @@ from .branches import only_if
 from .derivatives import with_derivative_of
 from .floats import are_in_range, divide, finite, heaviest_row, mask_rows, safe_sqrt
 from .sums import column_sums, long_dot
-from .tiling import reduce_rows, row_tile
+from .tiling import on_cpu, reduce_rows, row_tile
+
+# From this size, it pays on a CPU to try plain squares before those that cannot overflow.
+_MANY_ENTRIES = 2**17
 
 
 class Centered(NamedTuple):
@@ -47,9 +50,8 @@ class Centered(NamedTuple):
             return reduce_rows(on_tile, fixed.given, fixed.share, combine)
 
         careful = functools.partial(over_rows, root_mean_square, jnp.hypot)
-        if row_tile(fixed.given) == len(fixed.given):
+        if fixed.given.size < _MANY_ENTRIES or not on_cpu():
             return careful()
-        # On many rows it pays to try plain squares first.
         squares = over_rows(lambda values, share: long_dot(share, values**2), jnp.add)
         return only_if(~are_in_range(squares).all(), careful, jnp.sqrt(squares))
 

@@ -60,7 +60,7 @@ _OLDER_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_
 
 
 def fast_width(width: int) -> int:
-    """How many columns to give the right factor in a batch of small products.
+    """How many columns to give the right factor of a product, if it has few.
 
     Seen on 0.9.2 and 0.12.2. With AVX-512, 16 columns take two thirds of the time of 11.
     """

@@ -33,7 +33,8 @@ GRAM_ROWS = 512
 # For so few, writing out a transpose costs more than it saves.
 _FEW_ENTRIES = 2**14
 _LEAST_HALVED, _LEAST_REDUCED = 2**16, 2**17
-_BAND_COLUMNS, _MOST_BANDS, _VECTOR = 64, 4, 4
+# Copying out a narrower band costs more than its smaller product saves.
+_BAND_COLUMNS, _MOST_BANDS, _VECTOR = 120, 4, 4
 
 
 def _is_short(a: Array, b: Array) -> bool:

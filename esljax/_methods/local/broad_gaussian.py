@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ..._numerics.branches import only_if
+from ..._numerics.jax_versions import fast_width
 from ..._numerics.tiling import map_tiles, n_bytes, tile_size
 from .windows import PAIRS_WORTH_A_SHORTCUT, Windows, column_range
 
@@ -38,10 +39,12 @@ def fitted_by_sums(
     x = jnp.where(live, windows.X[:, 0] - middle, 0) / width
     share = windows.weight / windows.weight.sum()
     powers = share * jnp.stack([jnp.ones_like(x), x, x * x, y, x * y])
+    count = len(powers)
+    powers = jnp.pad(powers, ((0, fast_width(count) - count), (0, 0)))
 
     def at(points: Array) -> Array:
         sums = jnp.exp(-((points[:, None] - x) ** 2) / 2) @ powers.T
-        mean, square, level, cross = sums[:, 1:].T / sums[:, 0]
+        mean, square, level, cross = sums[:, 1:count].T / sums[:, 0]
         variance = square - mean**2
         value = level + (points - mean) * (cross - mean * level) / variance
         reached = sums[:, 0] > 1e-50

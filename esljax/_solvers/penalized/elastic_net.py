@@ -19,7 +19,7 @@ from ..._numerics.derivatives import implicit_on_support
 from ..._numerics.floats import eps
 from ..._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
 from ..._numerics.sharding import varying_alike
-from ..._numerics.sums import long_dot
+from ..._numerics.sums import column_sums, long_dot
 from ..._numerics.tiling import reduce_rows
 from ..._objective.design import Design
 from ..._objective.penalty import ScaledPenalty
@@ -87,7 +87,7 @@ class SquaredLoss(NamedTuple):
             return self.hessian.columns @ (jnp.sqrt(design.share) * y)
 
         def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
-            return long_dot(share * tile[1], design.tile(tile[0], share))
+            return column_sums(share * tile[1], design.tile(tile[0], share))
 
         return reduce_rows(on_tile, (design.columns.given, y), design.share)
 
