@@ -21,6 +21,9 @@ ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
 _SLOW_ENTRIES, _SHORT_ROW = 2**12, 128
 # Seen on 0.12.2, and not on 0.9.2. On a CPU, a Cholesky factorisation uses only one core.
 CHOLESKY_IS_SERIAL = ONE_ROW_IS_SLOW
+# Seen on 0.9.2, and gone in 0.11.2. On a CPU, a batch of SVDs holds one of XLA's threads while it
+# waits for the others, so one such batch on each core waits for ever.
+SVD_HOLDS_A_THREAD = jax.__version_info__ < (0, 11, 2)
 # Seen on 0.9.2. A transpose that is folded into a product halves its speed on a CPU. On
 # 0.12.2 it is writing the transpose out that is slow.
 TRANSPOSE_IS_SLOW = not ONE_ROW_IS_SLOW
@@ -31,7 +34,9 @@ FUSES_ACROSS_BARRIERS = not ONE_ROW_IS_SLOW
 # On a CPU, a small loop over scalars becomes one kernel, which is twenty times as fast. On 0.12.2
 # its arrays must be short, and on 0.9.2 its step must be.
 LONG_STEPS_ARE_FUSED = jax.__version_info__ >= (0, 12, 2)
-LONGEST_FUSED_LOOP = 2**11
+LONGEST_FUSED_LOOP = 2**11 if LONG_STEPS_ARE_FUSED else 2**31
+# Seen on 0.9.2. The kernels of a long step keep to one thread only if no array exceeds 512 bytes.
+LONGEST_LOOP_OF_LONG_STEPS = LONGEST_FUSED_LOOP if LONG_STEPS_ARE_FUSED else 2**6
 
 # Seen on 0.9.2, and gone in 0.12.2. A jit that has compiler options cannot be differentiated.
 OPTIONS_SURVIVE_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)

@@ -22,7 +22,12 @@ Step = Callable[[Any, Any], tuple[Any, T]]
 
 
 def _from_both_ends(
-    step: Step[T], start: Any, by_doubling: Callable[..., T], gaps: Array, *rows: Array
+    step: Step[T],
+    start: Any,
+    by_doubling: Callable[..., T],
+    gaps: Array,
+    *rows: Array,
+    block: int = LONGEST_FUSED_LOOP,
 ) -> tuple[T, T]:
     """A pass over `(gap crossed, *row)` from the left, and one from the right."""
     left = jnp.pad(gaps, (1, 0)), *rows
@@ -34,12 +39,12 @@ def _from_both_ends(
 
     if on_cpu() and LONG_STEPS_ARE_FUSED:
         # Each pass then works while the other waits for a quotient.
-        first, second = _row_by_row(both_steps, (start, start), (left, right))
+        first, second = _row_by_row(block, both_steps, (start, start), (left, right))
     else:
         both = jax.tree.map(lambda *pair: jnp.stack(pair), left, right)
         # A loop over scalars compiles to one kernel, nine times as fast as one over pairs.
         out = (
-            lax.map(functools.partial(_row_by_row, step, start), both)
+            lax.map(functools.partial(_row_by_row, block, step, start), both)
             if on_cpu()
             else jax.vmap(by_doubling)(*both)
         )
@@ -47,10 +52,10 @@ def _from_both_ends(
     return first, jax.tree.map(lambda a: a[::-1], second)
 
 
-def _row_by_row(step: Step[T], start: Any, rows: PyTree) -> T:
+def _row_by_row(block: int, step: Step[T], start: Any, rows: PyTree) -> T:
     scan = functools.partial(lax.scan, jax.checkpoint(step, prevent_cse=False))
     n = len(jax.tree.leaves(rows)[0])
-    count = math.ceil(n / LONGEST_FUSED_LOOP)
+    count = math.ceil(n / block)
     if count == 1:
         return scan(start, rows)[1]
     blocks = jax.tree.map(
@@ -64,8 +69,12 @@ def sweep(
     w: Float[Array, "n"],
     y: Float[Array, "n"],
     freedom: Array,
+    block: int = LONGEST_FUSED_LOOP,
 ) -> tuple[Evidence, Evidence]:
-    """At each row, the evidence of the rows before it, and of those after it."""
+    """At each row, the evidence of the rows before it, and of those after it.
+
+    On a CPU, one loop takes at most `block` rows.
+    """
 
     def step(evidence: Evidence, row: tuple[Array, ...]) -> tuple[Evidence, Evidence]:
         arrived = evidence.advance(row[0], freedom)
@@ -73,7 +82,7 @@ def sweep(
 
     nothing = Evidence(*[jnp.zeros_like(y[0])] * 5)
     by_doubling = functools.partial(evidence_before, freedom=freedom)
-    return _from_both_ends(step, nothing, by_doubling, gaps, w, y)
+    return _from_both_ends(step, nothing, by_doubling, gaps, w, y, block=block)
 
 
 def sweep_noise(

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import divide, eps
+from ..._numerics.jax_versions import LONGEST_FUSED_LOOP, LONGEST_LOOP_OF_LONG_STEPS
 from ..._numerics.tiling import n_bytes, on_cpu, tile_size, tiled_vmap
 from .spline_evidence import Evidence, join, misfit
 from .spline_filter import sweep
@@ -52,8 +53,10 @@ class Series(NamedTuple):
         length = jnp.maximum(lax.stop_gradient(self.gaps.sum()), 1)
         return jnp.log(10 * self.n_distinct) + 3 * jnp.log(length)
 
-    def sides(self, log_penalty: Array) -> tuple[Evidence, Evidence]:
-        return sweep(self.gaps, self.weight, self.y, jnp.exp(-log_penalty))
+    def sides(
+        self, log_penalty: Array, block: int = LONGEST_FUSED_LOOP
+    ) -> tuple[Evidence, Evidence]:
+        return sweep(self.gaps, self.weight, self.y, jnp.exp(-log_penalty), block)
 
     def scores(self, sides: tuple[Evidence, Evidence]) -> Scores:
         residual, leverage, rest = misfit(join(*sides), self.weight, self.y)
@@ -97,17 +100,18 @@ def for_df(series: Series, df: Float[Array, ""]) -> Float[Array, ""]:
 def for_gcv(series: Series) -> Float[Array, ""]:
     """The log penalty of least GCV: the best on a grid, then a zero of the slope there."""
 
-    def gcv(series: Series, t: Array) -> Array:
-        return series.gcv(series.scores(series.sides(t)))
+    def gcv(series: Series, block: int, t: Array) -> Array:
+        return series.gcv(series.scores(series.sides(t, block)))
 
     def slope(series: Series, t: Array) -> Array:
-        score, change = jax.jvp(lambda t: gcv(series, t), (t,), (jnp.ones_like(t),))
+        curve = functools.partial(gcv, series, LONGEST_LOOP_OF_LONG_STEPS)
+        score, change = jax.jvp(curve, (t,), (jnp.ones_like(t),))
         return jnp.where(score < jnp.inf, change, -1)
 
     fixed = lax.stop_gradient(series)
     # From smooth to rough, so that a tie goes to the smoother fit.
     grid = jnp.linspace(fixed.smoothest, _ROUGHEST_FOR_GCV, _GRID_POINTS)
-    score = functools.partial(gcv, fixed)
+    score = functools.partial(gcv, fixed, LONGEST_FUSED_LOOP)
     if on_cpu():
         best = lax.map(score, grid).argmin()
     else:
