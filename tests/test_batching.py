@@ -10,6 +10,7 @@ from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose
 from programs import as_on_gpu, compilations, largest_array
 from sklearn.linear_model import Ridge
+from sklearn.svm import SVC
 
 import esljax as esl
 from esljax._contract.compiling import several_shapes
@@ -84,6 +85,16 @@ def test_two_batched_factorisations_in_one_program_do_not_deadlock():
     first, second = jax.jit(lambda Xs: (fits(Xs).coef, fits(2 * Xs).coef))(Xs)
     assert_allclose(first[-1], Ridge().fit(Xs[-1], y).coef_, atol=1e-10)
     assert_allclose(second[-1], Ridge().fit(2 * Xs[-1], y).coef_, atol=1e-10)
+
+
+def test_a_batch_of_svds_shared_among_cores_does_not_deadlock():
+    rng = np.random.default_rng(2)
+    Xs, labels = rng.normal(size=(1024, 150, 5)), rng.random(150) < 0.5
+    Xs[:, labels] += 1
+    for _ in range(3):
+        models = jax.vmap(esl.svm, (0, None))(Xs, labels)
+    peer = SVC(kernel="linear", tol=1e-9).fit(Xs[-1], labels)
+    assert_allclose(models.coef[-1].ravel(), peer.coef_.ravel(), atol=1e-4)
 
 
 @pytest.mark.parametrize(

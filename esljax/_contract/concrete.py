@@ -17,7 +17,15 @@ from .._numerics.threads import Parts
 from .._numerics.tiling import on_cpu
 from .arrays import cast
 from .padding import Padding
-from .programs import Form, Program, Screen, Task, chunk_for, program_for
+from .programs import (
+    Form,
+    Program,
+    Screen,
+    Task,
+    chunk_for,
+    program_for,
+    threads_for_batch,
+)
 from .routes import NEEDS_CARE, Routes
 
 T = TypeVar("T")
@@ -145,7 +153,9 @@ def _over_cores(task: Task, form: Form, batch: Batch) -> tuple[Program, Leaves]:
         # for each output. The host's loop compiles nothing, but runs up to 60% longer.
         host_loops = form.effort is not None and not inner
         largest = chunk_for(task, form, batch.values) if host_loops else outer.size
-        if (parts := Parts.of(outer, batch.values, largest)).size < outer.size:
+        n_threads = threads_for_batch(task, form, batch.values, largest)
+        parts = Parts.of(outer, batch.values, largest, n_threads)
+        if parts.size < outer.size:
             parts = parts.on_host()
             levels = (*inner, outer._replace(size=parts.size))
             form = form._replace(levels=levels, one_core=parts.fill_cores)

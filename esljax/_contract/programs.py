@@ -7,19 +7,23 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from .._numerics.chunks import Members, in_chunks, over_chunks, vmap_in_chunks
 from .._numerics.eager import Leaves, Level, over_levels, shapes_of
-from .._numerics.jax_versions import compiler_options
-from .._numerics.jaxprs import n_equations
+from .._numerics.jax_versions import SVD_HOLDS_A_THREAD, compiler_options
+from .._numerics.jaxprs import has_svd, n_equations
 from .._numerics.program_cache import Cached, ProgramCache
 from .._numerics.sharding import partitioned
+from .._numerics.threads import threads_for
 from .padding import axes_of
 from .routes import Routes
 from .status import Result
 
 # A program that may be differentiated is taken to grow this many times.
 _WITH_DERIVATIVES = 3
+# A function that is not light spends at least this many times as long on each entry.
+_HEAVY_WORK = 32
 
 Screen = Callable[[Leaves], bool]
 
@@ -118,19 +122,41 @@ def member_for(task: Task, form: Form, leaves: Leaves) -> Program:
     return _cache.get(key, shapes_of(leaves), make)
 
 
+def _members(task: Task, form: Form, leaves: Leaves) -> Members:
+    """Those of the form's outermost vmap."""
+    assert form.levels is not None
+    *inner, (size, mapped) = form.levels
+
+    def plain(leaves: Leaves) -> Leaves:
+        return member_for(task, form, leaves).jitted(leaves)
+
+    each: Any = plain
+    for level in inner:
+        each = jax.vmap(each, (level.axes,))
+    parts = eqx.partition(leaves, list(mapped))
+    return Members(lambda *leaves: each(list(leaves)), size, *parts, False)
+
+
 def chunk_for(task: Task, form: Form, leaves: Leaves) -> int:
     """How many members of the form's only vmap its program would take at once."""
     outputs = program_for(task, form, leaves).outputs
     if "chunk" not in outputs:
-        assert form.levels is not None
-        ((size, mapped),) = form.levels
-
-        def plain(*leaves: Any) -> Leaves:
-            return member_for(task, form, list(leaves)).jitted(list(leaves))
-
-        members = Members(plain, size, *eqx.partition(leaves, list(mapped)), False)
-        outputs["chunk"] = _chunk_size(task, form, members)
+        outputs["chunk"] = _chunk_size(task, form, _members(task, form, leaves))
     return outputs["chunk"]
+
+
+def threads_for_batch(task: Task, form: Form, leaves: Leaves, chunk: int) -> int:
+    """How many should share the form's outermost vmap."""
+    outputs = program_for(task, form, leaves).outputs
+    if "threads" not in outputs:
+        members = _members(task, form, leaves)
+        size, entries = members.size, sum(map(np.size, jax.tree.leaves(members.mapped)))
+        # Each thread has its own working memory, so more are started only if all of it fits.
+        if not task.plan.light and members.affordable(size) == size:
+            entries *= _HEAVY_WORK
+        waits = SVD_HOLDS_A_THREAD and has_svd(members.program())
+        outputs["threads"] = 1 if waits else threads_for(entries, size, size // chunk)
+    return outputs["threads"]
 
 
 def _chunk_size(task: Task, form: Form, members: Members) -> int:

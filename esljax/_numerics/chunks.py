@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Jaxpr
 
 from .derivatives import differentiated_as
 from .floats import in_standard_arithmetic
@@ -46,23 +47,24 @@ class Members(NamedTuple):
     def one(self, member: list[Any]) -> Any:
         return self.function(*eqx.combine(member, self.shared))
 
-    def _largest_array(self, *batch: int) -> int:
+    def program(self, *batch: int) -> Jaxpr:
+        """That of one member, or of a batch of this size."""
         shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(batch + a.shape[1:], jax.typeof(a).dtype),
             self.mapped,
         )
         function = jax.vmap(self.one) if batch else self.one
-        return largest_array(jax.make_jaxpr(function)(shapes).jaxpr)
+        return jax.make_jaxpr(function)(shapes).jaxpr
 
     def affordable(self, wanted: int) -> int:
         """As many of those `wanted` as fit the memory budget at once."""
-        wanted, own = min(wanted, self.size), self._largest_array()
+        wanted, own = min(wanted, self.size), largest_array(self.program())
         if self.differentiated:
             # A derivative may need a copy for each member of what the fits share.
             return min(wanted, affordable(_BACKWARD * own))
         if wanted <= affordable(own):
             return wanted
-        each = member_bytes(wanted, self._largest_array(wanted), own)
+        each = member_bytes(wanted, largest_array(self.program(wanted)), own)
         return min(wanted, affordable(each))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, JaxprEqn
+from jax.lax.linalg import svd_p
 from jaxtyping import Array
 
 _SELF_TUNED = "esljax.self_tuned"
@@ -46,6 +47,11 @@ def largest_array(equation: JaxprEqn) -> int:
     """The bytes in the largest array that a program makes."""
     arrays: list[Any] = [variable.aval for variable in equation.outvars]
     return max([0, *(a.size * a.dtype.itemsize for a in arrays if hasattr(a, "dtype"))])
+
+
+@_greatest
+def has_svd(equation: JaxprEqn) -> int:
+    return equation.primitive is svd_p
 
 
 def self_tuned(value: Array) -> Array:

@@ -58,10 +58,7 @@ class Parts(NamedTuple):
     n_threads: int
 
     @classmethod
-    def of(cls, level: Level, values: Leaves, largest: int) -> "Parts":
-        pairs = zip(values, level.mapped, strict=True)
-        entries = sum(np.size(leaf) for leaf, own in pairs if own)
-        n_threads = threads_for(entries, level.size, level.size // largest)
+    def of(cls, level: Level, values: Leaves, largest: int, n_threads: int) -> "Parts":
         count = n_threads * math.ceil(level.size / (n_threads * largest))
         return cls(level, values, math.ceil(level.size / count), n_threads)
 
