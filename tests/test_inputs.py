@@ -108,6 +108,7 @@ def test_lists_and_any_layout_give_the_same_fit():
     [
         ({"X": X.astype(complex)}, "real numbers"),
         ({"X": X.astype(str)}, "real numbers"),
+        ({"X": jax.random.key(0)}, "real numbers"),
         ({"X": sparse.csr_array(X)}, "dense"),
         ({"X": X[:0], "y": y[:0]}, "a row and a column"),
         ({"X": [[1.0, 2.0], [3.0]]}, "rectangular"),

@@ -228,7 +228,7 @@ def as_numbers(name: str, values: Any, select: Names = None) -> AnyArray:
         return _object_numbers(name, np.asarray(array))
     kinds = jnp.floating, jnp.integer, jnp.bool_
     is_real = any(jnp.issubdtype(array.dtype, kind) for kind in kinds)
-    if array.dtype.kind == "m" or not is_real:
+    if not is_real or array.dtype.kind == "m":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}.")
     return array
 

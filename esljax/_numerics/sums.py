@@ -117,11 +117,17 @@ def weighted_sum(
     return (jnp.stack([weight, weight]) @ values)[0]
 
 
-def symmetric_product(rows: Float[Array, "n p"]) -> Float[Array, "p p"]:
-    """XᵀX. On a CPU, a large one is worth cutting into bands, to skip its lower triangle."""
-    left, p = rows.T, rows.shape[1]
+def symmetric_product(
+    rows: Float[Array, "n p"], weight: Float[Array, "n"] | None = None
+) -> Float[Array, "p p"]:
+    """XᵀWX. On a CPU, a large one is worth cutting into bands, to skip its lower triangle."""
+    p = rows.shape[1]
     if TRANSPOSE_IS_SLOW and rows.size > _FEW_ENTRIES:
-        left = lax.optimization_barrier(left)
+        left = lax.optimization_barrier(rows.T)
+        rows = rows if weight is None else rows * weight[:, None]
+    else:
+        rows = rows if weight is None else rows * jnp.sqrt(weight)[:, None]
+        left = rows.T
     count = min(p // _BAND_COLUMNS, _MOST_BANDS)
     if count < 2 and _pays_to_halve(rows):
         halves = rows.reshape(2, -1, p)
@@ -166,10 +172,7 @@ def _pays_to_halve(rows: Array) -> bool:
 
 
 def _gram(rows: Array, weight: Array) -> Array:
-    def on_tile(tile: Array, weight: Array) -> Array:
-        return symmetric_product(tile * jnp.sqrt(weight)[:, None])
-
-    return reduce_rows(on_tile, rows, weight, least=GRAM_ROWS)
+    return reduce_rows(symmetric_product, rows, weight, least=GRAM_ROWS)
 
 
 @custom_vmap
