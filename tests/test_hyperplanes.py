@@ -124,6 +124,15 @@ def test_wide_svm_matches_libsvm_and_finite_differences():
         assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-5)
 
 
+@pytest.mark.parametrize("copies", [1, 10], ids=["few on the margin", "many tied"])
+def test_svm_on_many_rows_matches_libsvm_and_finite_differences(copies):
+    X, y = rows(3000 // copies)
+    peer = libsvm(X, y, 0.01 * copies)
+    X, y = np.repeat(X, copies, axis=0), np.repeat(y, copies)
+    assert_allclose(esl.svm(X, y, C=0.01).coef, peer.coef_[0], atol=1e-5)
+    assert_derivatives(lambda s: esl.svm(X * s, y, C=0.01).coef.sum(), np.ones(3))
+
+
 def test_svm_has_a_gradient_in_c_alone_under_vmap():
     X, y = rows(14, 40)
     y[:] = np.arange(14) % 2

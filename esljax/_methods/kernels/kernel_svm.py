@@ -280,9 +280,7 @@ class _Tiled(NamedTuple):
 
         def gram(weight: Array) -> Array:
             def on_tile(tile: tuple[Array, Array]) -> Array:
-                return symmetric_product(
-                    with_ones(features(tile[0])) * jnp.sqrt(tile[1])[:, None]
-                )
+                return symmetric_product(with_ones(features(tile[0])), tile[1])
 
             return sum_tiles(on_tile, (self.rows, weight), features.tile)
 

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..._numerics.branches import select
+from ..._numerics.branches import only_if, select
 from ..._numerics.derivatives import implicit
-from ..._numerics.floats import divide, eps
+from ..._numerics.floats import divide, eps, take_rows
 from ..._numerics.linalg import (
     pseudo_solve,
     rounding_level,
@@ -32,6 +32,9 @@ _ROUNDINGS = 8
 _LEAST_TERM = 0.05
 # So large a share of the rows is not within `tol` of the margin by chance.
 _CROWD = 0.01
+# Ties apart, no more rows lie on the margin than there are columns. Among many rows, picking out
+# those few saves most of an SVD.
+_ROWS_PER_COLUMN, _MANY_ROWS = 2, 2**11
 
 # θ, and the multipliers of the rows on the margin, each over the root of its cost.
 Unknowns = tuple[Float[Array, "q"], Float[Array, "n"]]
@@ -174,12 +177,28 @@ class Hinge(NamedTuple):
         gradient = self.penalty * theta - long_dot(weights, self.A)
         return gradient, root * self._shortfall(theta)
 
+    def _margin_svd(self, on: Bool[Array, "n"]) -> tuple[Array, Array, Array]:
+        """Of the rows on the margin, each times the root of its cost, and zeros for the rest."""
+        n, q = self.A.shape
+        root, room = jnp.where(on, jnp.sqrt(self.cost), 0), _ROWS_PER_COLUMN * q
+
+        def of_all_rows() -> tuple[Array, Array, Array]:
+            rows = jnp.pad(root[:, None] * self.A, ((0, max(q - n, 0)), (0, 0)))
+            U, values, Vt = svd(rows)
+            return U[:n], values, Vt
+
+        if n < max(4 * room, _MANY_ROWS):
+            return of_all_rows()
+        (chosen,) = jnp.nonzero(on, size=room, fill_value=n)
+        few_roots, few_rows = take_rows((root, self.A), chosen)
+        few, values, Vt = svd(few_roots[:, None] * few_rows)
+        U = jnp.zeros_like(self.A).at[chosen].set(few, mode="drop")
+        return only_if(on.sum() > room, of_all_rows, (U, values, Vt))
+
     def _inverse(self, on: Bool[Array, "n"]) -> Callable[[Unknowns], Unknowns]:
         """The pseudo-inverse Jacobian of `_equations`: rows on the margin may be dependent."""
-        n, q = self.A.shape
-        rows = jnp.where(on, jnp.sqrt(self.cost), 0)[:, None] * self.A
-        U, values, Vt = svd(jnp.pad(rows, ((0, max(q - n, 0)), (0, 0))))
-        U, free = U[:n], values <= 4 * rounding_level(values) * values[0]
+        U, values, Vt = self._margin_svd(on)
+        free = values <= 4 * rounding_level(values) * values[0]
         gains = jnp.where(free, 0, divide(1, values))
         curvature = (Vt * self.penalty) @ Vt.T
 
