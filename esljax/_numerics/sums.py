@@ -123,8 +123,7 @@ def symmetric_product(
     """XᵀWX. On a CPU, a large one is worth cutting into bands, to skip its lower triangle."""
     p = rows.shape[1]
     if TRANSPOSE_IS_SLOW and rows.size > _FEW_ENTRIES:
-        left = lax.optimization_barrier(rows.T)
-        rows = rows if weight is None else rows * weight[:, None]
+        left = lax.optimization_barrier(rows.T if weight is None else rows.T * weight)
     else:
         rows = rows if weight is None else rows * jnp.sqrt(weight)[:, None]
         left = rows.T

@@ -29,6 +29,8 @@ _FEWEST_STEPS, _MOST_STEPS = 10, 150
 _FIRST_CURVATURE, _LEAST_CURVATURE = 1.5, 1e-3
 # A step may undo this share of what was gained before it.
 _SLACK_KEPT = 0.85
+# Where a Newton step is sure to follow, the first gradient steps need only find the support.
+_SUPPORT_TOL = 1e-5
 
 
 def minimize(
@@ -64,7 +66,10 @@ def _alternate(
     budget = _steps_per_round(problem, wide)
 
     def round_(state: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
-        point = _proximal_gradient(problem, state[0], budget)
+        tol = problem.tol
+        if exact is True and problem.groups is None:
+            tol = jnp.maximum(tol, jnp.where(state[0].n_iter == 0, _SUPPORT_TOL, 0))
+        point = _proximal_gradient(problem, state[0], budget, tol)
         slow = point.n_iter >= state[0].n_iter + budget
         needed = exact is True or (slow & problem.unfinished(point)) | exact
         newton = newton_on_support if problem.groups is None else newton_on_groups
@@ -90,7 +95,9 @@ class _Descent(NamedTuple):
     moving: Bool[Array, ""]
 
 
-def _proximal_gradient(problem: Quadratic, start: Iterate, budget: int) -> Iterate:
+def _proximal_gradient(
+    problem: Quadratic, start: Iterate, budget: int, tol: Array
+) -> Iterate:
     """Each step is as long as suits the curvature that the last one met."""
     hessian = problem.hessian
     times = hessian.roughly_times if isinstance(hessian, Dense) else hessian.times
@@ -100,7 +107,7 @@ def _proximal_gradient(problem: Quadratic, start: Iterate, budget: int) -> Itera
     inverse_diagonal = divide(1, diagonal)
     last = jnp.minimum(start.n_iter + budget, problem.max_iter)
     # A step this short shows that the residual is small, and costs nothing to measure.
-    short = (problem.tol * size) ** 2
+    short = (tol * size) ** 2
 
     def advance(state: _Descent) -> _Descent:
         step = inverse_diagonal / state.curvature
