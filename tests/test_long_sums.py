@@ -152,3 +152,11 @@ def test_nor_does_the_gradient_of_many_predictions(row, x32):
     query = next(name for name in names if hasattr(model, name))
     gradient = eqx.filter_grad(lambda model, X: getattr(model, query)(X).sum())
     assert longest_sum(gradient, model, X) <= LONGEST
+
+
+@pytest.mark.parametrize(("n", "n_weightings"), [(2500, 2), (300, 500)])
+def test_a_wide_gram_matrix_is_whole_over_tiles_and_in_a_batch(n, n_weightings):
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(n, 245)), rng.random((n_weightings, n))
+    found = jax.jit(jax.vmap(sums.gram, (None, 0)))(X, weights)
+    assert_allclose(found[-1], X.T * weights[-1] @ X, atol=1e-10)

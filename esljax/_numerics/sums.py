@@ -1,7 +1,7 @@
 """Products over many rows, without the error that a long float32 sum gathers."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -120,37 +120,49 @@ def weighted_sum(
 def symmetric_product(
     rows: Float[Array, "n p"], weight: Float[Array, "n"] | None = None
 ) -> Float[Array, "p p"]:
-    """XᵀWX. On a CPU, a large one is worth cutting into bands, to skip its lower triangle."""
-    p = rows.shape[1]
+    """XᵀWX."""
+    return from_bands(_symmetric_bands(rows, weight))
+
+
+def _n_bands(rows: Array) -> int:
+    """On a CPU, a large product is worth cutting into bands, to skip its lower triangle."""
+    if len(rows) < GRAM_ROWS // 2 or not on_cpu():
+        return 1
+    return min(max(rows.shape[1] // _BAND_COLUMNS, 1), _MOST_BANDS)
+
+
+def _symmetric_bands(rows: Array, weight: Array | None) -> list[Array]:
     if TRANSPOSE_IS_SLOW and rows.size > _FEW_ENTRIES:
         left = lax.optimization_barrier(rows.T if weight is None else rows.T * weight)
     else:
         rows = rows if weight is None else rows * jnp.sqrt(weight)[:, None]
         left = rows.T
-    count = min(p // _BAND_COLUMNS, _MOST_BANDS)
-    if count < 2 and _pays_to_halve(rows):
-        halves = rows.reshape(2, -1, p)
+    if (count := _n_bands(rows)) == 1 and _pays_to_halve(rows):
+        halves = rows.reshape(2, -1, rows.shape[1])
         # Fused with the product, the sum would slow it.
         first, second = lax.optimization_barrier(halves.mT @ halves)
-        return first + second
-    if count < 2 or len(rows) < GRAM_ROWS // 2 or not on_cpu():
-        return long_dot(left, rows)
-    return from_bands(upper_bands(left, rows, count))
+        return [first + second]
+    return upper_bands(left, rows, count)
+
+
+def _band_edges(p: int, count: int) -> Iterable[tuple[int, int]]:
+    # A band is quickest if it fills whole vector registers.
+    widths = (p * band // count // _VECTOR * _VECTOR for band in reversed(range(count)))
+    return itertools.pairwise([0, *(p - width for width in widths)])
 
 
 def upper_bands(
     left: Float[Array, "p n"], rows: Float[Array, "n p"], count: int
 ) -> list[Array]:
     """Bands of rows of a symmetric product, each from its diagonal block onward."""
-    p = len(left)
-    # A band is quickest if it fills whole vector registers.
-    widths = (p * band // count // _VECTOR * _VECTOR for band in reversed(range(count)))
-    edges = itertools.pairwise([0, *(p - width for width in widths)])
+    edges = _band_edges(len(left), count)
     return [long_dot(left[start:end], rows[:, start:]) for start, end in edges]
 
 
 def from_bands(bands: list[Array]) -> Float[Array, "p p"]:
     """The symmetric matrix that has these `upper_bands`."""
+    if len(bands) == 1:
+        return bands[0]
     p = bands[0].shape[1]
 
     def with_half_its_diagonal_block(band: Array) -> Array:
@@ -170,14 +182,19 @@ def _pays_to_halve(rows: Array) -> bool:
     return rows.size > _LEAST_HALVED and len(rows) % 2 == 0 and _is_short(rows, rows)
 
 
-def _gram(rows: Array, weight: Array) -> Array:
-    return reduce_rows(symmetric_product, rows, weight, least=GRAM_ROWS)
+def _gram_bands(rows: Array, weight: Array) -> list[Array]:
+    return reduce_rows(_symmetric_bands, rows, weight, least=GRAM_ROWS)
 
 
 @custom_vmap
+def gram_bands(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> list[Array]:
+    """`gram`, as its `upper_bands`. A sum over tiles need join them only once."""
+    return _gram_bands(rows, weight)
+
+
 def gram(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "p p"]:
     """XᵀWX for solvers, with W ≥ 0. It has no derivative. Many W for one X are one matmul."""
-    return _gram(rows, weight)
+    return from_bands(gram_bands(rows, weight))
 
 
 def shared_gram_batch(n_columns: int) -> int:
@@ -185,15 +202,17 @@ def shared_gram_batch(n_columns: int) -> int:
     return max(32, 2 * n_columns)
 
 
-@gram.def_vmap
-def _gram_rule(
-    size: int, batched: Any, rows: Array, weight: Array
-) -> tuple[Array, bool]:
+@gram_bands.def_vmap
+def _gram_bands_rule(size: int, batched: Any, rows: Array, weight: Array) -> Any:
     with standard_arithmetic():
         if batched[0] or size < shared_gram_batch(rows.shape[1]):
             axes = [0 if mapped else None for mapped in batched]
-            return jax.vmap(_gram, axes)(rows, weight), True
-        return _shared_gram(rows, weight), True
+            bands = jax.vmap(_gram_bands, axes)(rows, weight)
+        else:
+            whole = _shared_gram(rows, weight)
+            edges = _band_edges(rows.shape[1], _n_bands(rows))
+            bands = [whole[:, start:end, start:] for start, end in edges]
+    return bands, [True] * len(bands)
 
 
 def _by_one_product(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:

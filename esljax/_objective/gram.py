@@ -24,6 +24,7 @@ from .._numerics.sums import (
     LONGEST_SUM,
     from_bands,
     gram,
+    gram_bands,
     gram_beside,
     symmetric_product,
     upper_bands,
@@ -64,10 +65,11 @@ class Gram(eqx.Module):
     ) -> "Gram":
         """For the rows `deviations(X, share)`, which are formed a tile at a time."""
 
-        def on_tile(rows: Array, share: Array) -> Array:
-            return gram(with_ones(deviations(rows, share)), share)
+        def on_tile(rows: Array, share: Array) -> list[Array]:
+            return gram_bands(with_ones(deviations(rows, share)), share)
 
-        return cls(reduce_rows(on_tile, X, share, least=GRAM_ROWS), fit_intercept)
+        bands = reduce_rows(on_tile, X, share, least=GRAM_ROWS)
+        return cls(from_bands(bands), fit_intercept)
 
     @classmethod
     def on_one_core(
