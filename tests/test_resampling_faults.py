@@ -162,3 +162,52 @@ def test_rounding_is_no_evidence_in_an_exact_fit(x32):
     for hypothesis in ({"drop": [1]}, {"contrast": [1, 0, 2]}):
         with pytest.warns(esl.FitWarning, match="exactly"):
             assert np.isnan(esl.f_test(rows, y, **hypothesis).p_value)
+
+
+BINOMIAL = partial(esl.glm, family="binomial")
+SUCCESS = (np.arange(40) % 3 == 0).astype(int)
+
+
+def test_validation_rows_of_a_binomial_fit_may_have_any_two_labels():
+    def tuned(y):
+        rows = X[:30], y[:30], {"alpha": 1.0}
+        return esl.tune(BINOMIAL, *rows, validation=(X[30:], y[30:]))
+
+    assert_allclose(tuned(SUCCESS + 1).loss, tuned(SUCCESS).loss)
+    with pytest.raises(ValueError, match="no gradient"):
+        esl.tune(BINOMIAL, X, SUCCESS, {"alpha": 1.0}, loss="one_minus_auc")
+
+
+def test_degrees_of_freedom_of_a_binomial_fit_take_any_two_labels():
+    assert_allclose(
+        *(esl.degrees_of_freedom(BINOMIAL, X, SUCCESS + shift) for shift in (0, 1))
+    )
+
+
+@pytest.mark.parametrize("options", [{"method": "residual"}, {"out_of_bag": True}])
+def test_a_fit_that_takes_no_weights_is_only_resampled_by_rows(options):
+    with pytest.raises(ValueError, match="needs a fit with a sample_weight"):
+        esl.bootstrap(lambda X, y: esl.ols(X, y), X[:, :1], Y, KEY, **options)
+
+
+def test_a_statistic_that_is_nan_gets_no_standard_error():
+    with pytest.warns(esl.FitWarning, match="NaN in the data"):
+        boot = esl.bootstrap(np.mean, np.append(Y, np.nan), key=KEY, n_resamples=20)
+    assert np.isnan(boot.std_error)
+
+
+def test_a_plain_statistic_takes_a_dict_of_columns():
+    options = {"key": KEY, "n_resamples": 20}
+    boot = esl.bootstrap(lambda d: d["y"].mean(), {"y": Y, "x": X[:, 0]}, **options)
+    assert_allclose(boot.samples, esl.bootstrap(np.mean, Y, **options).samples)
+
+
+def test_n_folds_alone_does_not_pass_for_cross_validation():
+    with pytest.warns(esl.FitWarning, match="Pass folds=5"):
+        esl.permutation_test(esl.ols, X, Y, KEY, n_permutations=9, n_folds=5)
+
+
+def test_one_forward_fold_with_any_weight_is_too_few():
+    period = np.arange(40) // 14
+    with pytest.warns(esl.FitWarning, match="TOO_FEW_ROWS"):
+        esl.lasso_cv(X, Y, folds=period, forward=True, sample_weight=1.0 * (period < 2))

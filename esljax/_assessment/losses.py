@@ -105,6 +105,7 @@ def checked_sample(model: Any, X: Any, y: Any, sample_weight: Any) -> Sample:
     elif model is None or is_density(model):
         sample = unlabelled_sample(X, sample_weight)
     else:
+        y = as_successes(y) if is_binomial(model) else y
         sample = regression_sample(X, y, sample_weight)
     sample.raise_if_bad()
     return sample

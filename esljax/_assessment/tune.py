@@ -209,7 +209,7 @@ def _checked_start(init: Any, positive: Any, dtype: np.dtype) -> tuple[PyTree, P
 
 
 def _smooth_loss(model: Any, loss: Loss, method: str) -> Loss:
-    if not is_classifier(model):
+    if not is_classifier(model) and loss != AUC:
         return loss
     if loss in ("error_rate", AUC) or (callable(loss) and method == "predict"):
         raise ValueError(

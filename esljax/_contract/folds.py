@@ -88,7 +88,7 @@ class Folds(eqx.Module):
             ids = self._periods(live) if self.forward else self._blocks(live)
         invalid = (live & ((ids < 0) | (ids >= self.count + self.forward))).any()
         ids = jnp.where(live, ids - self.forward, NO_FOLD)
-        one_fold = jnp.all(~live | (ids == ids.max()))
+        one_fold = jnp.all((ids == NO_FOLD) | (ids == ids.max()))
         return ids, worst(
             flag(Status.BAD_INPUT, invalid), flag(Status.TOO_FEW_ROWS, one_fold)
         )

@@ -20,6 +20,7 @@ from ..._contract.linear import Linear
 from ..._contract.model import map_schemas
 from ..._contract.run import sealed
 from ..._contract.sample import Sample, classification_sample, regression_sample
+from ..._contract.settings import switch
 from ..._contract.status import Status, flag, is_traced, report
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema, described
@@ -72,7 +73,9 @@ def by_group(
     labels = Labels.of(distinct)
     fit, sample = _with_response(refits)
     sample.raise_if_bad()
-    options = None if summary is False else {} if summary is True else dict(summary)
+    options = dict(summary) if isinstance(summary, Mapping) else None
+    if options is None and switch("summary", summary):
+        options = {}
 
     def one(X: Array, y: Array | None, weight: Array, per_row: dict[str, Array]) -> Any:
         data = (X,) if y is None else (X, y)

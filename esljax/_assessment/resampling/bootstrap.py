@@ -18,6 +18,7 @@ from ..._contract.model import with_schema
 from ..._contract.settings import choice, size, split_key, switch
 from ..._contract.status import Status, flag, is_traced, report, worst
 from ..._contract.table_calls import accepts, takes_formula
+from ..._contract.tables.columns import Table
 from ..._contract.tables.schema import Schema
 from ..._contract.tables.terms import Levels
 from ..._methods.additive.model import AdditiveModel
@@ -115,6 +116,11 @@ def bootstrap(
     by_weights = choice("method", method, _SCHEMES) in _SCHEMES[:3]
     if (bca or out_of_bag) and method != "pairs":
         raise ValueError('bca and out_of_bag need method="pairs".')
+    if plain and (out_of_bag or not by_weights):
+        asked = "out_of_bag" if out_of_bag else f'method="{method}"'
+        raise ValueError(
+            f"{asked} needs a fit with a sample_weight argument, which this lacks."
+        )
     if groups is not None and not by_weights:
         raise ValueError('groups needs method="pairs", "bayesian" or "subsample".')
     if loss is not None and not out_of_bag:
@@ -170,7 +176,7 @@ def bootstrap(
     if bca:
         acceleration = jackknife_acceleration(refits, measured, groups, batching)
     result = Bootstrap(status, estimate, samples, None, statuses, acceleration, error)
-    if linear and by_weights and (levels := Levels.of(linear["terms"])):
+    if linear and by_weights and not plain and (levels := Levels.of(linear["terms"])):
         rows = refits.X
         if linear["terms"] != refits.sample.schema.terms:
             rows = last_fit(refits.on_all_rows()).features(rows)
@@ -191,7 +197,8 @@ def bootstrap(
             names=linear["names"],
         )
     if not is_traced(status) and int(status):
-        return result  # The fit has warned already.
+        # A fit has warned already, but a plain statistic that is not finite has not.
+        return report(result) if status == Status.NOT_FINITE.value else result
     warn_of_failures(result, statuses, "resamples")
     return report(result)
 
@@ -206,7 +213,7 @@ def _refits(fit: Fit, plain: bool, X: Any, y: Any, *rest: Any) -> Refits:
         )
     # Only the statistic knows what its rows may hold, so the refits get a blank column.
     function = giving_status(on_repeated_rows(fit, *((X,) if y is None else (X, y))))
-    return Refits.of(function, np.zeros(len(X)), y, rest[0])
+    return Refits.of(function, np.zeros(len(Table.of("X", X) or X)), y, rest[0])
 
 
 @program()
@@ -280,7 +287,7 @@ def _summarize(
         flag(Status.TOO_FEW_ROWS, units.sum() < 1.5),
     )
     status = worst(result.status, lacking)
-    unusable = (lacking != 0) | (status >= Status.TOO_FEW_ROWS)
+    unusable = (lacking != 0) | (status >= Status.NOT_FINITE)
     if result.undetermined is None:
         samples = result.samples
         std_error = jax.tree.map(lambda v: mean_and_deviation(v, ok)[1], samples)

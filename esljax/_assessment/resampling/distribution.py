@@ -12,7 +12,7 @@ from ..._contract.coefficient_frames import as_frame, require_values
 from ..._contract.kinds import ADDED
 from ..._contract.printing import aligned, number, one_line
 from ..._contract.settings import choice, fraction
-from ..._contract.status import Result, is_printable
+from ..._contract.status import Result, Status, is_printable
 from ..._numerics.floats import in_standard_arithmetic
 from .intervals import METHODS, interval, warn_if_undefined
 from .out_of_bag import BootstrapError
@@ -42,6 +42,10 @@ class Bootstrap(Result, kind="bootstrap"):
     undetermined: PyTree = eqx.field(default=None, metadata=ADDED)
     # Given only if the statistic is a linear model's `coef`.
     names: tuple[str, ...] | None = eqx.field(default=None, static=True, metadata=ADDED)
+
+    _remedies = {
+        Status.NOT_FINITE: "the statistic is not finite. Look for NaN in the data."
+    }
 
     @property
     def n_failed(self) -> Int[Array, ""]:
@@ -133,4 +137,6 @@ class Bootstrap(Result, kind="bootstrap"):
 def entries(tree: PyTree, *leading: int) -> Float[np.ndarray, "*B entries"]:
     """A statistic, or its samples, flattened."""
     leaves = [np.asarray(leaf, float) for leaf in jax.tree.leaves(tree)]
+    if not leaves:
+        raise ValueError("There is no statistic. Pass statistic=, or read .error.")
     return np.concatenate([leaf.reshape(*leading, -1) for leaf in leaves], axis=-1)

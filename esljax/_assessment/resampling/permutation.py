@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from ..._contract.arrays import as_array, require
 from ..._contract.compiling import program
-from ..._contract.folds import row_codes
+from ..._contract.folds import row_codes, warn_if_unused
 from ..._contract.labels import NO_CLASS
 from ..._contract.settings import choice, size, split_key
 from ..._contract.status import Result, Status, flag, is_traced, report, worst
@@ -96,6 +96,8 @@ def permutation_test(
     keys = split_key(key, size("n_permutations", n_permutations))
     if statistic is not None and not (loss is None and folds is None):
         raise ValueError("loss and folds apply only to the default statistic.")
+    if folds is None:
+        warn_if_unused(n_folds, None)
     default = "less" if statistic is None else "two-sided"
     alternative = choice("alternative", alternative or default, _ALTERNATIVES)
     model = refits.on_all_rows()

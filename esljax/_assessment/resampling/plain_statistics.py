@@ -1,5 +1,6 @@
 """A plain statistic of the data, such as a median, made to look like a fit."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -31,7 +32,7 @@ def giving_status(function: Fit) -> Fit:
                 f"fit gave a {type(found).__name__}, but must give a model with a status, or "
                 "else numbers or arrays."
             )
-        # Concrete rows have been checked, and traced ones have no fit to check them.
+        # Traced rows have no fit to check them.
         weight = options["sample_weight"]
         known = finite_rows((weight, [rows for rows in data if is_traced(rows)]))
         bad = (~(known & (weight > 0)) & (weight != 0)).any()
@@ -62,6 +63,8 @@ def on_repeated_rows(statistic: Fit, *data: Any) -> Fit:
 
 
 def _taken(values: Any, rows: np.ndarray) -> Any:
+    if isinstance(values, Mapping):
+        return {name: _taken(column, rows) for name, column in values.items()}
     if (table := tabular("X", values)) is not None:
         return table[rows].to_native()
     return values[rows] if isinstance(values, jnp.ndarray) else np.asarray(values)[rows]

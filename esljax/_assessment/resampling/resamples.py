@@ -118,8 +118,14 @@ def _draw_groups(
     key: Array, weight: Float[Array, "n"], groups: Int[Array, "n"], *, bayesian: bool
 ) -> Float[Array, "n"]:
     draw = _draw_flat_dirichlet if bayesian else _draw_weighted
-    drawn = weight * draw(key, live_groups(weight, groups))[groups]
-    # A row that has weight but no group is made bad input, for the fit to flag.
+    return _times_own_group(weight, draw(key, live_groups(weight, groups)), groups)
+
+
+def _times_own_group(
+    weight: Float[Array, "n"], per_group: Array, groups: Int[Array, "n"]
+) -> Float[Array, "n"]:
+    """A row that has weight but no group is made bad input, for the fit to flag."""
+    drawn = weight * per_group[groups]
     return jnp.where(weight > 0, jnp.where(groups == NO_CLASS, -1, drawn), weight)
 
 
@@ -134,9 +140,7 @@ def draw_half(
     first = jnp.cumsum(live[order]) <= live.sum() // 2
     chosen = jnp.zeros_like(live).at[order].set(first)
     if groups is not None:
-        # A row that has weight but no group is made bad input, for the fit to flag.
-        drawn = jnp.where(groups == NO_CLASS, -1, weight * chosen[groups])
-        return jnp.where(weight > 0, drawn, weight)
+        return _times_own_group(weight, chosen, groups)
     usable = live & jnp.isfinite(weight)
     further = jnp.where(usable, jnp.ceil(lax.stop_gradient(weight)) - 1, 0)
     halves = jnp.full((len(weight), 2), 0.5, weight.dtype)
