@@ -105,7 +105,8 @@ def category_order(values: Any) -> list[Any] | None:
     """The levels of an ordered categorical, and None for anything else."""
     table = tabular("y", values)
     if not isinstance(table, nw.Series):
-        return list(values.categories) if getattr(values, "ordered", False) else None
+        ordered = table is None and getattr(values, "ordered", False)
+        return list(values.categories) if ordered else None
     in_arrow = hasattr(getattr(values, "dtype", 0), "pyarrow_dtype")
     if table.dtype == nw.Categorical and in_arrow:
         # pandas has no `.cat` for an Arrow dictionary.

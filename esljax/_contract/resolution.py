@@ -64,8 +64,8 @@ def warn_if_members_collapsed(
 ) -> None:
     """`warn_if_collapsed` for each member of a batch, up to the first that needs it.
 
-    A pass over all the rows would cost as much as the fits. Rounding that does not show
-    in the range of a few rows cannot show in the range of all.
+    A pass over all the rows would cost as much as the fits. So a member is examined
+    only if rounding could show in the range of its first few.
     """
     if batch.ndim < 2 or not batch.size or not _is_narrowed(batch, dtype):
         return
@@ -80,6 +80,9 @@ def warn_if_members_collapsed(
     with np.errstate(invalid="ignore", over="ignore"):
         rounding = np.fmax.reduce(np.abs(head.astype(np.float32) - head), axis=1)
         extent = np.fmax.reduce(head, axis=1) - np.fmin.reduce(head, axis=1)
+        # Past 2²⁴ even whole numbers are rounded, though the first few may happen not to be.
+        size = np.fmax.reduce(np.abs(head), axis=1)
+        rounding = np.where(_EPS * size > 2, _EPS * size, rounding)
         suspects = np.flatnonzero((rounding > _VISIBLE_ROUNDING * extent).any(axis=1))
     for i in suspects:
         own = None if live is None else live[i]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .arrays import as_array, as_numbers, take_labels, warn_if_misaligned
+from .arrays import as_array, as_numbers, tabular, take_labels, warn_if_misaligned
 from .settings import choice
 from .status import is_traced, warn
 from .tables.columns import Table, is_null
@@ -42,16 +42,23 @@ def takes_formula(function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
         X = args[place] if len(args) > place else kwargs.get("X")
-        if not (isinstance(X, str) or "missing" in kwargs):
+        if not (isinstance(X, str) or "missing" in kwargs or _has_factor(X)):
             return function(*args, **kwargs)
         drop = _drops(kwargs)
         if "data" in kwargs:
             kwargs["y"] = kwargs.pop("data")
         arguments = _by_name(signature, args, kwargs)
         if isinstance(X, str):
+            if "y" not in signature.parameters:
+                raise ValueError(
+                    f"{function.__name__} takes no formula. Pass the columns themselves."
+                )
             schema = _read_formula(function, arguments, drop)
         elif drop:
             schema = _drop_incomplete(arguments)
+        elif not _has_intercept(arguments):
+            _warn_if_misaligned(arguments)
+            arguments["X"], schema = training_rows(X, _weight(arguments), None, False)
         else:
             return function(**arguments)
         with described(arguments["X"], schema):
@@ -112,6 +119,11 @@ def as_fitted(schema: Schema, arguments: Arguments, *wanted: str) -> Arguments:
     n = len(schema.rows("X", X) if table is None else table)
     live = live_rows(_weight(arguments), n)
     return arguments | {"X": schema.rows("X", X, live)}
+
+
+def _has_factor(X: Any) -> bool:
+    table = None if tabular("X", X) is None else Table.of("X", X)
+    return table is not None and any(map(table.is_factor, table.columns))
 
 
 def _by_name(signature: inspect.Signature, args: Any, kwargs: Arguments) -> Arguments:
@@ -187,7 +199,9 @@ def _drop_incomplete(arguments: Arguments) -> Schema:
         gaps = [np.where(table.is_missing(c), np.nan, 0) for c in table.columns]
         complete = ~_has_gaps(*gaps, *others)
     count = _keep_rows(arguments, complete)
-    arguments["X"], schema = training_rows(X, _weight(arguments), complete)
+    arguments["X"], schema = training_rows(
+        X, _weight(arguments), complete, _has_intercept(arguments)
+    )
     return dataclasses.replace(schema, n_dropped=count)
 
 
@@ -248,6 +262,14 @@ def _read_formula(function: Any, arguments: Arguments, drop: bool) -> Schema:
     arguments["y"] = schema.encoding.y(table)
     count = _keep_rows(arguments, complete) if drop else 0
     arguments["X"] = schema.rows("data", data, live & complete)
+    undefined = np.isnan(np.asarray(arguments["X"])) & (live & complete)[:, None]
+    if undefined.any():
+        row, j = np.argwhere(undefined)[0]
+        name = schema.column_names(undefined.shape[1])[j]
+        raise ValueError(
+            f"The formula's column {name!r} is undefined (NaN) in row {row}. "
+            "Leave the row out, or change the formula."
+        )
     return dataclasses.replace(schema, n_dropped=count)
 
 
@@ -290,12 +312,17 @@ def _tell_fits(
         arguments |= {"fit": told[0]} if fits else options
 
 
+def _has_intercept(arguments: Arguments) -> bool:
+    """Without one, the first factor keeps all its levels."""
+    choices = _keywords(arguments).get("fit_intercept", [True])
+    return any(own is not False and own is not np.False_ for own in choices)
+
+
 def _settle_intercept(function: Any, arguments: Arguments, formula: Formula) -> bool:
     """Whether there is one. `- 1` and `fit_intercept=False` mean the same."""
-    choices = set(_keywords(arguments).get("fit_intercept", ()))
     if formula.has_intercept:
-        return choices != {False}
-    if True in choices:
+        return _has_intercept(arguments)
+    if True in _keywords(arguments).get("fit_intercept", ()):
         raise ValueError("The formula has no intercept, but fit_intercept is True.")
     lacking = "The formula removes the intercept, but this fit has none to remove."
     _tell_fits(function, arguments, lacking, fit_intercept=False)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 from jaxtyping import Bool, Int
+from narwhals.dependencies import get_pandas
 
 from ..arrays import (
     as_array,
@@ -19,6 +20,7 @@ from ..arrays import (
     is_single_precision,
     require_distinct,
     tabular,
+    warn_if_misaligned,
     without_masks,
 )
 from ..labels import NO_CLASS, distinct_codes, missing
@@ -101,7 +103,12 @@ class Table:
     @classmethod
     def _of_mapping(cls, name: str, values: Mapping[Any, Any]) -> "Table":
         columns: dict[str, Any] = {}
-        for key, column in values.items():
+        warn_if_misaligned(**{str(key): column for key, column in values.items()})
+        pandas = get_pandas()
+        for key, given in values.items():
+            # NumPy would lose the type of a bare Categorical, and the order of its levels.
+            bare = pandas and isinstance(given, pandas.Categorical)
+            column = pandas.Series(given) if bare else given
             if (series := tabular(name, column)) is None:
                 kind = object if isinstance(column, list | tuple) else None
                 series = np.array(without_masks(column), kind, ndmin=1)  # type: ignore[assignment]

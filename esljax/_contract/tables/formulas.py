@@ -98,6 +98,12 @@ class Formula(NamedTuple):
             response=tuple(map(trained, self.response)),
             per_row=tuple((name, trained(variable)) for name, variable in self.per_row),
         )
+        for variable in encoding.response:
+            if variable.levels and list(variable.levels) != sorted(variable.levels):
+                raise ValueError(
+                    f"A response's classes are sorted, so {variable.text!r} cannot order them. "
+                    "To model one class against the rest, write it as I(y == 'no')."
+                )
         return dataclasses.replace(schema, encoding=encoding)
 
 

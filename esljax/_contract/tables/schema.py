@@ -169,7 +169,7 @@ def live_rows(weight: Any, n: int) -> Mask:
 
 
 def training_rows(
-    X: Any, weight: Any, rows: Mask | None = None
+    X: Any, weight: Any, rows: Mask | None = None, has_intercept: bool = True
 ) -> tuple[AnyArray, Schema]:
     """`X` as numbers, with its factors encoded. Levels are those in `rows`, or in any."""
     for known, schema in _described.get():
@@ -182,7 +182,7 @@ def training_rows(
         return as_matrix("X", X), Schema(names)
     rows = np.ones(len(table), bool) if rows is None else rows
     schema = Schema.learned(
-        table, [[Variable(name)] for name in names], 1.0 * rows, rows
+        table, [[Variable(name)] for name in names], 1.0 * rows, rows, has_intercept
     )
     return schema.rows("X", X, live_rows(weight, len(table))), schema
 
