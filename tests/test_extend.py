@@ -96,6 +96,16 @@ def test_loading_runs_no_constructor_and_kinds_cannot_collide(tmp_path):
         extend.register("test.again")(Doubled)
 
 
+def test_fields_that_would_share_a_name_in_a_file_are_refused(tmp_path):
+    class Twice(eqx.Module):
+        scale: jax.Array
+        _scale: jax.Array
+
+    extend.register("test.twice")(Twice)
+    with pytest.raises(ValueError, match="leading underscore"):
+        esl.save(tmp_path / "twice", Twice(jnp.ones(1), jnp.zeros(1)))
+
+
 class StratumMeans(extend.Regressor):
     means: jax.Array
     n_features = 3

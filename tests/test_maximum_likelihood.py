@@ -143,3 +143,8 @@ def test_a_table_and_a_test_between_nested_fits():
     assert_allclose(
         [test.statistic, test.df], [20 * np.diff(y.mean(axis=0))[0] ** 2, 1]
     )
+    on_fewer_rows = esl.maximum_likelihood(log_density, {"mean": 0.0}, y[:10])
+    with pytest.warns(esl.FitWarning, match="same rows"):
+        esl.likelihood_ratio_test(on_fewer_rows, larger)
+    with pytest.raises(ValueError, match="no clustered errors"):
+        esl.summary(larger, groups=np.arange(40) // 2)

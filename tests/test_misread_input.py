@@ -331,3 +331,89 @@ def test_components_and_clusters_drop_missing_rows():
     assert_allclose(esl.pca(rows, missing="drop").variances, [np.var(rows[:4], ddof=1)])
     clusters = esl.kmeans(rows, 2, jax.random.key(0), missing="drop")
     assert_allclose(clusters.centers[:, 0], [1, 11])
+
+
+def test_a_frames_factor_keeps_every_level_without_an_intercept():
+    frame, y = pd.DataFrame({"g": LABELS}), pd.Series(Y)
+    means = y.groupby(LABELS).transform("mean")
+    for options in {}, {"missing": "drop"}:
+        model = esl.ols(frame, y, fit_intercept=False, **options)
+        assert_allclose(model.predict(frame), means)
+    with_one, without = (
+        esl.cross_validate(partial(esl.ols, fit_intercept=own), frame, y, folds=4)
+        for own in (True, False)
+    )
+    assert_allclose(without.mean_loss, with_one.mean_loss)
+
+
+def test_a_response_cannot_be_given_a_reference_level():
+    data = {"x": X[:, 0], "y": np.where(np.median(Y) < Y, "yes", "no")}
+    with pytest.raises(ValueError, match="classes are sorted"):
+        esl.glm("C(y, reference='yes') ~ x", data, family="binomial")
+
+
+def test_a_bare_categorical_in_a_dict_is_a_factor_in_its_own_order():
+    g = pd.Categorical(np.arange(40) % 3, categories=[2, 0, 1])
+    assert esl.ols("y ~ g", {"y": Y, "g": g}).feature_names == ("g[0]", "g[1]")
+
+
+def test_series_in_a_dict_warn_if_their_indexes_disagree():
+    data = {"y": pd.Series(Y), "x": pd.Series(X[:, 0]).sort_values()}
+    with pytest.warns(esl.FitWarning, match="index of x"):
+        esl.ols("y ~ x", data)
+
+
+def test_a_response_may_be_called_ordered():
+    model = esl.lda(X, pd.DataFrame({"ordered": LABELS}))
+    assert list(model.classes) == sorted(LEVELS)
+
+
+def test_an_undefined_expression_is_not_called_missing():
+    with pytest.raises(ValueError, match=r"'log\(x\)' is undefined"):
+        esl.ols("y ~ log(x)", {"y": Y, "x": X[:, 0]}, missing="drop")
+
+
+def test_a_fit_with_no_response_says_that_it_takes_no_formula():
+    with pytest.raises(ValueError, match="pca takes no formula"):
+        esl.pca("~ a", pd.DataFrame({"a": Y}))
+
+
+def test_a_batch_warns_of_rounding_that_its_first_rows_escape(x32):
+    times = 1.7e9 + np.repeat(np.arange(0, 250, 50), 8)
+    with pytest.warns(esl.FitWarning, match="cannot resolve"):
+        esl.batched(esl.ols)(times[None, :, None], Y[None])
+
+
+def test_an_integer_may_name_the_column_of_a_basis():
+    frame = pd.DataFrame(X[:, :2], columns=[2020, 2021])
+    basis = esl.polynomial_features(frame, 2, columns=[2021], standardize=False)
+    expected = np.column_stack([X[:, 0], X[:, 1], X[:, 1] ** 2])
+    assert_allclose(np.sort(basis.transform(frame)), np.sort(expected))
+    with pytest.warns(esl.FitWarning, match="taken as a position"):
+        esl.polynomial_features(frame.set_axis([1, 0], axis=1), 2, columns=[0])
+
+
+def test_strata_may_be_too_large_for_int32():
+    outcome = np.column_stack([np.argsort(Y[::-1]) + 1.0, np.ones(40)])
+    large, small = (
+        esl.cox(X, outcome, strata=ids).survival(X, [9.0], strata=ids)
+        for ids in (10**10 + np.arange(40) % 2, np.arange(40) % 2)
+    )
+    assert_allclose(large, small)
+
+
+def test_what_the_rows_cannot_estimate_is_nan_and_not_zero():
+    assert np.isnan(esl.smoothing_spline([0.0, 0, 0, 1], Y[:4], alpha=1.0).loo)
+    model = esl.kernel_ridge(X, Y, sample_weight=np.full(40, 1 / 40))
+    assert np.isfinite(model.predict(X)).all()
+    assert np.isnan(model.std_error(X)).all()
+
+
+def test_the_summary_of_a_separated_gam_offers_no_estimate():
+    labels = X[:, 0] > 0
+    with pytest.warns(esl.FitWarning, match="SEPARATED"):
+        table = esl.summary(
+            esl.gam(X, labels, family="binomial", smooth=[1]), X, labels
+        )
+    assert np.isnan(table.estimate).all()
+    assert np.isnan(table.term_log_p_value).all()

@@ -105,6 +105,12 @@ def test_a_classifier_keeps_labels_and_column_names():
     assert ours.model_.feature_names == ("a", "b", "c")
 
 
+def test_a_size_is_asked_for_where_a_subset_can_fit_every_row():
+    wide = np.random.default_rng(0).normal(size=(8, 13))
+    with pytest.warns(UserWarning, match="Give size"):
+        adapter.ForwardStepwise().fit(wide[:, 1:], wide[:, 0])
+
+
 def test_a_failed_fit_raises_and_leaves_no_stale_model():
     estimator = adapter.Ridge().fit(X, y)
     with pytest.raises(ValueError, match=r"sample_weight\[0\] is -"):

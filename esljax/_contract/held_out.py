@@ -33,6 +33,17 @@ def pool(
     return fill(Pooled(mean, error.reshape(mean.shape)), undefined, jnp.nan)
 
 
+def left_out_margin(
+    weight: Float[Array, "n"], complement: Float[Array, "n"]
+) -> Float[Array, "n"]:
+    """A residual over this is that of a row left out, given one less the row's leverage.
+
+    One repeat of a row is left out, or all of a row that weighs less.
+    """
+    removed = 1 / jnp.where(weight > 1, weight, 1)
+    return 1 - removed + removed * complement
+
+
 def pool_folds(
     loss: Float[Array, "K ..."], status: Int[Array, "K ..."], weight: Float[Array, "K"]
 ) -> tuple[Pooled, Float[Array, "K ..."], Int[Array, "K ..."]]:

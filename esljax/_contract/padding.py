@@ -69,7 +69,7 @@ def axes_of(
 def _fields(cls: type) -> dict[Any, Any]:
     """Only the library's own annotations follow its names for axes.
 
-    `_shapes` states those that a saved format, which fixes the annotations, left out.
+    A saved format fixes a field's annotation. Where that names no axes, `_shapes` does.
     """
     own = (c for c in reversed(cls.__mro__) if c.__module__.startswith("esljax."))
     return {
@@ -205,7 +205,7 @@ def _padded_lengths(lengths: dict[str, int], width: int) -> dict[str, int]:
 
 
 def _rounded_up(length: int, free: int, least: int = 1) -> int:
-    """The next multiple of a power of two that is at most an eighth, or is `free`."""
+    """Up to a multiple of a power of two, which is at most an eighth of `length`, or `free`."""
     slack = max(length // 8, min(free, max(2 * length - 1, least)), 1)
     step = 1 << (slack.bit_length() - 1)
     return -(-length // step) * step

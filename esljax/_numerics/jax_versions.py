@@ -41,7 +41,7 @@ LONGEST_LOOP_OF_LONG_STEPS = LONGEST_FUSED_LOOP if LONG_STEPS_ARE_FUSED else 2**
 # Seen on 0.9.2, and gone in 0.12.2. A jit that has compiler options cannot be differentiated.
 OPTIONS_SURVIVE_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)
 # 0.9.2 still has an older code generator, which compiles twice as fast.
-_OLDER_GENERATOR = jax.__version_info__ < (0, 10)
+OLDER_GENERATOR = jax.__version_info__ < (0, 10)
 # Seen on 0.9.2, and gone in 0.12.2. On a CPU, `total + row @ matrix` adds each product straight
 # to the total, which loses small ones. A barrier does not stop that, but a rounding step does.
 _ADDS_INTO_TOTAL = jax.__version_info__ < (0, 12, 2)
@@ -105,7 +105,7 @@ def compiler_options(
         }
         # Whatever it moves out of a loop becomes one more kernel to compile.
         skipped.append("while-loop-invariant-code-motion")
-        if _OLDER_GENERATOR:
+        if OLDER_GENERATOR:
             options["xla_cpu_use_fusion_emitters"] = False
     if skipped:
         options["xla_disable_hlo_passes"] = ",".join(skipped)

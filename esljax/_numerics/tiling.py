@@ -208,12 +208,13 @@ def reduce_rows(
 
 
 def _accumulate(
-    term: Callable[[Array], T], indices: Array, combine: Any, data: PyTree
+    term: Callable[[Any], T], items: PyTree, combine: Any, data: PyTree
 ) -> T:
-    def add_term(total: T, index: Array) -> tuple[T, None]:
-        return jax.tree.map(combine, total, summed_apart(term(index))), None
+    def add_term(total: T, item: Any) -> tuple[T, None]:
+        return jax.tree.map(combine, total, summed_apart(term(item))), None
 
-    return lax.scan(add_term, _zeros(term, indices[0], data), indices)[0]
+    first = jax.tree.map(lambda leaf: leaf[0], items)
+    return lax.scan(add_term, _zeros(term, first, data), items)[0]
 
 
 def _zeros(function: Callable[[Any], T], argument: Any, data: PyTree) -> T:
@@ -228,9 +229,5 @@ def sum_tiles(function: Callable[[Any], Array], rows: PyTree, size: int) -> Arra
     """Add up a function over tiles of rows. Rows of zeros must add nothing."""
     if len(jax.tree.leaves(rows)[0]) <= size:
         return function(rows)
-    tiles = split_rows(rows, size)
-    start = _zeros(function, jax.tree.map(lambda leaf: leaf[0], tiles), rows)
     term = jax.checkpoint(function, prevent_cse=False)
-    return lax.scan(
-        lambda total, tile: (total + summed_apart(term(tile)), None), start, tiles
-    )[0]
+    return _accumulate(term, split_rows(rows, size), jnp.add, rows)

@@ -21,7 +21,8 @@ from .._numerics.sums import weighted_sum
 LEAST_CURVATURE = 1e-3
 # A tolerance in smaller units than this share of `eta` would be lost to float32's rounding.
 _LEAST_UNIT = 0.02
-# These two state a model. The other methods follow from it, but for those that hold under any.
+# A subclass that replaces one of `_MODEL` gets the general form of every other method, except
+# those in `_ANY_MODEL`.
 _MODEL = "loss", "mean"
 _ANY_MODEL = "domain", "in_domain", "free_dispersion", "checked"
 
@@ -131,7 +132,7 @@ class Family(eqx.Module):
     def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
         """The intercept of the model with no columns, if it has a closed form.
 
-        It is infinite if there is none.
+        It is infinite if the loss has no minimum.
         """
         return None
 

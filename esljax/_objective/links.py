@@ -1,7 +1,6 @@
 """Families whose link is a power of the mean, or its logarithm."""
 
 import abc
-from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -23,10 +22,8 @@ class PositiveMean(Family):
 
     link: str = eqx.field(default="log", kw_only=True, static=True, metadata=ADDED)
 
-    _links: ClassVar[tuple[str, ...]] = ("log", *_POWERS)
-
     def __check_init__(self) -> None:
-        choice("link", self.link, self._links)
+        choice("link", self.link, ("log", *_POWERS))
 
     @abc.abstractmethod
     def _loss(self, log_mean: Array, y: Array) -> Float[Array, "n"]: ...

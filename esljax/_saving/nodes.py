@@ -53,10 +53,16 @@ def saved_fields(cls: Any) -> dict[str, Field]:
     """The fields of a registered class, by their names in a file."""
     if not dataclasses.is_dataclass(cls):
         return {name: Field(name) for name in cls._fields}
-    return {
+    fields = {
         field.name.lstrip("_"): Field(field.name, field.metadata.get("static", False))
         for field in dataclasses.fields(cls)
     }
+    if len(fields) < len(dataclasses.fields(cls)):
+        raise ValueError(
+            f"Two fields of {cls} differ only by a leading underscore, which a file "
+            "leaves out. Rename one."
+        )
+    return fields
 
 
 def _added_defaults(cls: Any) -> dict[str, Any]:

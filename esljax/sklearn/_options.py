@@ -43,7 +43,7 @@ class Penalized(Estimator):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class CrossValidated(Penalized):
-    """`cv` is whatever scikit-learn takes for it, and becomes a fold id for each row."""
+    """`cv` is as in scikit-learn, except that None leaves the choice to the esljax function."""
 
     alphas: Any = None
     n_alphas: int = 100

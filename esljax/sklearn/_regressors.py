@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from .._contract.status import warn
 from .._methods.additive.gam import gam
 from .._methods.bases.smoothing_spline import smoothing_spline
 from .._methods.kernels.kernel_ridge import kernel_ridge
@@ -236,6 +237,10 @@ class _Subset(Regressor):
     ) -> Any:
         options["max_size"] = options.pop("size")
         path = super()._solve(X, y, weight, options)
+        if self.size is None and len(path.bic) - 1 + self.fit_intercept >= weight.sum():
+            warn(
+                "So many columns can fit every row, which BIC would choose. Give size."
+            )
         return path[np.argmin(path.bic) if self.size is None else self.size]
 
 

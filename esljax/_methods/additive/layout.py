@@ -173,7 +173,9 @@ def _indicators(name: Any, schema: Schema) -> tuple[int, ...]:
 
 def _resolved(request: SmoothRequest, n_knots: int, schema: Schema, p: int) -> Smooth:
     names, numeric = schema.column_names(p), ~schema.factor_columns(p)
-    columns = tuple(column_position(column, names) for column in request.columns)
+    columns = tuple(
+        column_position("smooth", column, names) for column in request.columns
+    )
     for column, j in zip(request.columns, columns, strict=True):
         if not (0 <= j < p and numeric[j]):
             known = first_few([names[k] for k in np.flatnonzero(numeric)])

@@ -99,7 +99,12 @@ class Squares(AdditiveLoss):
 
     def solve(self, l2: Theta, extra: Array, start: Theta) -> Solution:
         theta = self.at_minimum(l2, extra, start)
-        return Solution(theta, ok_status(), jnp.zeros_like(self.n), ok_status())
+        return Solution(
+            theta,
+            n_iter=jnp.int32(0),
+            residual=jnp.zeros_like(self.n),
+            status=ok_status(),
+        )
 
     def at_minimum(self, l2: Theta, extra: Array, theta: Theta) -> Theta:
         return _solved(

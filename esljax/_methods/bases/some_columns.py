@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from ..._contract.printing import first_few
 from ..._contract.sample import Sample
+from ..._contract.status import warn
 from ..._contract.tables.schema import Schema
 from ..._contract.tables.terms import Term, spans
 from .step import Step
@@ -63,7 +64,7 @@ def on_columns(learn: Callable[[Sample], Any], sample: Sample, columns: Any) -> 
     chosen = numeric
     if columns is not None:
         asked = np.array(columns, object, ndmin=1).tolist()
-        chosen = [column_position(column, names) for column in asked]
+        chosen = [column_position("columns", column, names) for column in asked]
     if not chosen or len(set(chosen)) < len(chosen) or not set(chosen) <= set(numeric):
         known = first_few([names[j] for j in numeric])
         raise ValueError(
@@ -77,8 +78,19 @@ def on_columns(learn: Callable[[Sample], Any], sample: Sample, columns: Any) -> 
     return SomeColumns(basis.status, basis, tuple(chosen), p, schema=sample.schema)
 
 
-def column_position(column: Any, names: tuple[str, ...]) -> int:
-    """Past the last column, if there is no such one."""
-    if isinstance(column, int | np.integer) and not isinstance(column, bool):
-        return int(column) + len(names) * int(column < 0)
-    return names.index(column) if column in names else len(names)
+def column_position(argument: str, column: Any, names: tuple[str, ...]) -> int:
+    """Past the last column, if there is no such one.
+
+    Names are kept as text, so an integer may be a name, a position or both.
+    """
+    p = len(names)
+    named = names.index(str(column)) if str(column) in names else p
+    is_integer = isinstance(column, int | np.integer) and not isinstance(column, bool)
+    if not (is_integer and -p <= column < p):
+        return named
+    if named not in (p, column % p):
+        warn(
+            f"{argument} holds {column}, which is taken as a position: the column named "
+            f"{names[column]}. For the column named {column}, pass the text '{column}'."
+        )
+    return int(column) % p

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..._contract.held_out import left_out_margin
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import divide, eps
 from ..._numerics.jax_versions import LONGEST_FUSED_LOOP, LONGEST_LOOP_OF_LONG_STEPS
@@ -61,13 +62,13 @@ class Series(NamedTuple):
     def scores(self, sides: tuple[Evidence, Evidence]) -> Scores:
         residual, leverage, rest = misfit(join(*sides), self.weight, self.y)
         live = self.repeats > 0
-        left_out = 1 / jnp.where(self.repeats > 1, self.repeats, 1)
-        alone = divide(residual, 1 - left_out + left_out * rest)
+        margin = left_out_margin(self.repeats, rest)
+        loo_rss = (self.repeats * divide(residual, margin) ** 2).sum()
         return Scores(
             leverage.sum(),
             jnp.where(live, self.repeats - 1 + rest, 0).sum(),
             (self.repeats * residual**2).sum(),
-            (self.repeats * alone**2).sum(),
+            jnp.where((live & (margin == 0)).any(), jnp.nan, loo_rss),
         )
 
     def gcv(self, scores: Scores) -> Float[Array, ""]:

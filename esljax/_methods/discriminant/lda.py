@@ -129,7 +129,7 @@ def with_components(model: LDAModel, count: int | None) -> LDAModel:
 def lda_settings(
     sample: Sample, shrinkage: Any, priors: Any, n_components: int | None
 ) -> tuple[Any, Setting | None, Prefix | None]:
-    """The arguments, checked. A shrinkage of None is to be estimated, and `()` is off."""
+    """The arguments, checked. A shrinkage comes back as None to be estimated, or `()` if off."""
     if (sample.n_classes or 0) > _MOST_CLASSES:
         raise ValueError(
             f"y has {sample.n_classes:,} classes, and lda takes at most {_MOST_CLASSES:,}. "

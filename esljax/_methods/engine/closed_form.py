@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data, weight_beyond
-from ..._contract.held_out import Pooled, pool
+from ..._contract.held_out import Pooled, left_out_margin, pool
 from ..._contract.linear import Coefficients
 from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import root_mean_square
@@ -159,8 +159,7 @@ class ClosedForm(Problem):
                 spare = jnp.where(data.live, data.weight - 1 + complement, 0)
                 margin = divide(spare.sum(), data.n)
             else:
-                removed = 1 / jnp.maximum(data.weight, 1)
-                margin = (1 - removed + removed * complement)[:, None]
+                margin = left_out_margin(data.weight, complement)[:, None]
             loss = divide(divide(weighted, margin) ** 2, data.share[:, None])
             loss = jnp.where(margin > 0, loss, jnp.nan)
             loss = loss.reshape(data.y.shape) if per_target else loss.mean(axis=1)

@@ -24,14 +24,14 @@ from ..._contract.status import Status, flag, worst
 from ..._contract.tables.schema import Schema
 from ..._contract.tables.terms import Levels
 from ..._numerics import tails
-from ..._numerics.floats import divide, mask_rows, safe_sqrt, with_live_stand_in
+from ..._numerics.floats import divide, fill, mask_rows, safe_sqrt, with_live_stand_in
 from ..._numerics.linalg import svd, symmetric_eigen, unit_diagonal
 from ..._numerics.sums import long_dot
 from ..._solvers.smooth.intercept import null_fit
 from ..additive.model import AdditiveModel, row_lengths
 from ..linear.glm import family_sample, require_offset
 from .table import GLMSummary, TextTable
-from .wald import wald
+from .wald import criteria, wald
 
 # A rank is rounded up once it is this far past a whole number.
 _ROUNDED_UP = 0.05
@@ -139,7 +139,8 @@ def _summary(
         jnp.append(model.intercept, model.coef),
         row_lengths(rows),
     )
-    known = error > 0
+    has_maximum = given < Status.SEPARATED
+    known = (error > 0) & has_maximum
     if levels is not None:
         intercept, each = levels.undetermined(data.given_X, data.live)
         known &= ~jnp.append(intercept, each[layout.linear_columns])
@@ -154,6 +155,7 @@ def _summary(
     rank, statistic, log_p = _tests(
         *lax.stop_gradient((model, deviations, data.share, df))
     )
+    statistic, log_p = fill((statistic, log_p), ~has_maximum, jnp.nan)
     return AdditiveSummary(
         worst(given, flag(Status.NOT_CONVERGED, differs)),
         **wald(estimate, error, known, level, df, data.routes),  # type: ignore[arg-type]
@@ -163,9 +165,7 @@ def _summary(
         adjusted_r_squared=1 - divide(deviance, null) * (data.n - 1) / spare,
         deviance=deviance,
         null_deviance=null,
-        log_likelihood=log_likelihood,
-        aic=2 * used - 2 * log_likelihood,
-        bic=jnp.log(jnp.where(data.n > 0, data.n, 1)) * used - 2 * log_likelihood,
+        **criteria(log_likelihood, used, data.n),
         n=data.n,
         df_residual=spare,
         level=level,

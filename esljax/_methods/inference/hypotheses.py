@@ -21,7 +21,6 @@ from ..._contract.status import (
     flag,
     is_printable,
     is_traced,
-    warn,
     worst,
 )
 from ..._contract.table_calls import takes_formula
@@ -29,6 +28,7 @@ from ..._numerics import tails
 from ..._numerics.centering import root_mean_square
 from ..._numerics.floats import divide, eps, fill
 from ..._numerics.linalg import cholesky_inverse, svd
+from ..bases.some_columns import column_position
 from ..linear.least_squares import fit_ols
 from .gaussian import FIT_ROUNDINGS, GaussianFit, Noise
 from .inputs import are_precisions
@@ -53,6 +53,10 @@ class HypothesisTest(Result, kind="hypothesis_test"):
     law: str = eqx.field(static=True)
 
     _remedies = {
+        Status.NOT_CONVERGED: (
+            "a fit is not at its maximum. Raise max_iter, or loosen tol. Two results of "
+            "maximum_likelihood must also be nested, and be fitted to the same rows."
+        ),
         Status.SINGULAR: (
             "singular: columns are constant or collinear, or the contrast is empty or "
             "contradicts itself. If nothing is left to test, the p-value is NaN."
@@ -117,7 +121,7 @@ def f_test(
 
 def dropped_columns(drop: Any, sample: Sample) -> AnyArray:
     """A mask of columns, so that a new choice of them compiles nothing."""
-    p, names = sample.n_columns, sample.schema.feature_names or ()
+    names = sample.schema.column_names(p := sample.n_columns)
     if is_traced(drop):
         mask = as_numbers("drop", drop)
         if mask.dtype != bool or mask.shape != (p,):
@@ -134,28 +138,15 @@ def dropped_columns(drop: Any, sample: Sample) -> AnyArray:
         mask = np.zeros(p, bool)
         for column in columns:
             term = sample.schema.columns_of(column) if isinstance(column, str) else None
-            mask[term or _position(column, p, names)] = True
+            if (place := term or column_position("drop", column, names)) == p:
+                raise ValueError(
+                    f"drop holds {column!r}, which is not a column of X, nor a term. Give "
+                    f"indices below {p}, a boolean mask of that length, or a frame's names."
+                )
+            mask[place] = True
     if not mask.any():
         raise ValueError("drop must name at least one column.")
     return mask
-
-
-def _position(column: Any, p: int, names: tuple[str, ...]) -> int:
-    """Names are kept as text, so an integer may be a name, a position or both."""
-    named = names.index(str(column)) if str(column) in names else None
-    if type(column) is int and -p <= column < p:
-        if named not in (None, column % p):
-            warn(
-                f"drop holds {column}, which is taken as a position: the column named "
-                f"{names[column]}. For the column named {column}, pass the text '{column}'."
-            )
-        return column
-    if named is None:
-        raise ValueError(
-            f"drop holds {column!r}, which is not a column of X, nor a term. Give indices "
-            f"below {p}, a boolean mask of that length, or a frame's names."
-        )
-    return named
 
 
 def none_then(dropped: Bool[Array, "p"]) -> Bool[Array, "2 p"]:

@@ -10,9 +10,9 @@ from ..._contract.compiling import program
 from ..._contract.data import Data
 from ..._contract.run import run_light
 from ..._contract.sample import classification_sample
-from ..._contract.status import report, worst
+from ..._contract.status import Result, Status, flag, report, worst
 from ..._contract.table_calls import takes_formula
-from ..._numerics.floats import divide
+from ..._numerics.floats import divide, eps
 from ..._numerics.sums import long_dot
 from ..._objective.objective import Objective
 from ..._objective.risk_sets import Cox
@@ -32,6 +32,9 @@ from .hypotheses import (
 from .inputs import Counts, are_precisions
 from .likelihood import informative_geometry, linear_predictor
 from .maximum_likelihood import MaximumLikelihood
+
+# The solver's tolerance and rounding may leave the larger fit's deviance this much the higher.
+_SLACK, _ROUNDINGS = 0.01, 100
 
 
 @takes_formula
@@ -69,6 +72,10 @@ def likelihood_ratio_test(
         X._require_single()
         y._require_single()
         return report(_between(*sorted((X, y), key=lambda fit: -len(fit.covariance))))
+    if isinstance(X, Result):
+        raise ValueError(
+            "Pass X, y and drop=. Only two results of maximum_likelihood can be compared here."
+        )
     if drop is None:
         raise ValueError("drop must name at least one column.")
     settings, is_cox = (
@@ -148,7 +155,14 @@ def _nested(
 
 @program()
 def _between(larger: MaximumLikelihood, smaller: MaximumLikelihood) -> HypothesisTest:
-    rise = jnp.maximum(2 * (larger.log_likelihood - smaller.log_likelihood), 0)
+    rise = 2 * (larger.log_likelihood - smaller.log_likelihood)
+    worse = rise < -_SLACK - _ROUNDINGS * eps(rise) * jnp.abs(larger.log_likelihood)
     count = jnp.int32(len(larger.covariance) - len(smaller.covariance))
-    status, unknown = worst(larger.status, smaller.status), jnp.full_like(rise, jnp.nan)
-    return outcome(status, rise, count, unknown, law="chi-squared")
+    status = worst(larger.status, smaller.status, flag(Status.NOT_CONVERGED, worse))
+    return outcome(
+        status,
+        jnp.maximum(rise, 0),
+        count,
+        jnp.full_like(rise, jnp.nan),
+        law="chi-squared",
+    )

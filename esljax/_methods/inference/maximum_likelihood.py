@@ -46,6 +46,7 @@ from ..._numerics.sharding import varying_like
 from ..._numerics.tiling import n_bytes, tile_size
 from ..._solvers.smooth.likelihood import MeanLoss, by_newton, by_optax, flattens_out
 from ..._solvers.solution import Solution
+from .wald import criteria
 
 _MOST_PARAMETERS = 5000
 _FEWEST_TILED_ROWS = 256
@@ -283,15 +284,12 @@ def _inference(
     factor = divide(factor, safe_sqrt(n))
     errors = factor * safe_sqrt(diagonal_of(scaled)), scaled * factor * factor[:, None]
     std_error, covariance = fill(errors, ~regular, jnp.nan)
-    total = -n * loss.value(theta)
     result = MaximumLikelihood(
         status,
         params=unravel(theta),
         std_error=unravel(std_error),
         covariance=covariance,
-        log_likelihood=total,
-        aic=2 * d - 2 * total,
-        bic=jnp.log(jnp.where(n > 0, n, 1)) * d - 2 * total,
+        **criteria(-n * loss.value(theta), d, n),
         n_iter=found.n_iter,
         residual=found.residual,
     )

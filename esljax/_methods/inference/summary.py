@@ -33,7 +33,7 @@ from .maximum_likelihood import MaximumLikelihood
 from .parameters import parameter_table
 from .table import CoxSummary, GLMSummary, Summary
 from .untested import Untested, are_tests_deferred
-from .wald import robust_f, wald
+from .wald import criteria, robust_f, wald
 
 # The power of one minus its leverage that divides each residual.
 _LEVERAGE_POWER = {"HC0": 0, "HC1": 0, "HC2": 0.5, "HC3": 1, "cluster": 0}
@@ -73,6 +73,8 @@ def summary(
     ('intercept', 'x0', 'x1', 'x2') [False  True False  True]
     """
     if isinstance(model, MaximumLikelihood):
+        if covariance == "cluster" or groups is not None:
+            raise ValueError("A result of maximum_likelihood has no clustered errors.")
         if covariance != "classical":
             raise ValueError('Pass covariance="sandwich" to maximum_likelihood itself.')
         return parameter_table(model, confidence_level(level))
@@ -164,7 +166,7 @@ def _untested(
         "deviance": data.n * fit.rms**2,
         "null_deviance": data.n * spread**2,
         # As in R, σ counts as a parameter.
-        **_criteria(fit.log_likelihood, geometry.rank + 1, n),
+        **criteria(fit.log_likelihood, geometry.rank + 1, n),
         "covariance": covariance,
         "f_statistic": overall,
     }
@@ -226,7 +228,7 @@ def _likelihood(
         "r_squared": 1 - divide(deviance, null),
         "adjusted_r_squared": 1 - divide(deviance + 2 * slopes * fit.dispersion, null),
         "deviance": deviance,
-        **_criteria(fit.total(density, fit.eta), count + extra, n),
+        **criteria(fit.total(density, fit.eta), count + extra, n),
     }
     undefined = (known.ravel() & ~jnp.isfinite(errors)).any() & (fit.status == 0)
     table: Any = functools.partial(GLMSummary, family=family)
@@ -259,7 +261,7 @@ def _hazards(
         "adjusted_r_squared": 1 - divide(deviance + 2 * count, null),
         "deviance": deviance,
         # As in R, it is the events that count as observations.
-        **_criteria(-deviance / 2, count, jnp.maximum(fit.sets.deaths.sum(), 1)),
+        **criteria(-deviance / 2, count, jnp.maximum(fit.sets.deaths.sum(), 1)),
     }
     undefined = (fit.known & ~jnp.isfinite(errors)).any() & (fit.status == 0)
     return CoxSummary(
@@ -296,11 +298,3 @@ def _errors(
         safe_sqrt((TS * T).sum(axis=-1)) * units,
         jnp.where(known & known[:, None], covariance, jnp.nan),
     )
-
-
-def _criteria(log_likelihood: Array, n_parameters: Array, n: Array) -> dict[str, Array]:
-    return {
-        "log_likelihood": log_likelihood,
-        "aic": 2 * n_parameters - 2 * log_likelihood,
-        "bic": jnp.log(n) * n_parameters - 2 * log_likelihood,
-    }

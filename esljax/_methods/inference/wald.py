@@ -1,4 +1,6 @@
-"""Tests and intervals from estimates and their standard errors."""
+"""The entries that every summary has: Wald's tests and intervals, and AIC and BIC."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,14 @@ from ..._numerics.linalg import RESOLVED, inverse_root, rounding_level, unit_dia
 
 # Up to this many tails are cheap to work out again at each step towards a quantile.
 _FEW_TESTS = 128
+
+
+def criteria(log_likelihood: Array, n_parameters: Any, n: Array) -> dict[str, Any]:
+    return {
+        "log_likelihood": log_likelihood,
+        "aic": 2 * n_parameters - 2 * log_likelihood,
+        "bic": jnp.log(jnp.where(n > 0, n, 1)) * n_parameters - 2 * log_likelihood,
+    }
 
 
 def wald(

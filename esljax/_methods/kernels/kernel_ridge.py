@@ -108,7 +108,7 @@ def _fit(
         intercept=center + (remainder + found.level.reshape(shape) * scale),
         dual=found.dual.reshape(-1, *shape) * scale,
         alpha=alpha,
-        sigma=safe_sqrt(variance) * scale,
+        sigma=jnp.where(spare > 0, safe_sqrt(variance) * scale, jnp.nan),
         log_likelihood=-(
             spare * (jnp.log(2 * jnp.pi) + 1 + log_variance) + found.log_determinant
         )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ..._contract.held_out import left_out_margin
 from ..._contract.model import Regressor
 from ..._contract.status import Status
 from ..._numerics.floats import divide, safe_sqrt
@@ -84,9 +85,7 @@ def left_out_squares(
     complement: Float[Array, "n"],
     weight: Float[Array, "n"],
 ) -> Float[Array, "t"]:
-    """As in `ridge_cv`, one repeat of a row is left out, or all of a row that is less."""
-    removed = 1 / jnp.maximum(weight, 1)
-    margin = 1 - removed + removed * complement
+    margin = left_out_margin(weight, complement)
     return long_dot(weight, divide(residual, margin[:, None]) ** 2)
 
 

@@ -11,9 +11,11 @@ from ..._contract.run import run_closed_form
 from ..._contract.sample import regression_sample
 from ..._contract.settings import switch
 from ..._contract.table_calls import takes_formula
+from ..._numerics.jax_versions import OLDER_GENERATOR
 from ..._solvers.least_squares.ridge import solve_ridge
 
-_run = run_closed_form._replace(brief=True)
+# The older generator optimises so quickly that a tenth off each warm call is worth it.
+_run = run_closed_form._replace(brief=True, tight=OLDER_GENERATOR)
 
 
 class LeastSquaresModel(LinearRegressor, kind="least_squares"):

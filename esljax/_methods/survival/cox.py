@@ -1,6 +1,5 @@
 """Cox's proportional hazards model, its path and its cross-validation (ESL 18.6.1)."""
 
-import dataclasses
 from typing import Any
 
 from ..._contract.folds import checked_folds
@@ -29,7 +28,7 @@ def cox_objective(
 
 
 def _with_strata(result: Any, sample: Sample, labels: Labels | None) -> Any:
-    return with_schema(result, dataclasses.replace(sample.schema, labels=labels))
+    return with_schema(result, sample.schema.with_labels(labels))
 
 
 @takes_formula

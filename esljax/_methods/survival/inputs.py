@@ -28,7 +28,8 @@ def stratum_codes(
         return given, None
     labels = np.asarray(given).ravel()
     if known is None:
-        if is_whole(labels):
+        # A model keeps its strata as int32.
+        if is_whole(labels) and (np.abs(labels.astype(float)) < 2**31 - 1).all():
             return given, None
         distinct, codes = distinct_codes("strata", labels)
         known = Labels.of(distinct)

@@ -22,7 +22,9 @@ from .quadratic_problem import Iterate, Quadratic, relative_violation
 NEWTON_ACCURACY = 1e-4
 # Newton steps by conjugate gradients are dear, so only this many drop a column.
 _MOST_ITERATIVE_DROPS = 20
-_FAST_DECREASE = 0.1
+# A group's norm is not linear, so its Newton steps are repeated, up to this many times. One that
+# leaves under this share of the violation lends its Hessian to the next.
+_MOST_GROUP_STEPS, _FAST_DECREASE = 20, 0.1
 
 
 def newton_on_support(problem: Quadratic, start: Iterate) -> Iterate:
@@ -81,7 +83,7 @@ def newton_on_groups(problem: Quadratic, start: Iterate) -> Iterate:
 
     def unfinished(state: _GroupSteps) -> Array:
         unsolved = (state.violation > problem.tol) | (state.n_steps == 0)
-        return state.better & unsolved & (state.n_steps < _MOST_ITERATIVE_DROPS)
+        return state.better & unsolved & (state.n_steps < _MOST_GROUP_STEPS)
 
     def step(inverse: Callable[[Array], Array], state: _GroupSteps) -> _GroupSteps:
         b = state.point.b
