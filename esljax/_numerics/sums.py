@@ -132,17 +132,17 @@ def _n_bands(rows: Array) -> int:
 
 
 def _symmetric_bands(rows: Array, weight: Array | None) -> list[Array]:
+    count = _n_bands(rows)
     if TRANSPOSE_IS_SLOW and rows.size > _FEW_ENTRIES:
-        left = lax.optimization_barrier(rows.T if weight is None else rows.T * weight)
-    else:
-        rows = rows if weight is None else rows * jnp.sqrt(weight)[:, None]
-        left = rows.T
-    if (count := _n_bands(rows)) == 1 and _pays_to_halve(rows):
+        left = rows.T if weight is None else rows.T * weight
+        return upper_bands(lax.optimization_barrier(left), rows, count)
+    rows = rows if weight is None else rows * jnp.sqrt(weight)[:, None]
+    if count == 1 and _pays_to_halve(rows):
         halves = rows.reshape(2, -1, rows.shape[1])
         # Fused with the product, the sum would slow it.
         first, second = lax.optimization_barrier(halves.mT @ halves)
         return [first + second]
-    return upper_bands(left, rows, count)
+    return upper_bands(rows.T, rows, count)
 
 
 def _band_edges(p: int, count: int) -> Iterable[tuple[int, int]]:
