@@ -17,7 +17,7 @@ from ..._contract.sample import regression_sample
 from ..._contract.settings import bounded
 from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula
-from ..._numerics.floats import divide, finite, live_order, safe_sqrt
+from ..._numerics.floats import divide, live_order, safe_sqrt
 from ..._numerics.jaxprs import self_tuned
 from ..._objective.design import Response
 from .spline_evidence import Evidence, join, value
@@ -224,14 +224,13 @@ def _smooth(
     sides = series.sides(log_penalty)
     scores = series.scores(sides)
     left, right = (jnp.stack(side.observe(series.weight, series.y)) for side in sides)
-    loo = divide(finite(scores.loo_rss), series.repeats.sum())
     sigma = safe_sqrt(divide(scores.rss, scores.residual_df))
     return {
         "alpha": alpha,
         "df": scores.df,
         "sigma": jnp.where(scores.residual_df > 0, sigma, jnp.nan),
         "gcv": series.gcv(scores),
-        "loo": jnp.where(jnp.isnan(scores.loo_rss), jnp.nan, loo),
+        "loo": scores.loo,
         "freedom": jnp.exp(-log_penalty),
         "left": left,
         "right": right,

@@ -28,7 +28,7 @@ class Scores(NamedTuple):
     df: Float[Array, ""]
     residual_df: Float[Array, ""]
     rss: Float[Array, ""]
-    loo_rss: Float[Array, ""]
+    loo: Float[Array, ""]
 
 
 class Series(NamedTuple):
@@ -64,11 +64,12 @@ class Series(NamedTuple):
         live = self.repeats > 0
         margin = left_out_margin(self.repeats, rest)
         loo_rss = (self.repeats * divide(residual, margin) ** 2).sum()
+        loo = divide(loo_rss, self.repeats.sum())
         return Scores(
             leverage.sum(),
             jnp.where(live, self.repeats - 1 + rest, 0).sum(),
             (self.repeats * residual**2).sum(),
-            jnp.where((live & (margin == 0)).any(), jnp.nan, loo_rss),
+            jnp.where((live & (margin == 0)).any(), jnp.nan, loo),
         )
 
     def gcv(self, scores: Scores) -> Float[Array, ""]:
