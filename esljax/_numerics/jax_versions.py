@@ -21,9 +21,9 @@ ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
 _SLOW_ENTRIES, _SHORT_ROW = 2**12, 128
 # Seen on 0.12.2, and not on 0.9.2. On a CPU, a Cholesky factorisation uses only one core.
 CHOLESKY_IS_SERIAL = ONE_ROW_IS_SLOW
-# Seen on 0.9.2, and gone in 0.11.2. On a CPU, a batch of SVDs holds one of XLA's threads while it
+# Seen on 0.9.2, and gone in 0.12.2. On a CPU, a batch of SVDs holds one of XLA's threads while it
 # waits for the others, so one such batch on each core waits for ever.
-SVD_HOLDS_A_THREAD = jax.__version_info__ < (0, 11, 2)
+SVD_HOLDS_A_THREAD = jax.__version_info__ < (0, 12, 2)
 # Seen on 0.9.2. A transpose that is folded into a product halves its speed on a CPU. On
 # 0.12.2 it is writing the transpose out that is slow.
 TRANSPOSE_IS_SLOW = not ONE_ROW_IS_SLOW
