@@ -291,3 +291,14 @@ def test_the_heart_disease_example(tmp_path, capsys):
     # The book's Table 4.2 has 0.94 for a family history.
     assert 0.8 < model.coef[0] < 1.1
     assert "s(tobacco)" in capsys.readouterr().out
+
+
+def test_the_summary_of_a_separated_gam_offers_no_estimate():
+    X = np.random.default_rng(0).normal(size=(40, 3))
+    labels = X[:, 0] > 0
+    with pytest.warns(esl.FitWarning, match="SEPARATED"):
+        table = esl.summary(
+            esl.gam(X, labels, family="binomial", smooth=[1]), X, labels
+        )
+    assert np.isnan(table.estimate).all()
+    assert np.isnan(table.term_log_p_value).all()

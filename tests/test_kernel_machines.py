@@ -212,3 +212,9 @@ def test_learned_bandwidths_switch_off_the_planted_columns(tmp_path):
             5,
             criterion=lambda m: m.loo_error,
         )
+
+
+def test_weights_that_sum_to_one_give_predictions_but_no_standard_errors():
+    model = esl.kernel_ridge(X, Y[:, 0], sample_weight=np.full(60, 1 / 60))
+    assert np.isfinite(model.predict(X)).all()
+    assert np.isnan(model.std_error(X)).all()

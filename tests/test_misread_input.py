@@ -400,20 +400,3 @@ def test_strata_may_be_too_large_for_int32():
         for ids in (10**10 + np.arange(40) % 2, np.arange(40) % 2)
     )
     assert_allclose(large, small)
-
-
-def test_what_the_rows_cannot_estimate_is_nan_and_not_zero():
-    assert np.isnan(esl.smoothing_spline([0.0, 0, 0, 1], Y[:4], alpha=1.0).loo)
-    model = esl.kernel_ridge(X, Y, sample_weight=np.full(40, 1 / 40))
-    assert np.isfinite(model.predict(X)).all()
-    assert np.isnan(model.std_error(X)).all()
-
-
-def test_the_summary_of_a_separated_gam_offers_no_estimate():
-    labels = X[:, 0] > 0
-    with pytest.warns(esl.FitWarning, match="SEPARATED"):
-        table = esl.summary(
-            esl.gam(X, labels, family="binomial", smooth=[1]), X, labels
-        )
-    assert np.isnan(table.estimate).all()
-    assert np.isnan(table.term_log_p_value).all()

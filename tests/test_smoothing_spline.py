@@ -160,3 +160,9 @@ def test_bad_settings_and_too_few_distinct_rows():
     with pytest.warns(esl.FitWarning, match="no fewer than its df"):
         model = esl.smoothing_spline(x.round(), y, df=12)
     assert_array_equal(model.predict(AT), np.nan)
+
+
+def test_loo_is_nan_if_a_row_cannot_be_left_out():
+    assert np.isnan(
+        esl.smoothing_spline([0.0, 0, 0, 1], series()[1][:4], alpha=1.0).loo
+    )
