@@ -177,7 +177,8 @@ class Design(eqx.Module):
     ) -> Coefficients:
         """`origin + level + Z @ b`. A large `origin` is added last, so it is rounded once."""
         coef = (b.T / self.scale).T
-        level = origin + (level - self.columns.remainder @ coef)
+        # For a stack of wide fits, a matrix product takes ten times as long.
+        level = origin + (level - (coef.T * self.columns.remainder).sum(axis=-1).T)
         return Coefficients(coef, self.columns.center, level)
 
     def unpack(self, theta: Float[Array, "q K"]) -> Coefficients:

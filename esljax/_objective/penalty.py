@@ -109,8 +109,7 @@ class Penalty:
         l1, l2 = self.l1_ratio * weight, (1 - self.l1_ratio) * weight * unit
         if self.groups is None:
             return ScaledPenalty(l1, l2)
-        each = Groups(jnp.broadcast_to(self.groups.codes, l1.shape))
-        return ScaledPenalty(l1 * self._root_sizes(unit), l2, each)
+        return ScaledPenalty(l1 * self._root_sizes(unit), l2, self.groups)
 
     def largest_alpha(
         self, gradient: Float[Array, "p *t"], unit: Float[Array, "p"]

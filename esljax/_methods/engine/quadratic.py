@@ -15,7 +15,7 @@ from ..._numerics.tiling import tile_size
 from ..._objective.design import Design, Response, by_one_gram
 from ..._objective.gram import Gram
 from ..._objective.objective import Objective
-from ..._solvers.penalized.elastic_net import SquaredLoss, solve_elastic_net
+from ..._solvers.penalized.elastic_net import Penalties, SquaredLoss, solve_elastic_net
 from ..._solvers.penalized.hessians import is_tall
 from ..._solvers.solution import Solution
 from .problem import Fitted, Problem, from_largest
@@ -66,11 +66,10 @@ class SparseQuadratic(Problem):
         unit, shape = design.penalty_unit, response.scale.shape
 
         def solve(y: Array, y_scale: Array, alphas: Array, start: Array) -> Solution:
-            penalty = objective.penalty.at(alphas[:, None], unit)
-            penalty = penalty._replace(l1=penalty.l1 / y_scale)
+            penalties = Penalties(objective.penalty, alphas, unit, y_scale)
             (tol, max_iter), routes = objective.limits, self.data.routes
             return solve_elastic_net(
-                self.loss, y, penalty, start, tol, max_iter, routes
+                self.loss, y, penalties, start, tol, max_iter, routes
             )
 
         start = jnp.zeros((len(unit), *shape), unit.dtype)

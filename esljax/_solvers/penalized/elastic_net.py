@@ -22,7 +22,7 @@ from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import column_sums, long_dot
 from ..._numerics.tiling import reduce_rows
 from ..._objective.design import Design
-from ..._objective.penalty import ScaledPenalty
+from ..._objective.penalty import Penalty, ScaledPenalty
 from ..solution import Solution
 from .group_hessians import plus_group_term
 from .hessians import Columns, Dense, is_tall
@@ -46,6 +46,22 @@ _MOST_DOUBT = 3e-3
 def cancels(b: Float[Array, "p *t"]) -> Bool[Array, "*t"]:
     """Large coefficients that cancel amplify the Gram matrix's rounding by their square."""
     return eps(b) * (b**2).sum(axis=0) > _MOST_DOUBT
+
+
+class Penalties(NamedTuple):
+    """A sequence of penalties. A solver forms each in turn, since a stack of wide ones is large."""
+
+    penalty: Penalty
+    alphas: Float[Array, "steps"]
+    unit: Float[Array, "p"]
+    y_scale: Float[Array, ""]
+
+    def at(self, alpha: Float[Array, ""]) -> ScaledPenalty:
+        scaled = self.penalty.at(alpha, self.unit)
+        return scaled._replace(l1=scaled.l1 / self.y_scale)
+
+    def stacked(self) -> ScaledPenalty:
+        return jax.vmap(self.at)(self.alphas)
 
 
 class SquaredLoss(NamedTuple):
@@ -130,18 +146,21 @@ class SquaredLoss(NamedTuple):
 def solve_elastic_net(
     loss: SquaredLoss,
     y: Float[Array, "n"],
-    penalty: ScaledPenalty,
+    penalties: Penalties,
     start: Float[Array, "p"],
     tol: Array,
     max_iter: Array,
     routes: Routes,
 ) -> Solution:
-    """The stacked solutions, for a `penalty` whose weights are (steps, p)."""
-    frozen, start, tol, max_iter = lax.stop_gradient((penalty, start, tol, max_iter))
+    """The solution at each penalty, stacked."""
+    penalty = penalties.stacked()
+    frozen, penalties, start, tol, max_iter = lax.stop_gradient(
+        (penalty, penalties, start, tol, max_iter)
+    )
     if loss.takes_pivots(penalty.groups):
         found, reliable = _pivoted(loss, frozen, start, tol, max_iter)
         return found._replace(status=jax.vmap(routes.status)(reliable))
-    found = _descend(loss.hessian, loss.products(y), frozen, start, tol, max_iter)
+    found = _descend(loss.hessian, loss.products(y), penalties, start, tol, max_iter)
     if y.dtype == jnp.float32 and penalty.groups is None:
         needed = (tol < _WORKING_PRECISION) & _is_correlated(loss.hessian)
         needed &= ~_has_enough_ridge(loss.hessian, frozen.l2)
@@ -206,19 +225,21 @@ def _pivoted(
 def _descend(
     hessian: Dense | Columns,
     linear: Array,
-    penalties: ScaledPenalty,
+    penalties: Penalties,
     start: Array,
     tol: Array,
     max_iter: Array,
 ) -> Solution:
-    single = len(penalties.l1) == 1
+    alphas = penalties.alphas
+    single = len(alphas) == 1
     if isinstance(hessian, Columns) and not single:
         hessian = hessian.with_rough_copy()
     finest = jnp.maximum(tol / _OVERSHOOT, _OVERSHOOT * eps(tol))
     aim = jnp.minimum(tol, finest) if single else tol
     exact = single or len(start) <= EXACT_COLUMNS
 
-    def solve(penalty: ScaledPenalty, guess: Any, _: Any) -> tuple[Any, Solution]:
+    def solve(alpha: Array, guess: Any, _: Any) -> tuple[Any, Solution]:
+        penalty = penalties.at(alpha)
         problem = Quadratic(
             hessian.plus_diagonal(penalty.l2),
             linear,
@@ -234,10 +255,9 @@ def _descend(
 
     start = jnp.where(hessian.diagonal > 0, start, jnp.zeros_like(linear))
     if single:
-        lone = jax.tree.map(lambda leaf: leaf[0], penalties)
-        found = solve(lone, varying_alike((start, linear)), None)[1]
+        found = solve(alphas[0], varying_alike((start, linear)), None)[1]
         return jax.tree.map(lambda leaf: leaf[None], found)
-    return along_path(solve, (start, -linear), penalties.l1.sum(axis=1), penalties)
+    return along_path(solve, (start, -linear), alphas, alphas)
 
 
 def _is_correlated(hessian: Dense | Columns) -> Array | bool:
