@@ -171,6 +171,26 @@ def test_inference_matches_statsmodels(name):
     assert_allclose(band.std_error, error * theirs.link.inverse_deriv(eta), rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The .* link function does not respect")
+@pytest.mark.parametrize("link", ["identity", "inverse"])
+def test_a_band_stops_where_a_power_link_ends(link):
+    x, y, new = X[:12, 1:2], POSITIVE[:12], np.linspace(-6, 6, 25)[:, None]
+    model = esl.glm(x, y, family=families.Gamma(link=link))
+    band = esl.predict_interval(model, x, y, new)
+
+    links = sm.families.links
+    theirs = links.Identity() if link == "identity" else links.InversePower()
+    fit = sm.GLM(y, sm.add_constant(x), sm.families.Gamma(theirs)).fit(tol=1e-14)
+    design = sm.add_constant(new)
+    eta = design @ fit.params
+    half = stats.t.isf(0.025, 10) * np.sqrt((design @ fit.cov_params() * design).sum(1))
+    assert ((eta > 0) & (eta < half)).any()
+    with np.errstate(divide="ignore"):
+        ends = theirs.inverse(np.maximum([eta - half, eta + half], 0))
+    expected = np.where(eta > 0, np.sort(ends, axis=0), np.nan)
+    assert_allclose([band.conf_low, band.conf_high], expected, rtol=1e-4)
+
+
 def test_a_family_of_two_methods_gets_a_path_and_cross_validation():
     options = {"folds": np.arange(N) % 4, "n_alphas": 4, **ROWS}
     own, known = (

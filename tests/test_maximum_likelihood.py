@@ -146,5 +146,7 @@ def test_a_table_and_a_test_between_nested_fits():
     on_fewer_rows = esl.maximum_likelihood(log_density, {"mean": 0.0}, y[:10])
     with pytest.warns(esl.FitWarning, match="same rows"):
         esl.likelihood_ratio_test(on_fewer_rows, larger)
+    with pytest.raises(ValueError, match="neither is nested"):
+        esl.likelihood_ratio_test(larger, larger)
     with pytest.raises(ValueError, match="no clustered errors"):
         esl.summary(larger, groups=np.arange(40) // 2)

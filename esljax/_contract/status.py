@@ -77,7 +77,8 @@ _ADVICE = {
     Status.TOO_FEW_ROWS: "too few rows to leave any degrees of freedom. Add rows.",
     Status.BAD_INPUT: (
         "bad input: NaN, infinity, a negative weight, an unknown label or a "
-        "hyperparameter out of range. Call the fit outside jit and vmap to see where."
+        "hyperparameter out of range, perhaps once rounded to the data's dtype. For bad "
+        "data, call the fit outside jit and vmap to see where."
     ),
 }
 

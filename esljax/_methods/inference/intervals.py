@@ -15,6 +15,7 @@ from ..._contract.status import Status
 from ..._contract.table_calls import takes_model_data
 from ..._numerics import tails
 from ..._numerics.floats import finite_rows, mask_rows, safe_sqrt
+from ..._objective.links import PositiveMean
 from ..survival.model import CoxModel
 from .gaussian import GaussianFit
 from .hazards import HazardsFit
@@ -27,6 +28,8 @@ from .inputs import (
     fitted_sample,
 )
 from .likelihood import LikelihoodFit
+
+_NO_LIMITS = jnp.nan, jnp.nan
 
 
 class Intervals(Inference, kind="intervals"):
@@ -73,9 +76,10 @@ def predict_interval(
     model and all the data.
 
     For `glm` and two-class `logistic`, the interval for the linear predictor is carried to the
-    mean, or to the probability of `classes[1]`. For `cox` it is for the log hazard ratio
-    against the mean row. These have no `pred_low` and `pred_high`, which are NaN. A model with
-    an `offset` also needs `offset_new`.
+    mean, or to the probability of `classes[1]`. An end that leaves the range of a power link
+    becomes zero or infinity, and a row whose mean is outside it gives NaN. For `cox` the
+    interval is for the log hazard ratio against the mean row. These have no `pred_low` and
+    `pred_high`, which are NaN. A model with an `offset` also needs `offset_new`.
 
     >>> bands = esl.predict_interval(esl.ols(X, y), X, y, X[:2])
     >>> print(bands.pred_low < bands.conf_low)
@@ -150,7 +154,8 @@ def _likelihood(
     )
     mean = family.mean if data.n_classes is None else jax.nn.sigmoid
     known = finite & geometry.estimable(geometry.deviations(X_new)) & ~failed
-    return _carried(mean, eta, error, width, known, fit.status)
+    limits = (0, jnp.inf) if isinstance(family, PositiveMean) else _NO_LIMITS
+    return _carried(mean, eta, error, width, known, fit.status, limits)
 
 
 def _hazards(
@@ -183,11 +188,17 @@ def _carried(
     width: Array,
     known: Array,
     status: Array,
+    limits: tuple[float, float] = _NO_LIMITS,
 ) -> Intervals:
-    """`eta ± width·error`, on the scale of the mean. The link may be falling."""
+    """`eta ± width·error`, on the scale of the mean. The link may be falling.
+
+    An end that leaves the link's range stops at one of the mean's `limits`.
+    """
     prediction, spread = jax.jvp(mean, (eta,), (error,))
     ends = jnp.stack([mean(eta - width * error), mean(eta + width * error)])
-    low, high = jnp.where(spread < 0, ends[::-1], ends)
-    none = jnp.full_like(eta, jnp.nan)
+    ends = jnp.where(spread < 0, ends[::-1], ends)
+    outside = jnp.isnan(ends) & jnp.isfinite(error * width)
+    low, high = jnp.where(outside, jnp.array(limits, eta.dtype)[:, None], ends)
+    known, none = known & ~jnp.isnan(prediction), jnp.full_like(eta, jnp.nan)
     columns = prediction, jnp.abs(spread), low, high, none, none
     return Intervals(status, *(mask_rows(known, column, jnp.nan) for column in columns))

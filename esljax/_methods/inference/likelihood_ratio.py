@@ -71,6 +71,11 @@ def likelihood_ratio_test(
     if isinstance(X, MaximumLikelihood) and isinstance(y, MaximumLikelihood):
         X._require_single()
         y._require_single()
+        if len(X.covariance) == len(y.covariance):
+            raise ValueError(
+                f"Both fits have {len(X.covariance)} parameters, so neither is nested in the "
+                "other. Compare the aic of their summaries."
+            )
         return report(_between(*sorted((X, y), key=lambda fit: -len(fit.covariance))))
     if isinstance(X, Result):
         raise ValueError(
