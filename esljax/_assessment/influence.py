@@ -34,7 +34,7 @@ from .losses import (
     regression_loss,
     weighted_mean,
 )
-from .refits import Fit, Refits, Statistic, measure, require_one_model
+from .refits import Fit, Refits, Statistic, measure, require_one_model, require_response
 
 
 class Influence(Result, kind="influence"):
@@ -88,10 +88,7 @@ def influence(
     """
     refits = Refits.of(fit, X, y, sample_weight, offset).named()
     if switch("prediction_error", prediction_error):
-        if y is None:
-            raise ValueError(
-                "prediction_error needs y, to set the predictions against."
-            )
+        require_response("prediction_error", y)
         require_affordable(len(refits.X), "Use cross_validate.")
     elif loss is not None:
         raise ValueError("loss applies only with prediction_error=True.")

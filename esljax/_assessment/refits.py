@@ -124,9 +124,13 @@ class Refits:
 def supervised(
     name: str, fit: Fit, X: Any, y: Any, sample_weight: Any, offset: Any = None
 ) -> Refits:
+    require_response(name, y)
+    return Refits.of(fit, X, y, sample_weight, offset)
+
+
+def require_response(name: str, y: Any) -> None:
     if y is None:
         raise ValueError(f"{name} needs y, to set the predictions against.")
-    return Refits.of(fit, X, y, sample_weight, offset)
 
 
 def require_one_model(name: str, model: Any) -> None:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
-from .._numerics.chunks import affordable, member_bytes
+from .._numerics.chunks import affordable, member_bytes, member_shapes
 from .._numerics.eager import is_staging
 from .._numerics.jaxprs import largest_array
 from .._numerics.sharding import over_devices
@@ -196,13 +196,7 @@ def _rows(start: int, count: int, leaf: Any) -> Any:
 
 def _affordable(one: Callable[[PyTree], Any], members: PyTree, on_host: bool) -> int:
     """How many members fit the budget, judged by the largest array that they make."""
-
-    def shapes(*batch: int) -> PyTree:
-        return jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(batch + a.shape[1:], jax.typeof(a).dtype),
-            members,
-        )
-
+    shapes = functools.partial(member_shapes, members)
     count = len(jax.tree.leaves(members)[0])
     program = sketch(one, shapes(), n_members=count)
     own = largest_array(program.jaxpr)

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -33,6 +33,7 @@ from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
 from .._numerics.sharding import is_spread, spans_processes
 from .._numerics.tiling import on_cpu
 from .concrete import Choice, alone, in_turn, together
+from .contexts import temporarily
 from .padding import SMALL_ENTRIES, Padding
 from .programs import (
     Form,
@@ -71,15 +72,6 @@ def program(padded: str = "", **options: Any) -> Callable[[Any], Any]:
         return compiled
 
     return decorate
-
-
-@contextlib.contextmanager
-def temporarily(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def one_off_batches() -> contextlib.AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from .compiling import is_eager
+from .contexts import temporarily
 from .padding import SMALL_ENTRIES
 
 _LEAST_CAPACITY = 16
@@ -20,15 +21,10 @@ _alternatives: contextvars.ContextVar[tuple[frozenset[int], ...]]
 _alternatives = contextvars.ContextVar("alternatives", default=())
 
 
-@contextlib.contextmanager
-def trying(*choices: Iterable[Any]) -> Iterator[None]:
+def trying(*choices: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
     """Say that the fits inside will be called with each of these values in turn."""
     whole = (frozenset(v for v in values if type(v) is int) for values in choices)
-    token = _alternatives.set((*_alternatives.get(), *whole))
-    try:
-        yield
-    finally:
-        _alternatives.reset(token)
+    return temporarily(_alternatives, (*_alternatives.get(), *whole))
 
 
 @jax.tree_util.register_dataclass

@@ -123,7 +123,7 @@ def as_fitted(schema: Schema, arguments: Arguments, *wanted: str) -> Arguments:
 
 def _has_factor(X: Any) -> bool:
     table = None if tabular("X", X) is None else Table.of("X", X)
-    return table is not None and any(map(table.is_factor, table.columns))
+    return table is not None and table.has_factor
 
 
 def _by_name(signature: inspect.Signature, args: Any, kwargs: Arguments) -> Arguments:

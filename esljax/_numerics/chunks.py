@@ -34,6 +34,14 @@ def member_bytes(size: int, largest: int, largest_of_one: int) -> int:
     return largest // size if largest > largest_of_one else 0
 
 
+def member_shapes(members: Any, *batch: int) -> Any:
+    """Those of one member, or of a batch of this size."""
+    return jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(batch + a.shape[1:], jax.typeof(a).dtype),
+        members,
+    )
+
+
 class Members(NamedTuple):
     """`size` calls of `function`. Each input is in `mapped` or `shared`, and None in the other."""
 
@@ -49,12 +57,8 @@ class Members(NamedTuple):
 
     def program(self, *batch: int) -> Jaxpr:
         """That of one member, or of a batch of this size."""
-        shapes = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(batch + a.shape[1:], jax.typeof(a).dtype),
-            self.mapped,
-        )
         function = jax.vmap(self.one) if batch else self.one
-        return jax.make_jaxpr(function)(shapes).jaxpr
+        return jax.make_jaxpr(function)(member_shapes(self.mapped, *batch)).jaxpr
 
     def affordable(self, wanted: int) -> int:
         """As many of those `wanted` as fit the memory budget at once."""

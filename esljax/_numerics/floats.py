@@ -47,6 +47,15 @@ def in_standard_arithmetic(function: Callable[P, T]) -> Callable[P, T]:
     return standard
 
 
+def over_batch(
+    function: Callable[..., T], batched: Any, inputs: Any, out_axes: Any = 0
+) -> T:
+    """For a batching rule: `function` of each member, whose inputs are marked in `batched`."""
+    axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
+    with standard_arithmetic():
+        return jax.vmap(function, axes, out_axes)(*inputs)
+
+
 def eps(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 

@@ -42,6 +42,7 @@ def jacobi_svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, turned, count = state
+        # A sweep follows only one that turned, so this is False, and varies as the data does.
         rows, turned = lax.fori_loop(0, len(rows) - 1, turn, (rows, ~turned))
         return rows, turned, count + 1
 

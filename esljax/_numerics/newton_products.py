@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from .floats import in_one_kernel, mask_rows, standard_arithmetic
+from .floats import in_one_kernel, mask_rows, over_batch
 from .jax_versions import fast_width
 from .sums import gram_beside, long_dot
 from .tiling import on_cpu
@@ -51,9 +51,7 @@ def _in_small_batches(
         def rule(_size: int, batched: Any, design: Layouts, *others: Array) -> Any:
             small = batched[0].rows and design.rows[0].size <= _MOST_COPIED
             member = replacement if small and on_cpu() else usual
-            axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
-            with standard_arithmetic():
-                found = jax.vmap(member, axes)(design, *others)
+            found = over_batch(member, batched, (design, *others))
             return found, jax.tree.map(lambda _: True, found)
 
         return function

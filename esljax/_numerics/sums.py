@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, PyTree
 
 from .derivatives import differentiated_as
-from .floats import standard_arithmetic
+from .floats import in_standard_arithmetic, over_batch
 from .jax_versions import (
     HALVES_ARE_FASTER,
     ONE_ROW_IS_SLOW,
@@ -84,9 +84,7 @@ def frozen_times_column(
 @frozen_times_column.def_vmap
 def _times_column_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, bool]:
     product: Any = _one_vector if batched[0] else jnp.matmul
-    axes = [0 if mapped else None for mapped in batched]
-    with standard_arithmetic():
-        return jax.vmap(product, axes)(*inputs), True
+    return over_batch(product, batched, inputs), True
 
 
 def with_blocked_gradient(
@@ -204,14 +202,12 @@ def shared_gram_batch(n_columns: int) -> int:
 
 @gram_bands.def_vmap
 def _gram_bands_rule(size: int, batched: Any, rows: Array, weight: Array) -> Any:
-    with standard_arithmetic():
-        if batched[0] or size < shared_gram_batch(rows.shape[1]):
-            axes = [0 if mapped else None for mapped in batched]
-            bands = jax.vmap(_gram_bands, axes)(rows, weight)
-        else:
-            whole = _shared_gram(rows, weight)
-            edges = _band_edges(rows.shape[1], _n_bands(rows))
-            bands = [whole[:, start:end, start:] for start, end in edges]
+    if batched[0] or size < shared_gram_batch(rows.shape[1]):
+        bands = over_batch(_gram_bands, batched, (rows, weight))
+    else:
+        whole = _shared_gram(rows, weight)
+        edges = _band_edges(rows.shape[1], _n_bands(rows))
+        bands = [whole[:, start:end, start:] for start, end in edges]
     return bands, [True] * len(bands)
 
 
@@ -236,12 +232,12 @@ def _gram_beside_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Any, An
     own_rows, own_y, own_weight = batched
     # Responses that share their X must not each get a copy of it.
     sums = by_two_products if own_y and not own_rows else _by_one_product
-    axes, own = [0 if mapped else None for mapped in batched], own_rows or own_weight
-    with standard_arithmetic():
-        found = jax.vmap(sums, axes, (0 if own else None, 0, 0))(*inputs)
+    own = own_rows or own_weight
+    found = over_batch(sums, batched, inputs, (0 if own else None, 0, 0))
     return found, (own, True, True)
 
 
+@in_standard_arithmetic
 def _shared_gram(
     rows: Float[Array, "n p"], weights: Float[Array, "B n"]
 ) -> Float[Array, "B p p"]:
@@ -284,6 +280,4 @@ def _column_sums_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, 
             return long_dot(twice, rows)[0].reshape(shape)
         return long_dot(jnp.atleast_2d(weights), rows).reshape(shape)
 
-    axes = [0 if mapped else None for mapped in batched]
-    with standard_arithmetic():
-        return jax.vmap(member, axes)(*inputs), True
+    return over_batch(member, batched, inputs), True

@@ -27,7 +27,7 @@ from ..losses import (
     score,
     weighted_mean,
 )
-from ..refits import Refits, require_one_model
+from ..refits import Refits, require_one_model, require_response
 
 _IN_BAG = 0.632
 # Resamples are summed in blocks whose losses have at most this many entries.
@@ -56,8 +56,7 @@ def with_out_of_bag(
 ) -> tuple[Any, BootstrapError]:
     """What is measured on each resample, and the errors on the rows that each left out."""
     require_one_model("out_of_bag", model)
-    if refits.y is None:
-        raise ValueError("out_of_bag needs y, to set the predictions against.")
+    require_response("out_of_bag", refits.y)
     if loss == AUC:
         raise ValueError(f'out_of_bag needs a loss for each row, which "{AUC}" is not.')
     rows = Scored.of(model, refits)

@@ -139,6 +139,10 @@ class Table:
         values = self._column(column)
         return values.to_native() if isinstance(values, nw.Series) else values
 
+    @property
+    def has_factor(self) -> bool:
+        return any(map(self.is_factor, self.columns))
+
     def is_factor(self, column: str) -> bool:
         if isinstance(values := self._column(column), nw.Series):
             return values.dtype in _FACTOR_TYPES

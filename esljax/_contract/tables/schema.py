@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..arrays import (
     column_names,
     index_labels,
 )
+from ..contexts import temporarily
 from ..kinds import ADDED, saved_as
 from ..labels import Labels
 from ..status import is_traced
@@ -147,17 +148,12 @@ _described: contextvars.ContextVar[tuple[tuple[Any, Schema], ...]]
 _described = contextvars.ContextVar("described", default=())
 
 
-@contextlib.contextmanager
-def described(rows: Any, schema: Schema) -> Iterator[None]:
+def described(rows: Any, schema: Schema) -> contextlib.AbstractContextManager[None]:
     """Inside, a fit that is given this very array takes it to have this schema.
 
     So it stays a plain array, traced or not, on its way through a user's function.
     """
-    token = _described.set(((rows, schema), *_described.get()))
-    try:
-        yield
-    finally:
-        _described.reset(token)
+    return temporarily(_described, ((rows, schema), *_described.get()))
 
 
 def live_rows(weight: Any, n: int) -> Mask:
@@ -178,7 +174,7 @@ def training_rows(
     if (names := column_names(X)) is None:
         return as_matrix("X", X), NO_SCHEMA
     table = Table.of("X", X)
-    if not (table and any(map(table.is_factor, names))):
+    if not (table and table.has_factor):
         return as_matrix("X", X), Schema(names)
     rows = np.ones(len(table), bool) if rows is None else rows
     schema = Schema.learned(

@@ -41,7 +41,7 @@ from ..._numerics.tiling import map_columns, n_bytes, tile_size
 from ..._objective.binomial import Binomial
 from ..._objective.family import Family
 from ..._objective.objective import Objective
-from ..linear.glm import GLMModel, family_of, glm_objective
+from ..linear.glm import GLMModel, family_of, glm_objective, within_domain
 from ..linear.least_squares import fit_ols
 from .likelihood import LikelihoodFit
 from .likelihood_ratio import fit_with_zeros
@@ -130,7 +130,7 @@ def association_scan(
         weight = present.astype(rows.dtype) * (
             1 if rows.weight is None else rows.weight
         )
-        sample = _in_domain(dataclasses.replace(rows, y=y, weight=weight), family)
+        sample = within_domain(dataclasses.replace(rows, y=y, weight=weight), family)
         null = _run(_null_fit, sample, objective, empty=empty)
         if not is_traced(null.status) and (code := int(null.status)):
             warn("The null model is " + ": ".join(explain(null, code)))
@@ -162,10 +162,6 @@ def association_scan(
     return jax.tree.map(jnp.transpose, batched(for_response, 1)(jnp.asarray(responses)))
 
 
-def _in_domain(sample: Sample, family: Family) -> Sample:
-    return sample.within(family.in_domain, f"{family.domain} for this family")
-
-
 def _raise_if_bad(rows: Sample, responses: Any, family: Family) -> None:
     """A row in which every response is missing may hold anything."""
     if is_traced(responses, rows.weight):
@@ -174,7 +170,7 @@ def _raise_if_bad(rows: Sample, responses: Any, family: Family) -> None:
     used = (y == y).reshape(len(y), -1).any(axis=1) * np.asarray(rows.weight_or_ones)
     dataclasses.replace(rows, weight=used).raise_if_bad()
     require("y", y, ~(np.isinf(y).T & (used != 0)).T, "finite or missing")
-    _in_domain(dataclasses.replace(rows, y=y), family)
+    within_domain(dataclasses.replace(rows, y=y), family)
 
 
 def _chunk(columns: Any, start: int, size: int, dtype: np.dtype) -> Any:

@@ -12,7 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..._contract.compiling import program, temporarily
+from ..._contract.compiling import program
+from ..._contract.contexts import temporarily
 from ..._contract.routes import Routes
 from ..._numerics.chunks import Members
 from ..._numerics.tiling import n_bytes, tile_size

@@ -126,7 +126,11 @@ def family_sample(
     sample = regression_sample(X, numbers, sample_weight).with_offset(offset)
     sample = sample if numbers is y else sample.beside("y", y)
     require_one_column("y", sample.y)
-    return sample.within(family.in_domain, f"{family.domain} for this family"), family
+    return within_domain(sample, family), family
+
+
+def within_domain(sample: Sample, family: Family) -> Sample:
+    return sample.within(family.in_domain, f"{family.domain} for this family")
 
 
 def glm_objective(

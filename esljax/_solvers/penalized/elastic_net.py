@@ -32,7 +32,7 @@ from .quadratic_problem import Quadratic, relative_violation
 from .support import Settled, settle
 from .warm_starts import along_path
 
-# A tolerance below this asks for all that float32 can give.
+# A tolerance below this, such as the lasso's default, asks for all that float32 can give.
 _WORKING_PRECISION = 1e-5
 # With no smaller eigenvalue, coefficients are good to 1e-4 in float32 and 1e-9 in float64.
 _WELL_CONDITIONED = {"float32": 0.01, "float64": 1e-6}

@@ -55,7 +55,8 @@ _FINEST_STEP, _COARSEST_STEP = 1e-3, 0.1
 # A kept Hessian of many parameters is itself no more accurate than this.
 _FINEST_IF_KEPT = 0.02
 _MAX_INNER_STEPS = 2000
-# A tolerance below this asks for all that float32 can give.
+# A tolerance below this, such as Newton's default, asks for all that float32 can give. It is
+# looser than the lasso's, because a step follows the last test.
 _WORKING_PRECISION = 1e-4
 
 
