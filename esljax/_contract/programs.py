@@ -34,8 +34,10 @@ class Plan(NamedTuple):
     `padded` names the axes that may be padded. A `light` function does so little for each entry
     that small input need not be optimised, unless it is so `tight` that it would then fall
     behind scikit-learn. A `brief` one trims its results on the device. On large input, a
-    `gram_bound` one spends its time on products of matrices, as any batch of small fits does. Up
-    to `quick_entries` in an array, the quick route is tried alone. Small arguments that pass a
+    `gram_bound` one spends its time on products of matrices, as any batch of small fits does. A
+    `newton` one forms a Hessian at each step.
+
+    Up to `quick_entries` in an array, the quick route is tried alone. Small arguments that pass a
     `screen` get a program that checks nothing. The screen is made once, from arguments that hold
     each leaf's place. A batch is worked through in chunks, whose `chunk_size` may depend on
     which arguments are mapped. The result of a `partitioned` function is replicated over any
@@ -48,6 +50,7 @@ class Plan(NamedTuple):
     brief: bool = False
     tight: bool = False
     gram_bound: bool = False
+    newton: bool = False
     chunk_size: Callable[[Members, Any], int] | None = None
     partitioned: bool = False
     screen: Callable[..., Screen] | None = None
@@ -106,7 +109,9 @@ _cache: ProgramCache[Program] = ProgramCache()
 
 def program_for(task: Task, form: Form, leaves: Leaves) -> Program:
     def make() -> Program:
-        options = compiler_options(form.effort, form.gram_bound, form.one_core)
+        options = compiler_options(
+            form.effort, form.gram_bound, form.one_core, task.plan.newton
+        )
         return Program(_name(task), functools.partial(_whole, task, form), options)
 
     return _cache.get((task, form), shapes_of(leaves), make)

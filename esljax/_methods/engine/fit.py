@@ -62,7 +62,10 @@ def fit_at(
     forms_gram = not has_l1 and is_tall(sample.X) and not sample.score_shape
     run = runner(objective, sample)
     run = run._replace(
-        brief=True, tight=is_lasso, gram_bound=run.gram_bound or forms_gram
+        brief=True,
+        tight=is_lasso,
+        gram_bound=run.gram_bound or forms_gram,
+        newton=forms_gram and not objective.has_closed_form,
     )
     found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
 
