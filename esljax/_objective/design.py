@@ -176,10 +176,10 @@ class Design(eqx.Module):
         self, b: Float[Array, "p *t"], level: Any = 0, origin: Any = 0
     ) -> Coefficients:
         """`origin + level + Z @ b`. A large `origin` is added last, so it is rounded once."""
-        coef = (b.T / self.scale).T
-        # For a stack of wide fits, a matrix product takes ten times as long.
-        level = origin + (level - (coef.T * self.columns.remainder).sum(axis=-1).T)
-        return Coefficients(coef, self.columns.center, level)
+        coef = b.T / self.scale
+        # With the remainder first, a stack of wide fits takes ten times as long.
+        level = origin + (level - coef @ self.columns.remainder)
+        return Coefficients(coef.T, self.columns.center, level)
 
     def unpack(self, theta: Float[Array, "q K"]) -> Coefficients:
         """`Z_and_ones @ theta`, in the user's units. A single score has no axis."""
