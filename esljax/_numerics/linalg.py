@@ -87,16 +87,19 @@ def _inverse_root_rule(size: int, _batched: Any, matrices: Array) -> tuple[Array
     if not (on_cpu() and p <= _LARGEST_ELIMINATED and size >= _LEAST_ELIMINATED):
         return jax.vmap(inverse_root)(matrices), True
     # LAPACK spends longer on each call than on the arithmetic. This is Gaussian elimination
-    # along the batch, which leaves L⁻¹ of LDLᵀ below the diagonal and D on it.
+    # along the batch, which turns the matrix into the inverse of its factor, row by row.
     row, column = jnp.arange(p)[:, None, None], jnp.arange(p)[:, None]
 
-    def eliminate(k: Array, S: Array) -> Array:
-        multiple = jnp.where(row > k, (S[:, k] / S[k, k])[:, None], 0)
-        return jnp.where((row > k) & (column == k), -multiple, S - multiple * S[k])
+    # The last pivot row is carried apart from the matrix, so that XLA updates that in place.
+    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        S, last = state
+        reduced = jnp.where(column == k - 1, 0, S) - last[:, None] * last
+        S = jnp.where(row >= k, reduced, jnp.where(row == k - 1, last, S))
+        return S, jnp.where(column == k, 1, S[k]) * lax.rsqrt(S[k, k])
 
-    S = lax.fori_loop(0, p - 1, eliminate, matrices.transpose(1, 2, 0))
-    pivots = jnp.where(row == column, S, 0).sum(axis=1, keepdims=True)
-    lower = jnp.where(row > column, S, row == column) / jnp.sqrt(pivots)
+    S = matrices.transpose(1, 2, 0)
+    S, last = lax.fori_loop(0, p, eliminate, (S, jnp.zeros_like(S[0])))
+    lower = jnp.where(row >= column, jnp.where(row == p - 1, last, S), 0)
     return lower.transpose(2, 1, 0), True
 
 
