@@ -196,13 +196,18 @@ def gram(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, "
 
 
 def shared_gram_batch(n_columns: int) -> int:
-    """Below this many weight vectors, forming each row's outer product does not pay."""
+    """With this many weight vectors, forming each row's outer product takes little of the time."""
     return max(32, 2 * n_columns)
+
+
+def _pays_to_share(size: int, n_columns: int) -> bool:
+    least = max(16, n_columns // 2) if on_cpu() else shared_gram_batch(n_columns)
+    return size >= least
 
 
 @gram_bands.def_vmap
 def _gram_bands_rule(size: int, batched: Any, rows: Array, weight: Array) -> Any:
-    if batched[0] or size < shared_gram_batch(rows.shape[1]):
+    if batched[0] or not _pays_to_share(size, rows.shape[1]):
         bands = over_batch(_gram_bands, batched, (rows, weight))
     else:
         whole = _shared_gram(rows, weight)
