@@ -60,6 +60,38 @@ def test_memory_does_not_grow_with_the_batch_even_backward():
     assert 8 * largest_array(jax.grad(total, (0, 1)), shifts, rows) <= 2**29
 
 
+def ridge_coef(X, y):
+    return esl.ridge(X, y).coef
+
+
+@pytest.mark.parametrize(
+    ("function", "in_one_call"),
+    [
+        (ridge_coef, True),
+        (lambda X, y: ridge_coef(jnp.sin(X), y), False),
+        (jax.grad(lambda X, y: ridge_coef(X, y).sum(), 1), False),
+        (lambda X, y: jax.vmap(lambda y: ridge_coef(X, y))(y[None]), False),
+    ],
+    ids=["fit", "copy", "grad", "vmap"],
+)
+def test_only_a_plain_fit_is_left_to_bound_its_own_memory(
+    function, in_one_call, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    Xs, ys = rng.normal(size=(400, 256, 8)), rng.normal(size=(400, 256))
+    monkeypatch.setattr("esljax._numerics.chunks._CPU_BUDGET", 2 * Xs.nbytes)
+    calls = []
+
+    def counted(X, y):
+        calls.append(None)
+        return function(X, y)
+
+    found = esl.batched(counted)(Xs, ys)
+    # One call is the sketch that sizes the chunks.
+    assert (len(calls) == 2) == in_one_call
+    assert_allclose(found[-1], function(Xs[-1], ys[-1]), atol=1e-12)
+
+
 def test_progress_is_shown_only_outside_transforms(capsys):
     doubled = esl.batched(lambda row: 2 * row, batch_size=4, progress=True)
     assert_allclose(doubled(Y.T), 2 * Y.T)

@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 
 from .._numerics.chunks import affordable, member_bytes, member_shapes
 from .._numerics.eager import is_staging
-from .._numerics.jaxprs import largest_array
-from .._numerics.sharding import over_devices
+from .._numerics.jaxprs import largest_array, largest_unchunked
+from .._numerics.sharding import is_spread, over_devices
 from .._numerics.tiling import n_bytes, on_cpu, tiled_vmap
 from .arrays import as_array, is_whole, working_dtype
 from .compiling import sketch
@@ -67,7 +67,8 @@ def batched(
 
         count = len(jax.tree.leaves(members)[0])
         on_host = mesh is None and not (is_traced(members) or is_staging())
-        chunk = min(batch_size or _affordable(one, members, on_host), max(count, 1))
+        chunk = batch_size or _affordable(one, members, on_host, progress)
+        chunk = min(chunk, max(count, 1))
         if on_host:
             # A loop on the host leaves `fn` untraced, so a new lambda compiles nothing.
             outputs = _host_loop(jax.vmap(one), members, chunk, progress)
@@ -194,20 +195,22 @@ def _rows(start: int, count: int, leaf: Any) -> Any:
     return jax.lax.dynamic_slice_in_dim(leaf, start, count)
 
 
-def _affordable(one: Callable[[PyTree], Any], members: PyTree, on_host: bool) -> int:
+def _affordable(
+    one: Callable[[PyTree], Any], members: PyTree, on_host: bool, progress: bool
+) -> int:
     """How many members fit the budget, judged by the largest array that they make."""
     shapes = functools.partial(member_shapes, members)
     count = len(jax.tree.leaves(members)[0])
     program = sketch(one, shapes(), n_members=count)
-    own = largest_array(program.jaxpr)
-    shares_little = own <= _GROWTH * n_bytes(shapes())
-    if (
-        count <= affordable(own)
-        or shares_little
-        or not on_host
-        or is_traced(program.consts)
-    ):
+    own, given = largest_array(program.jaxpr), n_bytes(shapes())
+    if count <= affordable(own) or not on_host or is_traced(program.consts):
         return affordable(own)
+    if own <= _GROWTH * given:
+        if progress or not on_cpu() or is_spread(members):
+            return affordable(own)
+        # A fit takes a cacheful of such members at a time, so it needs room only for its input.
+        outside = largest_unchunked(program.jaxpr)
+        return max(affordable(own), min(affordable(given, 1), affordable(outside)))
     # With no derivative to keep room for, what the members share need not be counted.
     together = largest_array(
         sketch(jax.vmap(one), shapes(count), n_members=count).jaxpr

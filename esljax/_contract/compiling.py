@@ -30,6 +30,7 @@ from .._numerics.eager import (
 )
 from .._numerics.floats import standard_arithmetic
 from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
+from .._numerics.jaxprs import mark_chunked
 from .._numerics.sharding import is_spread, spans_processes
 from .._numerics.tiling import on_cpu
 from .concrete import Choice, alone, in_turn, together
@@ -235,4 +236,6 @@ def _sketched(task: Task, leaves: Leaves) -> Any:
     with _sketching(0):
         member = member_for(choice.task, form, leaves)
         found = member.jitted(leaves)
+        if task.plan.chunk_size:
+            mark_chunked(member.jitted.trace(leaves).jaxpr)
     return member.tree(padding.trimmed(found, member.outputs.get("axes"), jnp.asarray))

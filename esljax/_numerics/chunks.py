@@ -17,16 +17,17 @@ from .tiling import on_cpu, tiled_vmap
 
 T = TypeVar("T")
 
+_CPU_BUDGET, _DEVICE_BUDGET = 2**29, 2**32
 # A member is taken to hold this many arrays the size of its largest at once.
 _LIVE_ARRAYS = 4
 # A backward pass keeps this many times as much.
 _BACKWARD = 4
 
 
-def affordable(member_bytes: int) -> int:
+def affordable(member_bytes: int, copies: int = _LIVE_ARRAYS) -> int:
     """How many members fit the memory budget, given the largest array that each makes."""
-    budget = 2**29 if on_cpu() else 2**32
-    return max(budget // (_LIVE_ARRAYS * max(member_bytes, 1)), 1)
+    budget = _CPU_BUDGET if on_cpu() else _DEVICE_BUDGET
+    return max(budget // (copies * max(member_bytes, 1)), 1)
 
 
 def member_bytes(size: int, largest: int, largest_of_one: int) -> int:

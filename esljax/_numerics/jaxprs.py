@@ -10,6 +10,7 @@ from jax.lax.linalg import svd_p
 from jaxtyping import Array
 
 _SELF_TUNED = "esljax.self_tuned"
+_chunked: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
 
 
 def _greatest(measure: Callable[[JaxprEqn], int]) -> Callable[[Jaxpr], int]:
@@ -42,11 +43,25 @@ def n_equations(program: Any) -> int:
     )
 
 
-@_greatest
-def largest_array(equation: JaxprEqn) -> int:
-    """The bytes in the largest array that a program makes."""
+def _largest_output(equation: JaxprEqn) -> int:
     arrays: list[Any] = [variable.aval for variable in equation.outvars]
     return max([0, *(a.size * a.dtype.itemsize for a in arrays if hasattr(a, "dtype"))])
+
+
+# The bytes in the largest array that a program makes.
+largest_array = _greatest(_largest_output)
+
+
+def mark_chunked(program: Any) -> None:
+    """Note that a vmap runs this program in chunks. What a transform makes of it has no mark."""
+    _chunked.update(_inner_programs(program))
+
+
+def largest_unchunked(program: Jaxpr) -> int:
+    """`largest_array`, but for those inside the marked programs that it calls directly."""
+    inner = _inner_programs(tuple(v for e in program.eqns for v in e.params.values()))
+    sizes = [largest_array(part) for part in inner if part not in _chunked]
+    return max([0, *sizes, *map(_largest_output, program.eqns)])
 
 
 @_greatest
