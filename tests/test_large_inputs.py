@@ -53,6 +53,39 @@ def test_tiled_means_carry_their_gradient():
     assert_allclose(jax.grad(intercept)(WEIGHT) @ change, difference, rtol=1e-5)
 
 
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_a_standardized_path_in_float32_keeps_extreme_units(fit_intercept, x32):
+    units = np.array([1e-25, 1e25, 1, 1e-8, 1e8, 1, 1, 1, 0])
+    shifted = X - 50 + 1000 * fit_intercept * (np.arange(9) == 2)
+    given = (shifted * units).astype(np.float32)
+    path = esl.lasso_path(
+        np.where(WEIGHT[:, None] > 0, given, np.nan),
+        NOISY,
+        n_alphas=5,
+        standardize=True,
+        fit_intercept=fit_intercept,
+        sample_weight=WEIGHT,
+    )
+    rows = np.repeat(np.arange(N), WEIGHT.astype(int))
+    Z, y = given[rows, :-1].astype(float), NOISY[rows]
+    sd = Z.std(axis=0)
+    Z, y = (Z - fit_intercept * Z.mean(axis=0)) / sd, y - fit_intercept * y.mean()
+    alphas, coef, _ = linear_model.lasso_path(Z, y, alphas=5, tol=1e-12)
+    assert_allclose(path.alphas, alphas, rtol=1e-5)
+    assert_allclose(np.asarray(path.coef)[:, :-1] * sd, coef.T, atol=2e-4)
+    assert not path.coef[:, -1].any()
+
+
+def test_a_default_grid_and_its_scales_carry_their_gradient():
+    def total(X):
+        path = esl.lasso_path(X, NOISY, n_alphas=3, standardize=True)
+        return path.alphas.sum() + path.coef[1:].sum() + path.intercept[1:].sum()
+
+    change = 1e-6 * (np.sin(X) + NOISY[:, None])
+    difference = (total(X + change) - total(X - change)) / 2
+    assert_allclose((jax.grad(total)(X) * change).sum(), difference, rtol=1e-5)
+
+
 def test_path_outgrows_its_working_set():
     X = rng.normal(size=(600, 400))
     X -= X.mean(axis=0)

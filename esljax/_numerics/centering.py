@@ -86,6 +86,22 @@ def rough_mean(X: Float[Array, "n p"], share: Float[Array, "n"]) -> Float[Array,
     return shift + reduce_rows(on_tile, X, share)
 
 
+def rough_mean_and_unit(
+    X: Float[Array, "n p"], share: Float[Array, "n"], subtract: bool
+) -> tuple[Float[Array, "p"], Float[Array, "p"]]:
+    """`rough_mean` or zero and, from the same pass, a unit in which no square can overflow."""
+    shift = heaviest_row(X, share) if subtract else jnp.zeros_like(X[0])
+
+    def on_tile(rows: Array, share: Array) -> tuple[Array, Array]:
+        deviations = mask_rows(share > 0, rows - shift)
+        # A sum bounds every entry as the largest would, and takes half the time.
+        return column_sums(share, deviations), jnp.abs(deviations).sum(axis=0)
+
+    mean, total = reduce_rows(on_tile, X, share)
+    unit = jnp.where(total > 0, jnp.minimum(total, 1 / jnp.finfo(X.dtype).tiny), 1)
+    return shift + mean if subtract else shift, unit
+
+
 def centered(
     values: Float[Array, "n *p"], share: Float[Array, "n"], subtract: bool = True
 ) -> Centered:

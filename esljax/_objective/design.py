@@ -14,7 +14,14 @@ from jaxtyping import Array, Bool, Float
 from .._contract.data import Data
 from .._contract.linear import Coefficients
 from .._numerics.branches import only_if
-from .._numerics.centering import Centered, centered, mean_deviation, rough_mean
+from .._numerics.centering import (
+    Centered,
+    centered,
+    mean_deviation,
+    rough_mean,
+    rough_mean_and_unit,
+)
+from .._numerics.derivatives import with_derivative_of
 from .._numerics.floats import (
     are_in_range,
     diagonal_of,
@@ -49,13 +56,40 @@ class Design(eqx.Module):
     scale: Float[Array, "p"]
     fit_intercept: bool = eqx.field(static=True, default=True)
     standardize: bool = eqx.field(static=True, default=False)
+    # Whether `scale` is known to be the standard deviation.
+    unit_variance: bool = eqx.field(static=True, default=False)
 
     @classmethod
     def of(
         cls, data: Data, fit_intercept: bool = True, standardize: bool = False
     ) -> "Design":
         columns = centered(data.given_X, data.share, fit_intercept)
-        return cls(columns, columns.scale(), fit_intercept, standardize)
+        return cls(columns, columns.scale(), fit_intercept, standardize, fit_intercept)
+
+    @classmethod
+    def with_gram(
+        cls, data: Data, y: Float[Array, "n"], fit_intercept: bool, standardize: bool
+    ) -> tuple["Design", Gram, Float[Array, "p"]]:
+        """`of`, its `gram` and ZᵀWy, by two passes over the rows in place of five."""
+        X, share, y = lax.stop_gradient((data.given_X, data.share, y))
+        center, unit = rough_mean_and_unit(X, share, fit_intercept)
+
+        def deviations(rows: Array, share: Array) -> Array:
+            return mask_rows(share > 0, rows - center) / unit
+
+        rough, products = Gram.with_products(deviations, X, y, share, fit_intercept)
+        center, remainder = with_derivative_of(
+            lambda X, share: centered(X, share, fit_intercept)[2:],
+            (center, unit * rough.mean),
+            data.given_X,
+            data.share,
+        )
+        columns = Centered(data.given_X, data.share, center, remainder)
+        spread = safe_sqrt(diagonal_of(rough.matrix))
+        scale, factor = jnp.where(spread > 0, unit * spread, 1), divide(1, spread)
+        matrix = rough.matrix * factor[:, None] * factor
+        design = cls(columns, scale, fit_intercept, standardize, fit_intercept)
+        return design, Gram.about_mean(matrix, fit_intercept), products * factor
 
     @classmethod
     def about_mean(
@@ -128,6 +162,11 @@ class Design(eqx.Module):
     def penalty_unit(self) -> Float[Array, "p"]:
         if not self.standardize:
             return 1 / self.scale
+        X, share = lax.stop_gradient((self.columns.given, self.share))
+        sd = self.scale if self.unit_variance else centered(X, share).scale()
+        return with_derivative_of(Design._spread, sd / self.scale, self)
+
+    def _spread(self) -> Float[Array, "p"]:
         deviations = centered(self.Z, self.share).values
         spread = safe_sqrt(long_dot(self.share, deviations**2))
         return jnp.where(spread > 0, spread, 1 / self.scale)
@@ -257,5 +296,5 @@ def by_one_gram(
     scale = _scale(diagonal_of(gram.matrix), deviations.any(axis=0))
     columns = Centered(data.given_X, share, center[:-1], gram.mean[:-1])
     response = Response(Centered(data.y, share, center[-1], gram.mean[-1]), scale[-1])
-    design = Design(columns, scale[:-1], fit_intercept, standardize)
+    design = Design(columns, scale[:-1], fit_intercept, standardize, fit_intercept)
     return design, response, gram.matrix / (scale * scale[:, None])

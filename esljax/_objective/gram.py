@@ -22,6 +22,7 @@ from .._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
 from .._numerics.sums import (
     GRAM_ROWS,
     LONGEST_SUM,
+    column_sums,
     from_bands,
     gram,
     gram_bands,
@@ -70,6 +71,32 @@ class Gram(eqx.Module):
 
         bands = reduce_rows(on_tile, X, share, least=GRAM_ROWS)
         return cls(from_bands(bands), fit_intercept)
+
+    @classmethod
+    def with_products(
+        cls,
+        deviations: Callable[[Array, Array], Array],
+        X: Float[Array, "n p"],
+        y: Float[Array, "n"],
+        share: Float[Array, "n"],
+        fit_intercept: bool,
+    ) -> tuple["Gram", Float[Array, "p"]]:
+        """`of`, and from the same pass the products of its centred rows with a response."""
+
+        def on_tile(
+            tile: tuple[Array, Array], share: Array
+        ) -> tuple[Array, list[Array]]:
+            rows = with_ones(deviations(tile[0], share))
+            return column_sums(share * tile[1], rows), gram_bands(rows, share)
+
+        products, bands = reduce_rows(on_tile, (X, y), share, least=GRAM_ROWS)
+        found = cls(from_bands(bands), fit_intercept)
+        return found, products[:-1] - found.mean * products[-1]
+
+    @classmethod
+    def about_mean(cls, matrix: Float[Array, "p p"], fit_intercept: bool) -> "Gram":
+        """The one whose `matrix` this is, with its `mean` as the origin."""
+        return cls(jnp.pad(matrix, (0, 1)).at[-1, -1].set(1), fit_intercept)
 
     @classmethod
     def on_one_core(

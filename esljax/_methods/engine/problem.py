@@ -13,7 +13,6 @@ from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._contract.settings import bounded, nonnegative, size
 from ..._numerics.floats import mask_rows, with_live_stand_in
-from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.family import Family
 from ..._objective.objective import Objective
@@ -128,9 +127,11 @@ class Problem(eqx.Module):
                 shared = step.coefficients._replace(center=coefficients.center[0])
                 return self.mean_loss(step._replace(coefficients=shared), rows, name)
 
-            return tiled_vmap(
-                one, fitted, tile_size(n_bytes(rows.y) * 2 * (rows.n_classes or 1))
-            )
+            # Each tile reads all of X, so its scores may as well be that large.
+            K = rows.n_classes or 1
+            at_once = rows.given_X.size // (rows.y.size * K)
+            cacheful = tile_size(n_bytes(rows.y) * 2 * K)
+            return tiled_vmap(one, fitted, max(at_once, cacheful))
         family = self.objective.family if fitted.family is None else fitted.family
         eta = coefficients.scores(rows.X) + (0 if rows.offset is None else rows.offset)
         if family.constant_curvature:
@@ -138,7 +139,8 @@ class Problem(eqx.Module):
         else:
             eta, y = with_live_stand_in(eta, rows.weight), family.response(rows)
         loss = mask_rows(rows.live, getattr(family, name)(eta, y))
-        mean = long_dot(rows.share, jnp.where(jnp.isinf(loss), 0, loss))
+        # Over a stack of fits, a product with the shares is several times slower than this sum.
+        mean = (rows.share * jnp.where(jnp.isinf(loss), 0, loss).T).sum(axis=-1)
         return jnp.where(jnp.isinf(loss).any(axis=0), jnp.inf, mean)
 
 

@@ -31,20 +31,19 @@ class SparseQuadratic(Problem):
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "SparseQuadratic":
         options = objective.fit_intercept, objective.standardize
-        if (
-            data.routes is Routes.SCREENED
-            and is_tall(data.given_X)
-            and data.y.ndim == 1
-        ):
+        tall, single = is_tall(data.given_X), data.y.ndim == 1
+        if tall and single and data.routes is Routes.SCREENED:
             design, response, matrix = by_one_gram(data.less_offset(), *options)
-            loss = SquaredLoss.of(design, matrix[:-1, :-1])
-            return cls(
-                data, objective, response, loss._replace(cross=matrix[-1, :-1]), None
-            )
-        design = Design.of(data, *options)
-        gram = design.gram() if is_tall(data.given_X) else None
-        loss = SquaredLoss.of(design, None if gram is None else gram.matrix)
+            loss = SquaredLoss.of(design, matrix[:-1, :-1], matrix[-1, :-1])
+            return cls(data, objective, response, loss, None)
         response = Response.of(data.less_offset(), objective.fit_intercept)
+        gram: Gram | None
+        if tall and single:
+            design, gram, cross = Design.with_gram(data, response.values, *options)
+        else:
+            design, cross = Design.of(data, *options), None
+            gram = design.gram() if tall else None
+        loss = SquaredLoss.of(design, None if gram is None else gram.matrix, cross)
         return cls(data, objective, response, loss, gram)
 
     def without(self, held: Data, train: Data) -> "SparseQuadratic":
@@ -90,7 +89,9 @@ class SparseQuadratic(Problem):
 
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:
         solve = functools.partial(self._solve, init=None)
-        unordered = self.loss.takes_pivots(self.objective.penalty.groups)
+        unordered = self.loss.takes_pivots(
+            self.objective.penalty.groups, self.data.routes
+        )
         found = solve(alphas) if unordered else from_largest(solve, alphas)
         return self._fitted(found, alphas)
 

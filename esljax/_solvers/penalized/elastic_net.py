@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from ..._contract.routes import Routes
 from ..._contract.status import Status
 from ..._numerics.branches import only_if, select
-from ..._numerics.derivatives import implicit_on_support
+from ..._numerics.derivatives import implicit_on_support, with_derivative_of
 from ..._numerics.floats import eps
 from ..._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
 from ..._numerics.sharding import varying_alike
@@ -76,11 +76,14 @@ class SquaredLoss(NamedTuple):
 
     @classmethod
     def of(
-        cls, design: Design, gram: Float[Array, "p p"] | None = None
+        cls,
+        design: Design,
+        gram: Float[Array, "p p"] | None = None,
+        cross: Float[Array, "p"] | None = None,
     ) -> "SquaredLoss":
         if is_tall(design.columns.given):
             gram = design.gram().matrix if gram is None else gram
-            return cls(design, Dense.of(gram).with_rough_copy())
+            return cls(design, Dense.of(gram).with_rough_copy(), cross)
         (X, share, center, remainder), scale = lax.stop_gradient(
             (design.columns, design.scale)
         )
@@ -89,10 +92,10 @@ class SquaredLoss(NamedTuple):
         Z = jnp.where(share > 0, Z / scale[:, None], 0)
         return cls(design, Columns.of(Z * jnp.sqrt(share)))
 
-    def takes_pivots(self, groups: Any) -> bool:
+    def takes_pivots(self, groups: Any, routes: Routes) -> bool:
         """Whether the quick route is taken, which needs no order among the penalties."""
         few = self.cross is not None and len(self.cross) <= EXACT_COLUMNS
-        return few and groups is None
+        return few and groups is None and routes is Routes.SCREENED
 
     def products(self, y: Float[Array, "n"]) -> Float[Array, "p"]:
         """ZᵀWy, without a gradient."""
@@ -129,10 +132,8 @@ class SquaredLoss(NamedTuple):
 
     def null_gradient(self, y: Float[Array, "n"], free: Any) -> Float[Array, "p"]:
         """The gradient after fitting only the `free` columns, if there are any."""
-        if free is None and self.cross is not None:
-            return -self.cross
         if free is None:
-            return -long_dot(self.design.share * y, self.design.Z)
+            return -with_derivative_of(_products, self.products(y), self.design, y)
 
         def inverse(rhs: Array) -> Array:
             solve = functools.partial(self.hessian.solve, free, rhs)
@@ -141,6 +142,10 @@ class SquaredLoss(NamedTuple):
         gradient = functools.partial(self.gradient, y)
         b = inverse(free * self.products(y))
         return gradient(implicit_on_support(b, free, gradient, inverse))
+
+
+def _products(design: Design, y: Float[Array, "n"]) -> Float[Array, "p"]:
+    return long_dot(design.share * y, design.Z)
 
 
 def solve_elastic_net(
@@ -157,7 +162,7 @@ def solve_elastic_net(
     frozen, penalties, start, tol, max_iter = lax.stop_gradient(
         (penalty, penalties, start, tol, max_iter)
     )
-    if loss.takes_pivots(penalty.groups):
+    if loss.takes_pivots(penalty.groups, routes):
         found, reliable = _pivoted(loss, frozen, start, tol, max_iter)
         return found._replace(status=jax.vmap(routes.status)(reliable))
     found = _descend(loss.hessian, loss.products(y), penalties, start, tol, max_iter)
@@ -171,7 +176,7 @@ def solve_elastic_net(
         routes = Routes.BOTH if isinstance(loss.hessian, Columns) else routes
         found, status = routes.join_frozen(found, ~needed, settled)
         found = found._replace(status=jnp.maximum(found.status, status))
-    if loss.cross is not None:
+    if loss.cross is not None and routes is Routes.SCREENED:
         in_range = routes.status(jnp.isfinite(loss.cross).all())
         found = found._replace(status=jnp.maximum(found.status, in_range))
     point = routes.with_derivative_of(
