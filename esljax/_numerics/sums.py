@@ -48,9 +48,36 @@ def long_dot(a: Array, b: Array) -> Array:
         found = a @ b if b.ndim <= 2 else jnp.tensordot(a, b, 1)
         has_vector = len(b) in (a.size, b.size)
         return summed_apart(found) if has_vector else found
+    if ONE_ROW_IS_SLOW and on_cpu() and len(b) in (a.size, b.size):
+        return differentiated_as(_with_vector, _by_blocks)(a, b)
+    return _by_blocks(a, b)
+
+
+def _by_blocks(a: Array, b: Array) -> Array:
     blocks = split_rows((jnp.moveaxis(a, -1, 0), b), _BLOCK_ROWS)
     product = jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))
     return product(*blocks).sum(0)
+
+
+def _by_reduction(a: Array, b: Array) -> Array:
+    """For a product with a vector. A reduction adds in a tree, and copies no block."""
+    n, shape = len(b), a.shape[:-1] + b.shape[1:]
+    if a.size == n:
+        return (a.reshape(n, 1) * b.reshape(n, -1)).sum(axis=0).reshape(shape)
+    return (a * b.ravel()).sum(axis=-1).reshape(shape)
+
+
+_with_vector = custom_vmap(_by_reduction)
+
+
+@_with_vector.def_vmap
+def _with_vector_rule(size: int, batched: Any, a: Array, b: Array) -> Any:
+    if size == 1:
+        alone = (x[0] if own else x for x, own in zip((a, b), batched, strict=True))
+        return _with_vector(*alone)[None], True
+    # Many members with one factor in common are a product of matrices.
+    product = _by_reduction if all(batched) else _by_blocks
+    return over_batch(product, batched, (a, b)), True
 
 
 def tall_times_column(
