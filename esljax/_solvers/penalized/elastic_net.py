@@ -17,7 +17,6 @@ from ..._contract.status import Status
 from ..._numerics.branches import only_if, select
 from ..._numerics.derivatives import implicit_on_support, with_derivative_of
 from ..._numerics.floats import eps
-from ..._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import column_sums, long_dot
 from ..._numerics.tiling import reduce_rows
@@ -29,13 +28,11 @@ from .hessians import Columns, Dense, is_tall
 from .pivoting import MOST_PIVOTS, by_pivoting
 from .proximal import EXACT_COLUMNS, minimize
 from .quadratic_problem import Quadratic, relative_violation
-from .support import Settled, settle
+from .support import Settled, has_enough_ridge, is_correlated, settle
 from .warm_starts import along_path
 
 # A tolerance below this, such as the lasso's default, asks for all that float32 can give.
 _WORKING_PRECISION = 1e-5
-# With no smaller eigenvalue, coefficients are good to 1e-4 in float32 and 1e-9 in float64.
-_WELL_CONDITIONED = {"float32": 0.01, "float64": 1e-6}
 # A lone fit aims this many times past `tol`, but no nearer to rounding than that, so that
 # a column on the point of entering is not missed.
 _OVERSHOOT = 1000
@@ -167,8 +164,8 @@ def solve_elastic_net(
         return found._replace(status=jax.vmap(routes.status)(reliable))
     found = _descend(loss.hessian, loss.products(y), penalties, start, tol, max_iter)
     if y.dtype == jnp.float32 and penalty.groups is None:
-        needed = (tol < _WORKING_PRECISION) & _is_correlated(loss.hessian)
-        needed &= ~_has_enough_ridge(loss.hessian, frozen.l2)
+        needed = (tol < _WORKING_PRECISION) & is_correlated(loss.hessian)
+        needed &= ~has_enough_ridge(loss.hessian, frozen.l2)
         settled = functools.partial(
             _settled, *lax.stop_gradient((loss, y)), frozen, tol, found
         )
@@ -223,7 +220,7 @@ def _pivoted(
     )
     # A low `max_iter` asks for the steps of the iterative solver.
     reliable = (residual <= tol) & (n_iter < MOST_PIVOTS) & (max_iter >= MOST_PIVOTS)
-    reliable &= ~_is_correlated(hessian) & jnp.isfinite(linear).all()
+    reliable &= ~is_correlated(hessian) & jnp.isfinite(linear).all()
     return Solution(b, n_iter, residual, jnp.zeros_like(n_iter)), reliable
 
 
@@ -263,21 +260,6 @@ def _descend(
         found = solve(alphas[0], varying_alike((start, linear)), None)[1]
         return jax.tree.map(lambda leaf: leaf[None], found)
     return along_path(solve, (start, -linear), alphas, alphas)
-
-
-def _is_correlated(hessian: Dense | Columns) -> Array | bool:
-    """Whether some support could turn a small violation into a large error."""
-    if isinstance(hessian, Columns):
-        return True
-    unit, _ = unit_diagonal(hessian.gram)
-    least = _WELL_CONDITIONED[unit.dtype.name]
-    return ~(smallest_eigenvalue(cholesky(unit)) > least)
-
-
-def _has_enough_ridge(hessian: Dense | Columns, l2: Float[Array, "steps p"]) -> Array:
-    """Whether the penalty alone keeps every support well conditioned."""
-    least = _WELL_CONDITIONED[l2.dtype.name]
-    return (l2 >= least * (hessian.diagonal + l2)).all()
 
 
 def _settled(

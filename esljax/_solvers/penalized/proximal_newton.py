@@ -30,7 +30,7 @@ from .hessians import Dense, Hessian
 from .proximal import EXACT_COLUMNS, minimize
 from .quadratic_problem import Quadratic, gradient_scale
 from .row_loss import RowLoss, Scores, Theta
-from .support import settle
+from .support import is_correlated, settle
 
 # Steps for which scores may keep growing after the loss has stopped falling. A row x
 # times more extreme than the rest does that for about log(x) steps; separation, for ever.
@@ -42,6 +42,8 @@ _STALE = 1e-3
 # With this many parameters a Hessian costs several steps, and is kept until one score has
 # moved so far, or a typical one so far. Its curvatures are then still within a factor of two.
 _MANY_PARAMETERS, _STALE_IF_MANY, _TYPICALLY_STALE = 100, 0.5, 0.05
+# Under an L1 term it serves a whole path, so on a large design it is kept with fewer.
+_SEVERAL_PARAMETERS, _MANY_ENTRIES = 16, 2**17
 # However loose the tolerance, scores that change by this share have not settled.
 _MOVING = 0.01
 # A step of recession has a Newton decrement this small.
@@ -58,6 +60,12 @@ _MAX_INNER_STEPS = 2000
 # A tolerance below this, such as Newton's default, asks for all that float32 can give. It is
 # looser than the lasso's, because a step follows the last test.
 _WORKING_PRECISION = 1e-4
+
+
+def _is_costly(loss: RowLoss) -> bool:
+    """Whether forming the Hessian takes longer than the steps that a fresh one would save."""
+    large = loss.has_l1 and loss.A.size >= _MANY_ENTRIES
+    return loss.movable.size >= (_SEVERAL_PARAMETERS if large else _MANY_PARAMETERS)
 
 
 class KeptHessian(NamedTuple):
@@ -94,7 +102,7 @@ class KeptHessian(NamedTuple):
 
         moved = jnp.abs(scores - self.scores).max(axis=1)
         near = moved.max() < _STALE
-        if loss.movable.size >= _MANY_PARAMETERS:
+        if _is_costly(loss):
             typical = long_dot(loss.share, moved**2) / loss.share.sum()
             near = (moved.max() < _STALE_IF_MANY) & (typical < _TYPICALLY_STALE**2)
         return only_if(not loss.family._unitless or ~near, fresh, self)
@@ -191,7 +199,7 @@ def proximal_newton(
     if not loss.has_l1 or start.dtype != jnp.float32 or loss.penalty.groups:
         return found, last.kept
     needed = (found.status == 0) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
-    return only_if(needed, lambda: _settled(loss, found), found), last.kept
+    return only_if(needed, lambda: _settled(loss, found, last.kept), found), last.kept
 
 
 def is_moving(move: Scores, scores: Scores, tol: Array) -> Bool[Array, ""]:
@@ -232,10 +240,16 @@ def _direction(
     return step - loss.gauge(theta + step)
 
 
-def _settled(loss: RowLoss, found: Solution) -> Solution:
+def _settled(loss: RowLoss, found: Solution, kept: KeptHessian | None) -> Solution:
     """One more step, on which the support is decided as finely as float32 allows."""
     theta, scores = found.point, loss.scores(found.point)
-    hessian, gradient = loss.hessian(scores), loss.gradient(theta, scores).ravel()
+    gradient = loss.gradient(theta, scores).ravel()
+    if kept is None or theta.shape[1] > 1 or not _is_costly(loss):
+        hessian = loss.hessian(scores)
+    else:
+        # Unless columns are correlated the step is tiny, and the last Hessian will do for it.
+        last = Dense.of(kept.matrix.gram).plus_diagonal(loss.ridge)
+        hessian = only_if(is_correlated(last), lambda: loss.hessian(scores), last)
     noise = eps(theta) * jnp.sqrt(hessian.diagonal) / 2
     settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss), noise)
     weakest = settled.weakest.reshape(theta.shape)

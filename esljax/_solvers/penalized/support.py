@@ -15,8 +15,10 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._numerics.branches import batch_max
 from ..._numerics.floats import divide, eps
 from ..._numerics.linalg import (
+    cholesky,
     damped_cholesky,
     rounding_level,
+    smallest_eigenvalue,
     unit_diagonal,
     weakest_direction,
 )
@@ -24,8 +26,25 @@ from .hessians import Columns, Dense, Hessian
 from .support_steps import NEWTON_ACCURACY
 
 _MAX_STEPS = 100
+# With no smaller eigenvalue, coefficients are good to 1e-4 in float32 and 1e-9 in float64.
+_WELL_CONDITIONED = {"float32": 0.01, "float64": 1e-6}
 # Below this many roundings, a curvature is that of columns which are exactly dependent.
 _DEPENDENT = 0.01
+
+
+def is_correlated(hessian: Dense | Columns) -> Array | bool:
+    """Whether some support could turn a small violation into a large error."""
+    if isinstance(hessian, Columns):
+        return True
+    unit, _ = unit_diagonal(hessian.gram)
+    least = _WELL_CONDITIONED[unit.dtype.name]
+    return ~(smallest_eigenvalue(cholesky(unit)) > least)
+
+
+def has_enough_ridge(hessian: Dense | Columns, l2: Float[Array, "steps p"]) -> Array:
+    """Whether the penalty alone keeps every support well conditioned."""
+    least = _WELL_CONDITIONED[l2.dtype.name]
+    return (l2 >= least * (hessian.diagonal + l2)).all()
 
 
 class Settled(NamedTuple):
