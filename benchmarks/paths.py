@@ -158,13 +158,18 @@ def wide_elastic_net_cv(rng):
     return Race(ours, lambda: outside("cv_glmnet.R", X, y, lambdas, options), agree)
 
 
-@benchmark("L1 logistic path, 2,000×500", "R's glmnet", 1)
-def logistic_path(rng):
-    X, signal = sparse_problem(rng, 2000, 500)
+def logistic_path(n, p, rng):
+    X, signal = sparse_problem(rng, n, p)
     y = signal / 2 + rng.logistic(size=len(X)) > 0
     problem = X, y, grid(X, y, 1e-3)
     return outside_race(
         "glmnet.R", "binomial", esl.logistic_path, logistic_gap, *problem
+    )
+
+
+for n, p in [(2000, 500), (50_000, 40)]:
+    benchmark(f"L1 logistic path, {n:,}×{p:,}", "R's glmnet", 1)(
+        functools.partial(logistic_path, n, p)
     )
 
 

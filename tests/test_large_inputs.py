@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from programs import largest_array
+from scipy.special import expit
 from sklearn import linear_model
+from sklearn.model_selection import PredefinedSplit
 
 import esljax as esl
 from benchmarks.peers import sklearn_logistic
@@ -96,6 +98,52 @@ def test_path_outgrows_its_working_set():
         X, y - y.mean(), alphas=np.asarray(path.alphas), tol=1e-12, max_iter=10**5
     )
     assert_allclose(path.coef, coef.T, atol=1e-6)
+
+
+@pytest.mark.parametrize("n_cores", [2, 4, 64])
+def test_folds_that_are_shared_among_cores_keep_their_order(n_cores, monkeypatch):
+    monkeypatch.setattr("esljax._numerics.threads._n_cores", lambda: n_cores)
+    # The folds differ in weight, so one in the wrong place would change the mean.
+    ids = np.minimum(np.arange(N) // 9000, 3)
+    options = {"folds": ids, "n_alphas": 4}
+    tuned = esl.lasso_cv(HOLED, NOISY, sample_weight=WEIGHT, **options)
+    peer = linear_model.LassoCV(
+        alphas=np.asarray(tuned.alphas), cv=PredefinedSplit(ids), tol=1e-13
+    ).fit(X, NOISY, WEIGHT)
+    expected = np.average(peer.mse_path_, axis=1, weights=np.bincount(ids, WEIGHT))
+    assert_allclose(tuned.mean_loss, expected, rtol=1e-8)
+    assert_allclose(tuned.model.coef, peer.coef_, atol=1e-7)
+    with pytest.raises(ValueError, match=rf"X\[{WEIGHT.argmin()}, 0\]"):
+        esl.lasso_cv(HOLED, NOISY, sample_weight=WEIGHT + 1, **options)
+
+
+def test_a_tuned_glm_over_cores_is_that_of_one_program(monkeypatch):
+    monkeypatch.setattr("esljax._numerics.threads._n_cores", lambda: 3)
+    counts = np.random.default_rng(1).poisson(np.exp(SIGNAL / 10))
+    options = {"family": "poisson", "folds": 3, "n_alphas": 3, "l1_ratio": 1.0}
+
+    def tune(X):
+        return esl.glm_cv(X, counts, offset=X[:, 0] / 100, **options)
+
+    found, whole = tune(X), jax.jit(tune)(X)
+    assert found.ok
+    for name in ("alphas", "mean_loss", "std_error", "alpha_1se", "path_coef"):
+        assert_allclose(getattr(found, name), getattr(whole, name), atol=1e-9)
+    assert_allclose(found.model.deviance, whole.model.deviance)
+
+
+@pytest.mark.parametrize("correlation", [0, 0.999])
+def test_a_tall_logistic_path_that_keeps_its_hessian_is_optimal(correlation, x32):
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(8000, 20))
+    X[:, 1] = correlation * X[:, 0] + (1 - correlation**2) ** 0.5 * X[:, 1]
+    X, y = X.astype(np.float32), X[:, :5].sum(axis=1) + rng.logistic(size=8000) > 0
+    path = esl.check(esl.logistic_path(X, y, n_alphas=40))
+    coef, alphas = np.asarray(path.coef, float), np.asarray(path.alphas)[:, None]
+    slope = (y - expit(np.asarray(path.intercept)[:, None] + coef @ X.T)) @ X / len(X)
+    expected = np.where(coef == 0, slope.clip(-alphas, alphas), alphas * np.sign(coef))
+    # This is the rounding of the coefficients. The solver's `tol` is thirty times as large.
+    assert_allclose(slope, expected, rtol=0, atol=8 * np.finfo(np.float32).eps)
 
 
 @pytest.mark.parametrize("lone_value", [1.0, 1e9])

@@ -137,6 +137,22 @@ def test_products_are_right_in_the_form_for_any_processor(halves, monkeypatch):
         assert_allclose(total, weight @ rows, atol=1e-8)
 
 
+@pytest.mark.parametrize("vector_first", [True, False])
+@pytest.mark.parametrize(
+    ("axes", "size"),
+    [((0, 0), 2), ((0, None), 2), ((None, 0), 2), ((0, None), 1), ((None, 0), 1)],
+)
+def test_a_long_product_with_a_vector_in_any_batch(axes, size, vector_first, x32):
+    rng = np.random.default_rng(0)
+    vectors, rows = rng.random((size, 300_007)), rng.random((size, 300_007, 3))
+    factors = (vectors, rows) if vector_first else (rows.mT, vectors)
+    given = [x[0] if axis is None else x for x, axis in zip(factors, axes, strict=True)]
+    a, b = (x[0 if axis is None else -1] for x, axis in zip(factors, axes, strict=True))
+    found = jax.jit(jax.vmap(sums.long_dot, axes))(*given)
+    assert_allclose(found[-1], a @ b, rtol=5e-6)
+    assert_allclose(jax.jit(sums.long_dot)(a, b), a @ b, rtol=5e-6)
+
+
 @pytest.mark.parametrize("p", [239, 241, 503])
 def test_a_gram_matrix_in_bands_is_the_whole_product(p):
     rows = np.random.default_rng(0).normal(size=(600, p))

@@ -6,14 +6,15 @@ NumPy pads and trims, since each eager JAX operation would compile for each shap
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from .._numerics.eager import Batch, Leaves, Level, on_numpy, shapes_of
-from .._numerics.threads import Parts
+from .._numerics.floats import standard_arithmetic
+from .._numerics.threads import Parts, in_threads
 from .._numerics.tiling import on_cpu
 from .arrays import cast
 from .padding import Padding
@@ -96,6 +97,15 @@ def _one_member(
             return result
     program = program_for(choice.task, choice.form._replace(routes=Routes.BOTH), padded)
     return finish(program, choice.trimmed(program, program.jitted(padded)))
+
+
+def side_by_side(task: Task, form: Form, calls: Sequence[Leaves]) -> list[Any]:
+    """The results of calls with the same shapes, each from its own thread, on the host."""
+    with standard_arithmetic():
+        program = program_for(task, form, calls[0])
+        compiled = program.jitted.lower(calls[0]).compile()
+    found = in_threads(lambda i: compiled(calls[i]), range(len(calls)), len(calls))
+    return [*map(program.tree, found)]
 
 
 def in_turn(choice: Choice, batch: Batch) -> Outputs:

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._numerics.floats import standard_arithmetic
-from .._numerics.threads import in_threads, threads_for
+from .._numerics.threads import threads_for
 from .._numerics.tiling import row_tile
 from .compiling import is_plain
-from .programs import Form, Plan, Task, program_for
+from .concrete import side_by_side
+from .programs import Form, Plan, Task
 from .run import are_good_weights
 from .sample import Sample
 
@@ -60,14 +60,7 @@ class RowBlocks(NamedTuple):
             share[size if start == last else step :] = 0
             return self.X[start : start + size], share, *shared
 
-        leaves, structure = jax.tree.flatten(arguments(0))
+        calls = [arguments(start) for start in range(0, last + 1, step)]
+        task = Task(function, Plan(), (), jax.tree.structure(calls[0]))
         form = Form(levels=(), gram_bound=True, one_core=True)
-        with standard_arithmetic():
-            program = program_for(Task(function, Plan(), (), structure), form, leaves)
-            compiled = program.jitted.lower(leaves).compile()
-        found = in_threads(
-            lambda start: compiled(jax.tree.leaves(arguments(start))),
-            range(0, last + 1, step),
-            self.n_blocks,
-        )
-        return [*map(program.tree, found)]
+        return side_by_side(task, form, [*map(jax.tree.leaves, calls)])

@@ -6,7 +6,7 @@ A public fit checks its arguments and hands `run` a body, which sees only clean 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -22,10 +22,11 @@ from .._numerics.sums import shared_gram_batch
 from .._numerics.tiling import n_bytes, on_cpu, tile_size
 from .arrays import are_finite_on_host
 from .compiling import call
+from .concrete import side_by_side
 from .data import clean
 from .model import trainable, with_schema
 from .padding import SMALL_ENTRIES
-from .programs import Plan, Screen
+from .programs import Form, Plan, Screen, Task
 from .routes import NEEDS_CARE, Routes
 from .sample import Sample
 from .settings import Setting
@@ -73,13 +74,34 @@ class Runner(NamedTuple):
         *args: Any,
         **static: Hashable,
     ) -> ResultT:
-        options = {
-            "body": body,
-            "n_classes": sample.n_classes,
-            "static": tuple(static.items()),
-        }
-        inputs = sample.X, sample.y, sample.per_row, args, sample.weight
-        return call(_guarded, _plan(self), inputs, options)
+        return call(_guarded, _plan(self), *_arguments(body, sample, args, static))
+
+    def in_threads(
+        self,
+        body: Callable[..., ResultT],
+        sample: Sample,
+        shared: tuple[Any, ...],
+        each: Iterable[Any],
+    ) -> list[ResultT]:
+        """`unreported(body, sample, *shared, own)` for `each` own argument, all concrete."""
+        inputs, options = _arguments(body, sample, (*shared, None), {})
+        X, y, per_row, args, weight = jax.device_put(inputs)
+        calls = [(X, y, per_row, (*args[:-1], own), weight) for own in each]
+        structure = jax.tree.structure(calls[0])
+        task = Task(_guarded, _plan(self), tuple(options.items()), structure)
+        return side_by_side(task, Form(levels=()), [*map(jax.tree.leaves, calls)])
+
+
+def _arguments(
+    body: Callable[..., Any], sample: Sample, args: Any, static: dict[str, Hashable]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those of `_guarded`: the traced ones, and the static ones."""
+    options = {
+        "body": body,
+        "n_classes": sample.n_classes,
+        "static": tuple(static.items()),
+    }
+    return (sample.X, sample.y, sample.per_row, args, sample.weight), options
 
 
 @functools.cache

@@ -34,6 +34,13 @@ def threads_for(entries: int, members: int, n_chunks: int = 0) -> int:
     return min(worthwhile, _n_cores()) if worthwhile > 1 else 1
 
 
+def deal_out(n_jobs: int, most_threads: int) -> np.ndarray:
+    """A row of jobs for each thread worth starting. Job 0 is repeated to fill the first row."""
+    each = math.ceil(n_jobs / min(most_threads, _MOST_THREADS, _n_cores()))
+    jobs = np.arange(n_jobs - math.ceil(n_jobs / each) * each, n_jobs, dtype=np.int32)
+    return np.maximum(jobs, 0).reshape(-1, each)
+
+
 def in_threads(
     compiled: Callable[[int], Leaves], starts: Iterable[int], n_threads: int
 ) -> list[Leaves]:

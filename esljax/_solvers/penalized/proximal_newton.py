@@ -5,6 +5,7 @@ and Saunders (2014). If there is no minimum, the steps settle into a direction o
 along which the scores grow while the loss hardly falls.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -249,7 +250,8 @@ def _settled(loss: RowLoss, found: Solution, kept: KeptHessian | None) -> Soluti
     else:
         # Unless columns are correlated the step is tiny, and the last Hessian will do for it.
         last = Dense.of(kept.matrix.gram).plus_diagonal(loss.ridge)
-        hessian = only_if(is_correlated(last), lambda: loss.hessian(scores), last)
+        fresh: Any = functools.partial(loss.hessian, scores)
+        hessian = only_if(is_correlated(last), fresh, last)
     noise = eps(theta) * jnp.sqrt(hessian.diagonal) / 2
     settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss), noise)
     weakest = settled.weakest.reshape(theta.shape)
