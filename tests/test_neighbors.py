@@ -53,6 +53,34 @@ def test_search_is_exact(kind):
 
 
 @pytest.mark.usefixtures("x32")
+@pytest.mark.parametrize(("offset", "gap"), [(0, 0), (10**6, 0), (0, 400), (0, 10**5)])
+def test_whole_numbers_that_tie(offset, gap):
+    rng = np.random.default_rng(0)
+    # Across a wide gap, their products are no longer exact.
+    rows = (
+        rng.integers(3, size=(7040, 9)) + gap * rng.integers(2, size=(7040, 1)) + offset
+    )
+    X, queries = rows[40:].astype(np.float32), rows[:40].astype(np.float32)
+    queries[::3] += 0.5
+    assert_exact(X, queries, k=20)
+
+
+def test_queries_that_are_shared_among_cores_keep_their_order(monkeypatch):
+    monkeypatch.setattr("esljax._numerics.threads._n_cores", lambda: 3)
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(3001, 50)), rng.normal(size=3001)
+    queries, exclude = X[:1601] + 0.01, np.arange(1601)
+    found = esl.nearest_neighbors(X, queries, K, exclude=exclude)
+    _, indices = brute_force(X, queries, K + 1)
+    assert_array_equal(found.indices, indices[:, 1:])
+    queries[1500, 0] = np.nan
+    expected = np.where(exclude == 1500, np.nan, y[indices[:, :K]].mean(axis=1))
+    assert_allclose(esl.knn_regression(X, y, k=K).predict(queries), expected)
+    with pytest.raises(ValueError, match=r"queries\[1500, 0\]"):
+        esl.nearest_neighbors(X, queries, K)
+
+
+@pytest.mark.usefixtures("x32")
 def test_query_alone_gets_the_same_bits():
     X, queries = cloud("plain")
     # Permuted columns are equally far from a constant query, but for rounding.

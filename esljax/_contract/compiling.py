@@ -33,9 +33,9 @@ from .._numerics.jax_versions import OPTIONS_SURVIVE_DERIVATIVES
 from .._numerics.jaxprs import mark_chunked
 from .._numerics.sharding import is_spread, spans_processes
 from .._numerics.tiling import on_cpu
-from .concrete import Choice, alone, in_turn, together
+from .concrete import Choice, alone, in_turn, over_queries, together
 from .contexts import temporarily
-from .padding import SMALL_ENTRIES, Padding
+from .padding import SMALL_ENTRIES, Padding, argument_axes
 from .programs import (
     Form,
     Plan,
@@ -118,7 +118,8 @@ def call(
         if not is_plain(leaves):
             return _transformed(task, leaves)
         settings = _small_batch.get(), _usual_effort.get()
-        return alone(_chosen(task, shapes_of(leaves), 1, *settings), leaves)
+        choice = _chosen(task, shapes_of(leaves), 1, *settings)
+        return (over_queries if choice.queries else alone)(choice, leaves)
 
 
 def _transformed(task: Task, leaves: Leaves) -> Any:
@@ -191,11 +192,22 @@ def _chosen(
     many_small = plan.partitioned and n_members > 1 and entries <= _LIGHT_ENTRIES
     gram_bound = not small and (plan.gram_bound or many_small)
     form = Form(routes, tuple(padding.lengths), (), effort, gram_bound)
-    return Choice(task, form, padding, screen)
+    queries = _queries(task, shapes) if plan.searches and not small else None
+    return Choice(task, form, padding, screen, queries)
+
+
+def _abstract(task: Task, shapes: tuple[Any, ...]) -> Any:
+    return task.structure.unflatten(jax.ShapeDtypeStruct(s, bool) for s in shapes)
+
+
+def _queries(task: Task, shapes: tuple[Any, ...]) -> Level:
+    axes = argument_axes(task.function, _abstract(task, shapes))
+    mapped = tuple(any(name == "m" for _, name in own.names) for own in axes)
+    return Level(shapes[mapped.index(True)][0], mapped)
 
 
 def _padded(task: Task, shapes: tuple[Any, ...]) -> tuple[Task, Padding]:
-    args = task.structure.unflatten(jax.ShapeDtypeStruct(s, bool) for s in shapes)
+    args = _abstract(task, shapes)
     padding = Padding.of(task.function, args, task.plan.padded)
     if not task.plan.weighted or args[-1] is not None:
         return task, padding

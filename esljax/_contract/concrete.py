@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from .._numerics.chunks import affordable
 from .._numerics.eager import Batch, Leaves, Level, on_numpy, shapes_of
 from .._numerics.floats import standard_arithmetic
-from .._numerics.threads import Parts, in_threads
+from .._numerics.threads import Parts, in_threads, usable_threads
 from .._numerics.tiling import on_cpu
 from .arrays import cast
 from .padding import Padding
@@ -33,6 +34,8 @@ T = TypeVar("T")
 
 # Up to this many members take the careful route in turn, by the program of a single fit.
 _FEW_MEMBERS = 64
+# A thread prepares the training rows for itself, which costs as much as a few hundred queries.
+_LEAST_QUERIES = 512
 
 # A result's leaves, how the enclosing vmaps map them, and its structure.
 Outputs = tuple[Leaves, tuple[Level, ...], Any]
@@ -44,12 +47,16 @@ def _nothing() -> None:
 
 @dataclasses.dataclass
 class Choice:
-    """How concrete input of some shapes is run. Input that fails the `screen` takes both routes."""
+    """How concrete input of some shapes is run. Input that fails the `screen` takes both routes.
+
+    `queries` marks the leaves that a large search may cut into parts.
+    """
 
     task: Task
     form: Form
     padding: Padding
     screen: Screen | None
+    queries: Level | None = None
     # Looking these up takes a tenth of a tiny fit. They are weak, so their caches can drop them.
     _program: Any = _nothing
     _trim: Any = _nothing
@@ -97,6 +104,28 @@ def _one_member(
             return result
     program = program_for(choice.task, choice.form._replace(routes=Routes.BOTH), padded)
     return finish(program, choice.trimmed(program, program.jitted(padded)))
+
+
+def over_queries(choice: Choice, leaves: Leaves) -> Any:
+    """`alone`. On a CPU, much of a search keeps to one core, so each takes queries of its own."""
+    queries = choice.queries
+    assert queries is not None
+    pairs = zip(leaves, queries.mapped, strict=True)
+    # Each thread makes its own copies of the training rows.
+    room = affordable(
+        max(leaf.nbytes for leaf, own in pairs if not own and np.ndim(leaf))
+    )
+    n_threads = usable_threads(min(queries.size // _LEAST_QUERIES, room))
+    if n_threads < 2 or not on_cpu():
+        return alone(choice, leaves)
+    parts = Parts.of(queries, leaves, queries.size, n_threads)
+    return _as_tree(*_in_parts(choice.task, choice.form, parts))
+
+
+def _in_parts(task: Task, form: Form, parts: Parts) -> tuple[Program, Leaves]:
+    parts = parts.on_host()
+    chosen = program_for(task, form._replace(one_core=parts.fill_cores), parts.at(0))
+    return chosen, parts.map(chosen.jitted.lower(parts.at(0)).compile())
 
 
 def side_by_side(task: Task, form: Form, calls: Sequence[Leaves]) -> list[Any]:
@@ -166,11 +195,8 @@ def _over_cores(task: Task, form: Form, batch: Batch) -> tuple[Program, Leaves]:
         n_threads = threads_for_batch(task, form, batch.values, largest)
         parts = Parts.of(outer, batch.values, largest, n_threads)
         if parts.size < outer.size:
-            parts = parts.on_host()
             levels = (*inner, outer._replace(size=parts.size))
-            form = form._replace(levels=levels, one_core=parts.fill_cores)
-            chosen = program_for(task, form, parts.at(0))
-            return chosen, parts.map(chosen.jitted.lower(parts.at(0)).compile())
+            return _in_parts(task, form._replace(levels=levels), parts)
     chosen = program_for(task, form, batch.values)
     return chosen, chosen.jitted(batch.values)
 

@@ -65,6 +65,12 @@ def axes_of(
     return found
 
 
+def argument_axes(function: Callable[..., Any], args: Any) -> list[Axes]:
+    """`axes_of` the positional arguments."""
+    pairs = zip(args, inspect.signature(function).parameters.values(), strict=False)
+    return [own for arg, p in pairs for own in axes_of(arg, p.annotation)]
+
+
 @functools.cache
 def _fields(cls: type) -> dict[Any, Any]:
     """Only the library's own annotations follow its names for axes.
@@ -106,10 +112,7 @@ class Padding(NamedTuple):
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Any, names: str) -> "Padding":
-        parameters = inspect.signature(function).parameters.values()
-        pairs = zip(args, parameters, strict=False)
-        axes = [own for arg, p in pairs for own in axes_of(arg, p.annotation)]
-        known, width = {}, 1
+        axes, known, width = argument_axes(function, args), {}, 1
         for own, leaf in zip(axes, jax.tree.leaves(args), strict=True):
             for axis, name in own.names:
                 known[name] = leaf.shape[axis]

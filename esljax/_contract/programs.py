@@ -42,6 +42,7 @@ class Plan(NamedTuple):
     each leaf's place. A batch is worked through in chunks, whose `chunk_size` may depend on
     which arguments are mapped. The result of a `partitioned` function is replicated over any
     mesh. The last argument of a `weighted` one is the rows' weights or None, and its first is X.
+    One that `searches` the training rows gives a row of every output for each query.
     """
 
     padded: str = ""
@@ -55,6 +56,7 @@ class Plan(NamedTuple):
     partitioned: bool = False
     screen: Callable[..., Screen] | None = None
     weighted: bool = False
+    searches: bool = False
 
 
 class Task(NamedTuple):

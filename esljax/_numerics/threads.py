@@ -27,16 +27,19 @@ def _n_cores() -> int:
     return os.cpu_count() or 1
 
 
+def usable_threads(wanted: int) -> int:
+    return min(wanted, _MOST_THREADS, _n_cores()) if wanted > 1 else 1
+
+
 def threads_for(entries: int, members: int, n_chunks: int = 0) -> int:
     """How many are worth starting. A whole chunk is work enough, however few its entries."""
     shares = max(entries // _LEAST_ENTRIES, n_chunks)
-    worthwhile = min(shares, members // _LEAST_MEMBERS, _MOST_THREADS)
-    return min(worthwhile, _n_cores()) if worthwhile > 1 else 1
+    return usable_threads(min(shares, members // _LEAST_MEMBERS))
 
 
 def deal_out(n_jobs: int, most_threads: int) -> np.ndarray:
     """A row of jobs for each thread worth starting. Job 0 is repeated to fill the first row."""
-    each = math.ceil(n_jobs / min(most_threads, _MOST_THREADS, _n_cores()))
+    each = math.ceil(n_jobs / usable_threads(most_threads))
     jobs = np.arange(n_jobs - math.ceil(n_jobs / each) * each, n_jobs, dtype=np.int32)
     return np.maximum(jobs, 0).reshape(-1, each)
 

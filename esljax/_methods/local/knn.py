@@ -44,7 +44,7 @@ class NeighborModel(Model):
     metric: str = eqx.field(static=True)
     weighted: bool = eqx.field(static=True)
 
-    _plan = Plan("m n", light=False, chunk_size=within_memory)
+    _plan = Plan("m n", light=False, chunk_size=within_memory, searches=True)
     _shapes = {"y": Shaped[Array, "n ..."]}
 
     @property

@@ -20,7 +20,7 @@ from ..._contract.sample import Sample, unlabelled_sample
 from ..._contract.settings import choice, size
 from ..._contract.status import Status, is_traced
 from ..._contract.tables.schema import training_rows
-from ..._numerics.floats import mask_rows
+from ..._numerics.floats import finite, mask_rows
 from ..._numerics.tiling import tile_size, tiled_vmap
 from .neighbors_metric import METRICS, distance
 from .neighbors_search import NO_ROW, prepare, search
@@ -79,11 +79,11 @@ def nearest_neighbors(
         exclude,
     )
     found, valid = _neighbors(*arrays, k=k, metric=metric)
-    if is_traced(valid) or not valid:
+    if is_traced(valid) or not (valid.size and np.asarray(valid).all()):
         sample.raise_if_bad()
         if rows is not None and not is_traced(rows):
-            finite = np.isfinite(np.asarray(rows))
-            require("queries", rows, finite, "finite", sample.schema.feature_names)
+            known = np.isfinite(np.asarray(rows))
+            require("queries", rows, known, "finite", sample.schema.feature_names)
     return found
 
 
@@ -132,7 +132,7 @@ def _require_enough_rows(sample: Sample, exclude: AnyArray | None, k: int) -> No
         raise ValueError(f"k is {k}, but a query has only {count} rows to choose from.")
 
 
-@program("m n", light=False, partitioned=True)
+@program("m n", light=False, partitioned=True, searches=True)
 def _neighbors(
     X: Float[Array, "n p"],
     weight: Float[Array, "n"],
@@ -141,13 +141,13 @@ def _neighbors(
     *,
     k: int,
     metric: str,
-) -> tuple[Neighbors, Bool[Array, ""]]:
+) -> tuple[Neighbors, Bool[Array, "m"]]:
     data, status = clean(X, None, weight, {}, None)
-    finite = jnp.isfinite(queries).all(axis=1)
-    queries = mask_rows(finite, queries)
+    known = jnp.isfinite(queries).all(axis=1)
+    queries = mask_rows(known, queries)
     wanted = min(k + (exclude is not None), len(X))
-    indices = search(*prepare(data.X, data.live, queries, metric), wanted, metric)
-    usable = finite & (status == Status.OK.value)
+    indices = search(*prepare(X, data.live, queries, metric), wanted, metric)
+    usable = known & (status == Status.OK.value)
     if exclude is not None:
         indices = _without(indices, exclude, k)
         usable &= (exclude >= NO_ROW) & (exclude < len(X))
@@ -155,12 +155,12 @@ def _neighbors(
 
     def measure(item: tuple[Array, Array]) -> Array:
         query, rows = item
-        return distance(data.unmasked_X[rows].T, query[:, None], metric)
+        return distance(finite(X[rows]).T, query[:, None], metric)
 
     tile = tile_size(4 * k * X.shape[1] * X.dtype.itemsize)
     distances = tiled_vmap(measure, (queries, indices), tile)
     distances = jnp.where(indices == NO_ROW, jnp.nan, distances)
-    return Neighbors(distances, indices), usable.all() & (status == Status.OK.value)
+    return Neighbors(distances, indices), usable
 
 
 def _without(indices: Array, exclude: Int[Array, "m"], k: int) -> Int[Array, "m k"]:

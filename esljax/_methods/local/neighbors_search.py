@@ -16,8 +16,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import in_groups
-from ..._numerics.floats import eps, mask_rows
-from ..._numerics.tiling import map_tiles, on_cpu, tile_size, tiled_vmap
+from ..._numerics.floats import divide, eps, mask_rows
+from ..._numerics.sums import column_sums
+from ..._numerics.tiling import map_tiles, on_cpu, reduce_rows, tile_size, tiled_vmap
 from .neighbors_boxes import Boxes
 from .neighbors_metric import directions, power_of_two, separation
 
@@ -53,17 +54,22 @@ class Queries(NamedTuple):
 def prepare(
     X: Float[Array, "n p"], live: Bool[Array, "n"], Q: Float[Array, "m p"], metric: str
 ) -> tuple[Points, Queries]:
-    X, Q = lax.stop_gradient((mask_rows(live, X), Q))
+    """Rows that are not `live` may hold anything."""
+    X, Q = lax.stop_gradient((X, Q))
     counts = jnp.ones_like(Q[:, 0], bool)
     if metric == "cosine":
         # A zero row is at right angles to all else, and a zero query ties every row.
-        counts = Q.any(axis=1)
+        X, counts = mask_rows(live, X), Q.any(axis=1)
         X = jnp.column_stack([directions(X.T).T, (~X.any(axis=1)).astype(X.dtype)])
         Q = jnp.pad(directions(Q.T).T, ((0, 0), (0, 1)))
-    size = jnp.abs(X).max()
+    size = reduce_rows(_largest, X, live.astype(X.dtype), jnp.maximum)
     reach = jnp.maximum(size, jnp.abs(Q).max(axis=1) / _HEADROOM)
     factor = jnp.where(counts, power_of_two(reach, _SCALED_EXPONENT), 0)
-    return Points(X, live, size), Queries(Q, factor)
+    return Points(mask_rows(live, X), live, size), Queries(Q, factor)
+
+
+def _largest(rows: Float[Array, "n p"], weight: Float[Array, "n"]) -> Float[Array, ""]:
+    return jnp.abs(mask_rows(weight > 0, rows)).max()
 
 
 def search(points: Points, queries: Queries, k: int, metric: str) -> Int[Array, "m k"]:
@@ -133,7 +139,8 @@ def _least(values: Float[Array, "n m"], count: int) -> tuple[Array, Array]:
     else:
         padding = ((0, -n % _GROUP), (0, 0))
         values = jnp.pad(values, padding, constant_values=jnp.inf)
-        best, _ = _least(_group_minima(values, _GROUP), count)
+        # Fused with the transpose that follows, the minima would take five times as long.
+        best, _ = _least(lax.optimization_barrier(_group_minima(values, _GROUP)), count)
         places = lax.collapse(_members(best, _GROUP), 1)
         candidates = jnp.take_along_axis(values, places.T, axis=0).T
     negated, chosen = lax.top_k(-candidates, count)
@@ -158,10 +165,10 @@ class _Groups(NamedTuple):
         tiles = math.ceil(n / rows_per_tile)
         shape = tiles, math.ceil(n / (tiles * group)), group
         extra = math.prod(shape) - n
-        return cls(
-            jnp.pad(points.X, ((0, extra), (0, 0))).reshape(*shape, -1),
-            jnp.pad(points.live, (0, extra)).reshape(shape),
-        )
+        X = jnp.pad(points.X, ((0, extra), (0, 0))).reshape(*shape, -1)
+        # Behind a barrier, it is written out once for all its readers.
+        X = lax.optimization_barrier(X)
+        return cls(X, jnp.pad(points.live, (0, extra)).reshape(shape))
 
     def minima(self, scores: Callable[..., Array], *rows: Array) -> Array:
         """Each group's least score for each query, a tile of `rows` at a time."""
@@ -199,40 +206,69 @@ class _Screen(NamedTuple):
     """Lower bounds on squared distances: `(1 - slack)·(|x|² + |q|²) - 2x·q`.
 
     The slack covers the rounding of the centring, the norms, the product and the direct
-    distance that the bound is compared with.
+    distance that the bound is compared with. Small whole numbers, such as indicators, have no
+    rounding. They need no slack, and so no proof, which their many ties would defeat.
     """
 
     groups: _Groups
     center: Float[Array, "p"]
     factor: Float[Array, ""]
-    # The squared norm comes last, so that the product adds it.
-    X: Float[Array, "tiles groups group p+1"]
+    norms: Float[Array, "tiles groups group"]
+    exact: Bool[Array, ""]
 
     @classmethod
     def of(cls, points: Points, groups: _Groups) -> "_Screen":
         factor = power_of_two(points.size, _SCALED_EXPONENT)
-        live = points.live.astype(points.X.dtype)
-        center = (live / jnp.maximum(live.sum(), 1)) @ points.X
-        X = (groups.X - center) * factor
-        norms = jnp.where(groups.live, _shrunk_norms(X), jnp.inf)
-        return cls(groups, center, factor, jnp.concatenate([X, norms[..., None]], -1))
+        X, live = (lax.collapse(part, 0, 3) for part in groups)
+        share = divide(live.astype(X.dtype), live.sum(dtype=X.dtype))
+
+        def totals(rows: Array, share: Array) -> tuple[Array, Array]:
+            return column_sums(share, rows), (~_is_whole(rows)).sum()
+
+        center, n_fractional = reduce_rows(totals, X, share)
+        center = jnp.where(n_fractional == 0, jnp.round(center), center)
+        # On a CPU, a centred copy of all the rows would cost more than this loop.
+        at_once = 1 if on_cpu() else len(groups.X)
+        norms = map_tiles(lambda X: _norms((X - center) * factor), groups.X, at_once)
+        exact = (n_fractional == 0) & (_is_small(norms, factor) | ~groups.live).all()
+        return cls(
+            groups, center, factor, jnp.where(groups.live, norms, jnp.inf), exact
+        )
 
     def search(self, queries: Queries, k: int) -> tuple[Array, Bool[Array, "m"]]:
         """The nearest rows among the likeliest groups, and whether no other is nearer."""
         Q = (queries.X - self.center) * self.factor
-        doubled = jnp.pad(-2 * Q.T, ((0, 1), (0, 0)), constant_values=1)
-        minima = self.groups.minima(lambda X: X @ doubled, self.X)
+        norms, slack = _norms(Q), (2 * Q.shape[1] + 16) * eps(Q)
+        exact = self.exact & _is_whole(queries.X) & _is_small(norms, self.factor)
+        shrink = 1 - slack * (~exact).astype(Q.dtype)
+        doubled = jnp.vstack([-2 * Q.T, shrink])
+
+        def scores(X: Array, norms: Array) -> Array:
+            # The squared norm comes last, so that the product adds it.
+            return jnp.column_stack([(X - self.center) * self.factor, norms]) @ doubled
+
+        minima = self.groups.minima(scores, self.groups.X, self.norms)
         chosen, bound = _least(minima, k + _SPARE_GROUPS)
         found, last = self.groups.rank(chosen, queries, k, "euclidean")
         underflow = 4 * Q.shape[1] * jnp.finfo(Q.dtype).tiny
-        proven = (last + underflow < bound + _shrunk_norms(Q)) | (bound == jnp.inf)
+        proven = (
+            exact | (last + underflow < bound + shrink * norms) | (bound == jnp.inf)
+        )
         in_range = (queries.factor == self.factor) & jnp.isfinite(Q).all(axis=1)
         return found, proven & in_range
 
 
-def _shrunk_norms(X: Float[Array, "... p"]) -> Float[Array, "..."]:
-    slack = (2 * X.shape[-1] + 16) * eps(X)
-    return (1 - slack) * (X * X).sum(axis=-1)
+def _norms(X: Float[Array, "*n p"]) -> Float[Array, "*n"]:
+    return (X * X).sum(axis=-1)
+
+
+def _is_whole(X: Float[Array, "n p"]) -> Bool[Array, "n"]:
+    return (jnp.floor(X) == X).all(axis=1)
+
+
+def _is_small(norms: Float[Array, "..."], factor: Array) -> Bool[Array, "..."]:
+    """Whether sums of whole numbers, up to four times these scaled norms, are held exactly."""
+    return (factor >= 1) & (jnp.sqrt(4 * eps(norms) * norms) < factor)
 
 
 def _on_a_line(points: Points, at: Float[Array, "m"], k: int) -> Int[Array, "m k"]:
