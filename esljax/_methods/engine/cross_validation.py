@@ -104,7 +104,7 @@ def _passes_over_cores(
     if not (on_cpu() and is_plain(jax.tree.leaves((sample.arrays, shared)))):
         return None
     # Each thread has its own working memory.
-    numbers = deal_out(folds.count + 1, affordable(n_bytes(sample.X)))
+    numbers = deal_out(folds.count + 1, affordable(n_bytes(sample.arrays)))
     if len(numbers) == 1:
         return None
     parts = run.in_threads(_some_passes, sample, shared, numbers)
