@@ -29,7 +29,7 @@ NEVER_SAVED = """
     GaussianClasses HeldOut Hyperplanes Inference KernelMachine KernelModel
     KernelRidgeModel KernelSVMModel Linear LinearRegressor
     Model NeighborModel OffsetModel Path ProbabilisticClassifier Regressor Selected
-    Scores SparseRegressor Stacked Step Untested
+    Scores SparseRegressor Stacked Step Untested _Passes
 """.split()  # noqa: SIM905
 
 
