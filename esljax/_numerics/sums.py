@@ -296,11 +296,11 @@ def column_sums(
     """`long_dot` for solvers, as fast in a batch as it can be. It has no reverse derivative."""
     if weights.size > len(rows) or not _is_short(weights, rows):
         return long_dot(weights, rows)
-    weight, shape = weights.ravel(), (*weights.shape[:-1], rows.shape[1])
     if ONE_ROW_IS_SLOW and on_cpu() and len(rows) > LONGEST_SUM:
         # Unlike a product, a reduction divides its rows among the cores.
-        return (weight[:, None] * rows).sum(axis=0).reshape(shape)
-    return row_times(weight, rows).reshape(shape)
+        return _by_reduction(weights, rows)
+    shape = (*weights.shape[:-1], rows.shape[1])
+    return row_times(weights.ravel(), rows).reshape(shape)
 
 
 @column_sums.def_vmap

@@ -139,7 +139,7 @@ def _least(values: Float[Array, "n m"], count: int) -> tuple[Array, Array]:
     else:
         padding = ((0, -n % _GROUP), (0, 0))
         values = jnp.pad(values, padding, constant_values=jnp.inf)
-        # Fused with the transpose that follows, the minima would take five times as long.
+        # Fused with the transpose that follows, the minima would take far longer.
         best, _ = _least(lax.optimization_barrier(_group_minima(values, _GROUP)), count)
         places = lax.collapse(_members(best, _GROUP), 1)
         candidates = jnp.take_along_axis(values, places.T, axis=0).T
