@@ -109,6 +109,8 @@ def compiler_options(
         options |= _OLDER_PRODUCTS
     if one_core and newton and _NEWTON_MISSES_POOL and _xla_knows(**_NEWTON_SCHEDULE):
         options |= _NEWTON_SCHEDULE
+    if effort is None and _has_avx512():
+        options["xla_cpu_prefer_vector_width"] = 512
     if effort is not None:
         options |= {
             "xla_backend_optimization_level": effort,

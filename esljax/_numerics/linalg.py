@@ -40,7 +40,8 @@ def unit_diagonal(
     Also returns the factor applied to each row, which is zero for those.
     """
     diagonal = diagonal_of(matrix)
-    factor = jnp.where(keep, divide(1, safe_sqrt(diagonal)), 0)
+    # A choice after the root would be made again for each entry of the matrix.
+    factor = lax.rsqrt(jnp.where(keep & ~(diagonal <= 0), diagonal, jnp.inf))
     scaled = matrix * factor[:, None] * factor
     return jnp.where(jnp.eye(len(matrix), dtype=bool), 1, scaled), factor
 

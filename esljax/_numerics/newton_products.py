@@ -36,7 +36,11 @@ class Layouts(NamedTuple):
         n, p = rows.shape
         extra = fast_width(p) - p if n >= _LEAST_WIDENED else 0
         columns = jnp.pad(rows.T, ((0, 1), (0, 0)), constant_values=1)
-        return cls(rows, columns, jnp.pad(rows, ((0, 0), (0, extra))))
+        if not extra:
+            return cls(rows, columns, rows)
+        # Long rows are the quicker to compute, so the other copy only transposes them.
+        columns = lax.optimization_barrier(columns)
+        return cls(rows, columns, jnp.pad(columns[:p].T, ((0, 0), (0, extra))))
 
 
 def _in_small_batches(

@@ -139,7 +139,22 @@ def weighted_sum(
     """
     if not on_cpu() or not 1 < len(values) <= _BLOCK_ROWS:
         return long_dot(weight, values)
+    return differentiated_as(_short_sum, _by_two_rows)(weight, values)
+
+
+def _by_two_rows(weight: Array, values: Array) -> Array:
     return (jnp.stack([weight, weight]) @ values)[0]
+
+
+_short_sum = custom_vmap(_by_two_rows)
+
+
+@_short_sum.def_vmap
+def _short_sum_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, bool]:
+    if all(batched):
+        # Fused with the products, the sums take ten times as long.
+        return lax.optimization_barrier(jnp.multiply(*inputs)).sum(axis=1), True
+    return over_batch(_by_two_rows, batched, inputs), True
 
 
 def symmetric_product(

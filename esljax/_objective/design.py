@@ -33,7 +33,7 @@ from .._numerics.floats import (
 )
 from .._numerics.sums import column_sums, long_dot
 from .._numerics.tiling import row_tile, tiled_vmap
-from .gram import Gram
+from .gram import Gram, with_ones
 
 T = TypeVar("T")
 
@@ -145,13 +145,18 @@ class Design(eqx.Module):
     @property
     def Z_and_ones(self) -> Float[Array, "n q"]:
         """`Z`, and last the intercept's column if there is one. Rows of no weight are zero."""
+        A = self.unwritten_Z_and_ones
+        # Behind a barrier, it is written out once for all its readers.
+        return lax.optimization_barrier(A) if self.fit_intercept else A
+
+    @property
+    def unwritten_Z_and_ones(self) -> Float[Array, "n q"]:
+        """For a solver that writes it out in a layout of its own."""
         if not self.fit_intercept:
             return self.Z
         # Dividing each entry would take longer than all the rest.
         Z = self.columns.values * (1 / self.scale)
-        live = (self.share > 0).astype(Z.dtype)
-        # Behind a barrier, it is written out once for all its readers.
-        return lax.optimization_barrier(jnp.column_stack([Z, live]))
+        return mask_rows(self.share > 0, with_ones(Z))
 
     @property
     def weighted(self) -> Float[Array, "n p"]:

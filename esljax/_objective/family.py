@@ -187,6 +187,10 @@ class Family(eqx.Module):
         least = 0 if self.strictly_convex else self.information(eta, y)(ones)
         return jnp.maximum(self.hessian(eta, y)(ones), LEAST_CURVATURE * jnp.abs(least))
 
+    def _gradient_and_weight(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """`gradient` and `working_weight`, which may share their work."""
+        return self.gradient(eta, y), self.working_weight(eta, y)
+
     def laplace_weight(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
         """Each row's curvature in Laplace's approximation. It must be continuous in `eta`."""
         return self.hessian(eta, y)(jnp.ones_like(eta))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._contract.data import Data
@@ -62,6 +63,11 @@ class Multinomial(Family):
 
     def mean(self, eta: Float[Array, "n *K"]) -> Float[Array, "n K"]:
         return jax.nn.softmax(class_scores(eta, self.present))
+
+    def _gradient_and_weight(self, eta: Array, y: Array) -> tuple[Array, Array]:
+        """For two classes. Without the barrier, XLA would find each exponential twice."""
+        gradient = lax.optimization_barrier(self.gradient(eta, y))
+        return gradient, abs(gradient) * (1 - abs(gradient))
 
     def curvatures(self, eta: Float[Array, "n K"]) -> Float[Array, "n K"]:
         """The diagonal of each row's Hessian, p·(1 − p).

@@ -84,7 +84,7 @@ class Likelihood(Problem):
             jnp.bool(True) if plain or not intercept else jnp.isfinite(level).all()
         )
 
-        A = design.Z_and_ones
+        A = design.unwritten_Z_and_ones if plain else design.Z_and_ones
         real = jnp.pad(data.real_columns, (0, intercept * 1), constant_values=True)
         movable = real[:, None] & family.scored & bounded
         zeros = jnp.zeros_like(A[0, :, None])

@@ -64,8 +64,8 @@ class RowLoss(eqx.Module):
         return self.plus_offset(self.times(theta))
 
     def intercept_scores(self, theta: Theta) -> Scores:
-        """`scores`, if θ is zero but for its last row."""
-        return self.plus_offset(self.A[:, -1:] * theta[-1:])
+        """`scores`, if θ is zero but for an intercept."""
+        return self.plus_offset((self.share > 0)[:, None] * theta[-1:])
 
     def plus_offset(self, scores: Scores) -> Scores:
         return scores if self.offset is None else scores + self.offset[:, None]
@@ -126,10 +126,12 @@ class RowLoss(eqx.Module):
         """
         if scores.shape[1] > 1:
             return self.frozen_gradient(theta, scores), self.hessian(scores)
-        weight, slopes = self._weighted_rows(scores)[1], self.slopes(scores)[:, 0]
+        eta = self.eta(scores)
+        slopes, weight = self.family._gradient_and_weight(eta, self.y)
         if self.family._is_robust:
-            bound = self.family.laplace_weight(self.eta(scores), self.y)
-            weight = jnp.where(far, self._per_score(self.share, 2) * bound, weight)
+            weight = jnp.where(far, self.family.laplace_weight(eta, self.y), weight)
+        slopes *= self._per_score(self.share)
+        weight *= self._per_score(self.share, 2)
         slopes -= 0 if gap is None else weight * gap[:, 0]
         matrix, sums = newton_sums(design, slopes, weight)
         hessian = Dense.of(matrix).plus_diagonal(self.ridge)
