@@ -44,6 +44,8 @@ class Data:
     unpadded_columns: Int[Array, ""] | None = None
     # These columns are zero too, and are left out of the fit.
     redundant: Bool[Array, "p"] | None = None
+    # No row is hidden, and the body will notice by itself if X is not finite.
+    unchecked: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def n_columns(self) -> Any:
@@ -66,7 +68,11 @@ class Data:
     @property
     def unmasked_X(self) -> Float[Array, "n p"]:
         """Finite values that do not depend on the weights, for a batch of weights to share."""
-        return finite(self.given_X)
+        return self.unmasked(self.given_X)
+
+    def unmasked(self, rows: Float[Array, "m p"]) -> Float[Array, "m p"]:
+        """`unmasked_X`, for some rows of `given_X`."""
+        return rows if self.unchecked else finite(rows)
 
     @property
     def y(self) -> Array:
@@ -135,6 +141,7 @@ def clean(
     n_classes: int | None,
     unpadded_columns: Int[Array, ""] | None = None,
     screened: bool = False,
+    unchecked: bool = False,
 ) -> tuple[Data, Int[Array, ""]]:
     """Hide bad values, and give the status that the fit must report."""
     weight = jnp.ones(len(X), X.dtype) if weight is None else weight
@@ -147,7 +154,7 @@ def clean(
     usable = jnp.isfinite(weight) & (weight >= 0)
     # XLA's arithmetic takes a subnormal weight for zero, though a comparison may not.
     live = usable & (weight >= jnp.finfo(weight.dtype).tiny)
-    known = finite_rows((X, per_row))
+    known = finite_rows((live if unchecked else X, per_row))
     bad = (~usable | (live & ~known)).any()
     if y is not None:
         valid = jnp.isfinite(y) if n_classes is None else y >= 0
@@ -156,7 +163,7 @@ def clean(
     per_row = jax.tree.map(functools.partial(mask_rows, live & known), per_row)
     weight = jnp.where(live & known, weight, 0)
     data = Data(X, y, weight, n_classes, per_row, unpadded_columns=unpadded_columns)
-    return data, status
+    return dataclasses.replace(data, unchecked=unchecked), status
 
 
 def with_stand_ins(

@@ -46,7 +46,8 @@ _WIDE_COLUMNS = 128
 class Runner(NamedTuple):
     """`run`, for a body of the library's, of which more is known. See `Plan`.
 
-    A batch that has a core to itself takes chunks `one_core_factor` times smaller.
+    A batch that has a core to itself takes chunks `one_core_factor` times smaller. A body that
+    `notices_nan` calls its quick route unreliable if X is not finite, which spares a pass over X.
     """
 
     padded: str = ""
@@ -57,6 +58,7 @@ class Runner(NamedTuple):
     gram_bound: bool = False
     newton: bool = False
     one_core_factor: int = _ITERATIVE_FACTOR
+    notices_nan: bool = False
 
     def __call__(
         self,
@@ -74,7 +76,7 @@ class Runner(NamedTuple):
         *args: Any,
         **static: Hashable,
     ) -> ResultT:
-        return call(_guarded, _plan(self), *_arguments(body, sample, args, static))
+        return call(_guarded, _plan(self), *self._arguments(body, sample, args, static))
 
     def in_threads(
         self,
@@ -84,29 +86,30 @@ class Runner(NamedTuple):
         each: Iterable[Any],
     ) -> list[ResultT]:
         """`unreported(body, sample, *shared, own)` for `each` own argument, all concrete."""
-        inputs, options = _arguments(body, sample, (*shared, None), {})
+        inputs, options = self._arguments(body, sample, (*shared, None), {})
         X, y, per_row, args, weight = jax.device_put(inputs)
         calls = [(X, y, per_row, (*args[:-1], own), weight) for own in each]
         structure = jax.tree.structure(calls[0])
         task = Task(_guarded, _plan(self), tuple(options.items()), structure)
         return side_by_side(task, Form(levels=()), [*map(jax.tree.leaves, calls)])
 
-
-def _arguments(
-    body: Callable[..., Any], sample: Sample, args: Any, static: dict[str, Hashable]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those of `_guarded`: the traced ones, and the static ones."""
-    options = {
-        "body": body,
-        "n_classes": sample.n_classes,
-        "static": tuple(static.items()),
-    }
-    return (sample.X, sample.y, sample.per_row, args, sample.weight), options
+    def _arguments(
+        self, body: Callable[..., Any], sample: Sample, args: Any, static: Any
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Those of `_guarded`: the traced ones, and the static ones."""
+        options = {
+            "body": body,
+            "n_classes": sample.n_classes,
+            "notices_nan": self.notices_nan,
+            "static": tuple(static.items()),
+        }
+        return (sample.X, sample.y, sample.per_row, args, sample.weight), options
 
 
 @functools.cache
 def _plan(runner: Runner) -> Plan:
     shared = runner._asdict()
+    del shared["notices_nan"]
     chunk_size = functools.partial(_chunk_size, shared.pop("one_core_factor"))
     screen = _screen if runner.padded else None
     return Plan(
@@ -158,12 +161,16 @@ def _guarded(
     *,
     body: Callable[..., Result],
     n_classes: int | None,
+    notices_nan: bool,
     static: tuple[tuple[str, Hashable], ...],
     routes: Routes,
     unpadded: dict[str, Array],
 ) -> Result:
     screened = routes is Routes.SCREENED
-    data, status = clean(X, y, weight, per_row, n_classes, unpadded.get("p"), screened)
+    unchecked = notices_nan and routes is Routes.QUICK and weight is None
+    data, status = clean(
+        X, y, weight, per_row, n_classes, unpadded.get("p"), screened, unchecked
+    )
     args, valid = _clean_settings(args, X.dtype, screened)
     result = body(dataclasses.replace(data, routes=routes), *args, **dict(static))
     finite = all_finite(eqx.filter(result, trainable(result)))

@@ -17,6 +17,7 @@ from .jax_versions import (
     HALVES_ARE_FASTER,
     ONE_ROW_IS_SLOW,
     TRANSPOSE_IS_SLOW,
+    fast_width,
     row_times,
     summed_apart,
     times_column,
@@ -263,6 +264,21 @@ def _by_one_product(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:
     return both[:-1, :-1], both[-1, :-1], both[-1, -1]
 
 
+def _by_columns(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """For a batch of small designs, whose short rows would not fill a CPU's vectors."""
+    p = rows.shape[1]
+    root = jnp.sqrt(weight)
+    columns = lax.optimization_barrier(jnp.vstack([rows.T * root, y * root]))
+    both = columns @ widened(columns.T)
+    return both[:p, :p], both[p, :p], both[p, p]
+
+
+def widened(rows: Float[Array, "n p"]) -> Float[Array, "n w"]:
+    """With columns of zeros added, if that makes it a faster right factor."""
+    p = rows.shape[1]
+    return jnp.pad(rows, ((0, 0), (0, fast_width(p) - p)))
+
+
 @custom_vmap
 def gram_beside(
     rows: Float[Array, "n p"], y: Float[Array, "n"], weight: Float[Array, "n"]
@@ -279,6 +295,9 @@ def _gram_beside_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Any, An
     own_rows, own_y, own_weight = batched
     # Responses that share their X must not each get a copy of it.
     sums = by_two_products if own_y and not own_rows else _by_one_product
+    n, p = inputs[0].shape[-2:]
+    if own_rows and on_cpu() and n <= _BLOCK_ROWS and fast_width(p + 1) > p + 1:
+        sums = _by_columns
     own = own_rows or own_weight
     found = over_batch(sums, batched, inputs, (0 if own else None, 0, 0))
     return found, (own, True, True)

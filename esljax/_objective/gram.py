@@ -123,7 +123,7 @@ class Gram(eqx.Module):
         X = data.given_X
         origin = finite(X[0]) * fit_intercept
         found = cls.of(
-            lambda rows, _: finite(rows) - origin, X, data.share, fit_intercept
+            lambda rows, _: data.unmasked(rows) - origin, X, data.share, fit_intercept
         )
         return found, origin
 
@@ -137,7 +137,7 @@ class Gram(eqx.Module):
         origin, y_origin = finite(X[0]) * fit_intercept, y[0] * fit_intercept
 
         def on_tile(tile: tuple[Array, Array], share: Array) -> tuple[Array, ...]:
-            rows = jnp.column_stack([finite(tile[0]) - origin, jnp.ones_like(share)])
+            rows = with_ones(data.unmasked(tile[0]) - origin)
             return gram_beside(rows, tile[1] - y_origin, share)
 
         moments, products, square = reduce_rows(

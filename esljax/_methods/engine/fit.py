@@ -60,12 +60,14 @@ def fit_at(
     is_lasso = has_l1 and objective.family.constant_curvature
     # Newton's method forms the Hessian of one score, and otherwise multiplies vectors by it.
     forms_gram = not has_l1 and is_tall(sample.X) and not sample.score_shape
+    by_cholesky = objective.has_closed_form and not np.ndim(alpha.value)
     run = runner(objective, sample)
     run = run._replace(
         brief=True,
         tight=is_lasso,
         gram_bound=run.gram_bound or forms_gram,
         newton=forms_gram and not objective.has_closed_form,
+        notices_nan=by_cholesky and objective.levels is None,
     )
     found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
 

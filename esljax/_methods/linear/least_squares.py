@@ -15,7 +15,7 @@ from ..._numerics.jax_versions import OLDER_GENERATOR
 from ..._solvers.least_squares.ridge import solve_ridge
 
 # The older generator optimises so quickly that a tenth off each warm call is worth it.
-_run = run_closed_form._replace(brief=True, tight=OLDER_GENERATOR)
+_run = run_closed_form._replace(brief=True, tight=OLDER_GENERATOR, notices_nan=True)
 
 
 class LeastSquaresModel(LinearRegressor, kind="least_squares"):

@@ -14,7 +14,7 @@ from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._numerics.branches import only_if
 from ..._numerics.centering import centered
-from ..._numerics.floats import diagonal_of, eps, finite
+from ..._numerics.floats import diagonal_of, eps
 from ..._numerics.linalg import frozen_inverse_root
 from ..._numerics.sums import GRAM_ROWS, column_sums
 from ..._numerics.tiling import reduce_rows
@@ -97,7 +97,8 @@ def primal(
         """XᵀWr and the mean of r, for the residuals r of a fit."""
 
         def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
-            rows, residual = with_ones(finite(tile[0]) - origin), tile[1] - y_origin
+            rows = with_ones(data.unmasked(tile[0]) - origin)
+            residual = tile[1] - y_origin
             residual = residual if fit is None else residual - rows @ fit
             return column_sums((share[:, None] * residual).T, rows).T
 
