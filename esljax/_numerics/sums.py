@@ -341,7 +341,8 @@ def column_sums(
 def _column_sums_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Array, bool]:
     def member(weights: Array, rows: Array) -> Array:
         shape = (*weights.shape[:-1], rows.shape[1])
-        if ONE_ROW_IS_SLOW and on_cpu() and batched[1] and weights.size == len(rows):
+        slow = ONE_ROW_IS_SLOW or fast_width(rows.shape[1]) > rows.shape[1]
+        if slow and on_cpu() and batched[1] and weights.size == len(rows):
             twice = jnp.broadcast_to(weights, (2, len(rows)))
             return long_dot(twice, rows)[0].reshape(shape)
         return long_dot(jnp.atleast_2d(weights), rows).reshape(shape)
