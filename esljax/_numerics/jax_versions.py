@@ -141,6 +141,13 @@ def times_column(
     return matrix @ column
 
 
+def row_squares(matrix: Float[Array, "n p"]) -> Float[Array, "n"]:
+    """The sum of squares of each row. For a reduction, 0.9.2 would write them all out."""
+    if ONE_ROW_IS_SLOW:
+        return (matrix**2).sum(axis=1)
+    return jnp.einsum("np,np->n", matrix, matrix)
+
+
 def _is_slow(matrix: Array) -> bool:
     large = matrix.size >= _SLOW_ENTRIES
     return ONE_ROW_IS_SLOW and large and jax.default_backend() == "cpu"

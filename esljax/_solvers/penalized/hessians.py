@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.branches import batch_max, only_if
 from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
-from ..._numerics.jax_versions import row_times, times_column
+from ..._numerics.jax_versions import row_squares, row_times, times_column
 from ..._numerics.linalg import (
     RESOLVED,
     conjugate_gradient,
@@ -166,7 +166,7 @@ class Columns:
 
     @classmethod
     def of(cls, columns: Float[Array, "d n"]) -> "Columns":
-        squares = (columns**2).sum(axis=1)
+        squares = row_squares(columns)
         return cls(columns, squares, jnp.zeros_like(squares))
 
     @property
