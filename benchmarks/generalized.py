@@ -125,3 +125,11 @@ def cox_batch(rng):
 
     ours = functools.partial(jax.vmap(esl.cox), jnp.asarray(X), jnp.asarray(y))
     return Race(ours, lambda: outside("coxph.R", *stacked, options=[500]), agree)
+
+
+@benchmark("Median regression, 20,000×20", "`QuantileRegressor`")
+def median_regression(rng):
+    X = correlated(rng, 20_000, 20)
+    y = X @ rng.normal(size=20) + rng.standard_t(3, len(X))
+    peer = linear_model.QuantileRegressor(alpha=0, solver="highs-ipm")
+    return coef_race(esl.quantile_regression, peer, X, y, 1e-8)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from checks import assert_derivatives, linear_data
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from programs import as_on_gpu, compilations, largest_array
 from sklearn.linear_model import Ridge
 from sklearn.svm import SVC
@@ -276,3 +276,18 @@ def test_a_batch_of_widened_designs_takes_newtons_own_steps(method, monkeypatch,
     assert models.ok.all()
     assert models.n_iter.max() <= 6
     assert_allclose(models.coef[7], peer.fit(disp=False).params[-10:], atol=1e-5)
+
+
+@pytest.mark.parametrize("fit", [esl.ols, esl.ridge])
+@pytest.mark.parametrize("responses", [(), (2,)])
+@pytest.mark.parametrize("shape", [(200, 10), (20, 100)])
+def test_a_bad_entry_fails_its_member_of_a_large_batch(fit, responses, shape):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(100, *shape)), rng.normal(size=(100, shape[0], *responses))
+    X[1, 0, 0], X[2, -1, -1], X[3, 5, 3], X[4, :, 2] = np.nan, np.nan, -np.inf, np.inf
+    models = jax.vmap(fit)(X, y)
+    assert_array_equal(
+        models.status[:6], np.array([0, 1, 1, 1, 1, 0]) * esl.Status.BAD_INPUT
+    )
+    assert np.isnan(models.coef[1:5]).all()
+    assert_allclose(models.coef[5], fit(X[5], y[5]).coef, atol=1e-10)

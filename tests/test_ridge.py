@@ -130,6 +130,20 @@ def test_leave_one_out_picks_a_penalty_for_each_response(data):
     assert_allclose(tuned.predict(X), peer.predict(X), atol=1e-10)
 
 
+@pytest.mark.parametrize("shape", [(60, 4), (12, 30)])
+def test_leave_one_out_pools_many_responses(shape):
+    X, y, _ = linear_data(*shape)
+    Y = y[:, None] + np.random.default_rng(1).normal(size=(len(y), 70))
+    alphas = np.geomspace(1e-3, 1e3, 8)
+    peer = RidgeCV(alphas, store_cv_results=True).fit(X, Y)
+    for dtype, rtol in (float, 1e-8), ("f4", 1e-4):
+        tuned = esl.ridge_cv(X.astype(dtype), Y, alphas=alphas)
+        assert_allclose(tuned.mean_loss, peer.cv_results_.mean(axis=(0, 1)), rtol)
+    assert_derivatives(
+        lambda X, Y: esl.ridge_cv(X, Y, alphas=alphas).mean_loss[3], X, Y
+    )
+
+
 def test_a_penalty_for_each_response():
     X, y, _ = TALL
     Y = np.column_stack([y, y**2])

@@ -111,8 +111,9 @@ _cache: ProgramCache[Program] = ProgramCache()
 
 def program_for(task: Task, form: Form, leaves: Leaves) -> Program:
     def make() -> Program:
+        concrete = form.levels is not None
         options = compiler_options(
-            form.effort, form.gram_bound, form.one_core, task.plan.newton
+            form.effort, concrete, form.gram_bound, form.one_core, task.plan.newton
         )
         return Program(_name(task), functools.partial(_whole, task, form), options)
 

@@ -67,6 +67,8 @@ _OLDER_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_
 # With its kernels in this order the loop moves into the pool, though the lasso's would leave it.
 _NEWTON_SCHEDULE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _NEWTON_MISSES_POOL = ONE_ROW_IS_SLOW
+# XLA's own kernels otherwise use half of AVX-512's width, and take up to a tenth longer.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def fast_width(width: int) -> int:
@@ -78,7 +80,7 @@ def fast_width(width: int) -> int:
 
 
 @functools.cache
-def _xla_knows(**options: str) -> bool:
+def _xla_knows(**options: str | int) -> bool:
     """A later version may have dropped them."""
     try:
         with jax.core.eval_context():
@@ -90,6 +92,7 @@ def _xla_knows(**options: str) -> bool:
 
 def compiler_options(
     effort: int | None,
+    outermost: bool = False,
     gram_bound: bool = False,
     one_core: bool = False,
     newton: bool = False,
@@ -99,7 +102,8 @@ def compiler_options(
     Level 0 compiles in 60% of the time, and runs up to four times as long. Level 1 compiles
     in 80%, and runs small arrays as fast. A `gram_bound` program may get the older products.
     One that has `one_core` to itself divides no kernel among threads, and may get another
-    order of kernels if it takes `newton` steps.
+    order of kernels if it takes `newton` steps. One that is sure to be the `outermost` jit,
+    where alone options are always allowed, uses the widest vectors.
     """
     if jax.default_backend() != "cpu":
         return None
@@ -109,8 +113,8 @@ def compiler_options(
         options |= _OLDER_PRODUCTS
     if one_core and newton and _NEWTON_MISSES_POOL and _xla_knows(**_NEWTON_SCHEDULE):
         options |= _NEWTON_SCHEDULE
-    if effort is None and _has_avx512():
-        options["xla_cpu_prefer_vector_width"] = 512
+    if outermost and effort is None and _has_avx512() and _xla_knows(**_WIDE_VECTORS):
+        options |= _WIDE_VECTORS
     if effort is not None:
         options |= {
             "xla_backend_optimization_level": effort,

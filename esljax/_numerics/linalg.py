@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from .branches import only_if
 from .derivatives import with_derivative_of
-from .floats import diagonal_of, divide, eps, safe_sqrt
+from .floats import diagonal_of, divide, eps
 from .jacobi import jacobi_svd
 from .jax_versions import CHOLESKY_IS_SERIAL
 from .tiling import on_cpu

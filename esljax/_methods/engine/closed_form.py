@@ -26,6 +26,8 @@ from .quadratic import SparseQuadratic
 
 # Ridge's default grid runs between these powers of ten of a typical column's sum of squares.
 _DECADES = 3, -5
+# With this many responses for each direction of X, and this many penalties, rotating them pays.
+_MANY_RESPONSES, _MANY_PENALTIES = 2, 8
 
 
 class ClosedForm(Problem):
@@ -151,26 +153,46 @@ class ClosedForm(Problem):
         self, smoother: RidgeSmoother, alphas: Array, gcv: bool, per_target: bool
     ) -> tuple[Pooled, Int[Array, ""]]:
         """The mean of (residual / (1 − leverage))²; GCV uses the mean leverage (ESL 7.51–52)."""
-        data = self.data
-
-        def at(alpha: Array) -> Pooled:
-            weighted, complement = smoother.residuals(self._lam(alpha))
-            if gcv:
-                spare = jnp.where(data.live, data.weight - 1 + complement, 0)
-                margin = divide(spare.sum(), data.n)
-            else:
-                margin = left_out_margin(data.weight, complement)[:, None]
-            loss = divide(divide(weighted, margin) ** 2, data.share[:, None])
-            loss = jnp.where(margin > 0, loss, jnp.nan)
-            loss = loss.reshape(data.y.shape) if per_target else loss.mean(axis=1)
-            return pool(loss, data.weight, data.n)
-
-        mean_loss, std_error = self._each(at, alphas)
+        data, (m, t) = self.data, smoother.projected.shape
+        losses = functools.partial(_left_out_losses, gcv, per_target)
+        if per_target or t < _MANY_RESPONSES * m or len(alphas) < _MANY_PENALTIES:
+            mean_loss, std_error = losses(self, smoother, alphas)
+        else:
+            frozen, at = lax.stop_gradient((self, alphas))
+            quick = losses(frozen, smoother.with_fewer_responses(), at)
+            mean_loss, std_error = data.routes.with_derivative_of(
+                losses, quick, self, smoother, alphas
+            )
         too_few = jnp.isnan(mean_loss).all(axis=0) | (weight_beyond(data.n, 1) <= 0)
         status = worst(
             smoother.status(self._lam(alphas)), flag(Status.TOO_FEW_ROWS, too_few)
         )
         return Pooled(self_tuned(mean_loss), std_error), status
+
+
+def _left_out_losses(
+    gcv: bool,
+    per_target: bool,
+    problem: ClosedForm,
+    smoother: RidgeSmoother,
+    alphas: Array,
+) -> Pooled:
+    data = problem.data
+
+    def at(alpha: Array) -> Pooled:
+        weighted, complement = smoother.residuals(problem._lam(alpha))
+        if gcv:
+            spare = jnp.where(data.live, data.weight - 1 + complement, 0)
+            margin = divide(spare.sum(), data.n)
+        else:
+            margin = left_out_margin(data.weight, complement)[:, None]
+        loss = divide(divide(weighted, margin) ** 2, data.share[:, None])
+        loss = jnp.where(margin > 0, loss, jnp.nan)
+        if per_target:
+            return pool(loss.reshape(data.y.shape), data.weight, data.n)
+        return pool(loss.sum(axis=1) / data.y[0].size, data.weight, data.n)
+
+    return problem._each(at, alphas)
 
 
 def _fold_loss(problem: ClosedForm, alphas: Array, fold: Fold) -> Array:

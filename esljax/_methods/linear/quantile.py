@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.linear import (
@@ -18,10 +18,13 @@ from ..._contract.sample import regression_sample, require_one_column
 from ..._contract.settings import bounded, design_options, nonnegative, step_limit
 from ..._contract.status import Status
 from ..._contract.table_calls import takes_formula
+from ..._numerics.branches import only_if
 from ..._numerics.floats import mask_rows
 from ..._objective.design import Design
 from ..._objective.penalty import Penalty
 from ..._solvers.constrained.check_loss import CheckLoss
+from ..._solvers.orthogonal.orthogonalize import orthogonalize
+from ..._solvers.orthogonal.unit_problem import UnitProblem, compress
 
 # Each step inverts a matrix with a row and a column for each column of X.
 _MOST_COLUMNS = 1000
@@ -58,8 +61,9 @@ def quantile_regression(
     """Minimise `mean r·(quantile − [r < 0]) + alpha·Σ penalty_factor·|b|` in the residuals r.
 
     `X` is (n, p), with at most 1,000 columns, and `y` is (n,). The solution is exact: it
-    passes through as many rows as it has nonzero coefficients. If there are several, as on
-    collinear columns, it is one of them. `max_iter` defaults to 100 for each coefficient.
+    passes through as many rows as it has nonzero coefficients. If there are several, it is one
+    of them: an unpenalised column that earlier ones determine gets zero. `max_iter` defaults to
+    100 for each coefficient.
 
     The fit is differentiable in `X` and `y`. It is a step function of `quantile`, `alpha` and
     the weights, so those derivatives are zero.
@@ -93,6 +97,19 @@ def _median(data: Data) -> Float[Array, ""]:
     return y[(jnp.cumsum(share) >= 0.5).argmax()]
 
 
+def _dependent(
+    data: Data, free: Bool[Array, "p"], fit_intercept: bool
+) -> Bool[Array, "p"]:
+    """The `free` columns that earlier ones determine, whose rounding must not be fitted."""
+
+    def by_gram_schmidt() -> Array:
+        problem = UnitProblem.of(lax.stop_gradient(data), fit_intercept)
+        A, y = compress(free * problem.A, problem.y)
+        return free & ~orthogonalize(A, y, problem.noise, len(free)).used
+
+    return only_if(free.any(), by_gram_schmidt, free)
+
+
 def _fit(
     data: Data,
     quantile: Array,
@@ -104,17 +121,16 @@ def _fit(
     fit_intercept: bool,
     standardize: bool,
 ) -> QuantileModel:
-    design, p = (
-        Design.about_bulk(data, fit_intercept, standardize, data.share),
-        data.X.shape[1],
-    )
+    free = alpha * penalty.factors(data.given_X[0]) == 0
+    data, p = data.without(_dependent(data, free, fit_intercept)), len(free)
+    design = Design.about_bulk(data, fit_intercept, standardize, data.share)
     A, origin = design.Z_and_ones, _median(data) * fit_intercept
     # The penalty on a coefficient is the loss of one more row, whose response is zero.
     l1 = jnp.pad(penalty.at(alpha, design.penalty_unit).l1, (0, fit_intercept * 1))
     start = jnp.zeros_like(l1)
     if init is not None:
         given = design.pack(init._replace(level=init.level - origin))[:, 0]
-        start = jnp.where(l1 > 0, 0, lax.stop_gradient(given))
+        start = jnp.where((l1 > 0) | ~A.any(axis=0), 0, lax.stop_gradient(given))
     loss = CheckLoss(
         jnp.vstack([A, jnp.eye(len(l1), dtype=A.dtype)]),
         jnp.append(mask_rows(data.live, data.y - origin), start),

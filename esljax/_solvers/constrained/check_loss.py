@@ -18,11 +18,14 @@ from ..._numerics.floats import divide, eps
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
 from ..solution import Solution
+from .first_vertex import near_minimum
 
 # A residual or a slope is zero within this many of its roundings.
 _ROUNDINGS = 2
 # So is an entry of the tableau within this many. As a pivot, it would make the basis singular.
 _LEAST_PIVOT = 30
+# Each step sorts the rows. From this many entries, it pays to compile a search for a good start.
+_MANY_ENTRIES = 2**12
 
 
 class Vertex(NamedTuple):
@@ -31,8 +34,20 @@ class Vertex(NamedTuple):
     fitted: Bool[Array, "n"]
 
 
+class _Walk(NamedTuple):
+    """`marked` is an earlier basis, and `age` counts the steps under the present `noise`."""
+
+    vertex: Vertex
+    following: Int[Array, "q"]
+    descent: Float[Array, ""]
+    n_steps: Int[Array, ""]
+    noise: Float[Array, "n"]
+    marked: Int[Array, "q"]
+    age: Int[Array, ""]
+
+
 class CheckLoss(NamedTuple):
-    """The last q rows of `A` are the identity. They may cost nothing, and are the first basis."""
+    """The last q rows of `A` are the identity. They may cost nothing, and are a basis."""
 
     A: Float[Array, "n q"]
     y: Float[Array, "n"]
@@ -99,23 +114,37 @@ class CheckLoss(NamedTuple):
         noise = jax.random.uniform(
             jax.random.key(0, impl="threefry2x32"), (n,), self.y.dtype
         )
-        State = tuple[Vertex, Array, Array, Array]
+        y, first = self.y, jnp.arange(n - q, n, dtype=jnp.int32)
+        if (n - q) * q >= _MANY_ENTRIES:
+            residuals, first = near_minimum(*self, noise)
+            # Dozens of rows can lie within float32's rounding of y, but not within that of these.
+            y = residuals if y.dtype == jnp.float32 else y
 
-        def advance(state: State) -> State:
-            _, basis, _, count = state
-            following, descent, fitted = self._pivot(basis, noise)
-            return Vertex(basis, fitted), following, descent, count + 1
+        def advance(last: _Walk) -> _Walk:
+            basis = last.following
+            following, descent, fitted = self._replace(y=y)._pivot(basis, last.noise)
+            # Rows at the edge of rounding can still cause a cycle, which another perturbation
+            # breaks. Marking a basis at each power of two finds one of any length (Brent, 1980).
+            marked = jnp.where(last.age & (last.age - 1), last.marked, basis)
+            cycled = (following[:, None] == marked).any(axis=1).all()
+            return _Walk(
+                Vertex(basis, fitted),
+                following,
+                descent,
+                last.n_steps + 1,
+                jnp.where(cycled, jnp.roll(last.noise, 1), last.noise),
+                marked,
+                jnp.where(cycled, 0, last.age + 1),
+            )
 
-        first = jnp.arange(n - q, n, dtype=jnp.int32)
-        start = (
+        vertex, one, zero = (
             Vertex(first, self.y > 0),
-            first,
-            jnp.ones_like(self.y[0]),
-            jnp.int32(-1),
+            jnp.ones_like(noise[0]),
+            jnp.int32(0),
         )
-        vertex, _, descent, count = lax.while_loop(
-            lambda state: (state[2] > 0) & (state[3] < max_iter),
+        end = lax.while_loop(
+            lambda walk: (walk.descent > 0) & (walk.n_steps < max_iter),
             advance,
-            varying_alike(start),
+            varying_alike(_Walk(vertex, first, one, zero - 1, noise, first, zero)),
         )
-        return Solution.judged(vertex, count, descent, jnp.zeros_like(descent))
+        return Solution.judged(end.vertex, end.n_steps, end.descent, 0 * one)

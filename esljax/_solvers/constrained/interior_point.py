@@ -1,6 +1,6 @@
 """The hinge problem, by a primal-dual interior point method (Mehrotra, 1992).
 
-    minimise  Σ penalty·θ²/2 + Σ cost·max(0, 1 − Aθ)
+    minimise  Σ penalty·θ²/2 + Σ cost·(max(0, r) − tilt·r),  where r = target − Aθ
 
 Each step solves one system the size of θ. It needs only products with A, which need not be held.
 """
@@ -41,7 +41,7 @@ class Products(NamedTuple):
 
 
 class Point(NamedTuple):
-    """`Aθ + slack − excess = 1`. `dual` is a multiplier over its cost; `spare` is 1 − dual."""
+    """`Aθ + slack − excess = target`. `dual` is a multiplier over its cost; `spare` is 1 − dual."""
 
     theta: Float[Array, "q"]
     dual: Float[Array, "n"]
@@ -62,16 +62,20 @@ class Margin(NamedTuple):
 
 
 class InteriorPoint(NamedTuple):
-    """Rows of `A` carry their label's sign."""
+    """For a classifier, rows of `A` carry their label's sign. A tilt gives the check loss."""
 
     A: Products
     cost: Float[Array, "n"]
     penalty: Float[Array, "q"]
+    target: Float[Array, "n"] | int = 1
+    tilt: Float[Array, "n"] | int = 0
 
-    def solve(self, start: Float[Array, "q"], tol: Array, max_iter: Array) -> Margin:
+    def solve(
+        self, start: Float[Array, "q"], tol: Array, max_iter: Array | int
+    ) -> Margin:
         """Call it on values that carry no gradient."""
-        margins, half = self.A.times(start), jnp.full_like(self.cost, 0.5)
-        excess, slack = jnp.maximum(margins - 1, 0), jnp.maximum(1 - margins, 0)
+        beyond, half = self.A.times(start) - self.target, jnp.full_like(self.cost, 0.5)
+        excess, slack = jnp.maximum(beyond, 0), jnp.maximum(-beyond, 0)
         point = Point(start, half, half, excess + 1, slack + 1)
         never, zero = half < 0, jnp.zeros_like(half[0], jnp.int32)
         unsolved = Margin(start, half, never, never, half[0] * jnp.inf, zero)
@@ -101,11 +105,12 @@ class InteriorPoint(NamedTuple):
         return long_dot(self.cost, products)
 
     def imbalance(self, theta: Array, dual: Array) -> Float[Array, "q"]:
-        return self.penalty * theta - self.A.sums(self.cost * dual)
+        return self.penalty * theta - self.A.sums(self.cost * (dual - self.tilt))
 
     def _gap(self, point: Point) -> Array:
         """The duality gap or the dual infeasibility, whichever is relatively larger."""
-        objective = self.penalty @ point.theta**2 / 2 + long_dot(self.cost, point.slack)
+        losses = point.slack + self.tilt * (point.excess - point.slack)
+        objective = self.penalty @ point.theta**2 / 2 + long_dot(self.cost, losses)
         imbalance = jnp.abs(self.imbalance(point.theta, point.dual)).max()
         return jnp.maximum(
             self._complementarity(point) / objective,

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
+from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import implicit, with_derivative_of
 from ..._numerics.floats import eps, mask_rows, take_rows
 from ..._numerics.linalg import inverse_root
@@ -145,6 +146,21 @@ class RidgeSmoother(NamedTuple):
         complement = jnp.where(spanned, 0, unspanned) + U**2 @ lost[:, 0]
         return with_derivative_of(
             RidgeSmoother._residuals, (residual, complement), self, lam
+        )
+
+    def with_fewer_responses(self) -> "RidgeSmoother":
+        """One whose `residuals` have the same sum of squares in each row. It has no derivative.
+
+        A rotation gathers all that depends on λ into m responses, and one more holds the rest.
+        """
+        frozen = lax.stop_gradient(self)
+        Q, R = jnp.linalg.qr(frozen.projected.T)
+        inside = frozen.outside @ Q
+        rest = (frozen.outside - inside @ Q.T).T
+        length = root_mean_square(rest, jnp.ones_like(rest[:, 0]))
+        return frozen._replace(
+            projected=jnp.pad(R.T, ((0, 0), (0, 1))),
+            outside=jnp.column_stack([inside, length]),
         )
 
     def left_out(
