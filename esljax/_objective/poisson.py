@@ -29,7 +29,7 @@ class Poisson(PositiveMean):
         """y·log(y/μ) − (y − μ), written so that large counts do not cancel."""
         counted = y > 0
         log_ratio = log_mean - jnp.log(jnp.where(counted, y, 1))
-        excess = tails.exp_remainder(log_ratio)
+        excess = jnp.expm1(log_ratio) - log_ratio
         return jnp.where(counted, y * excess, jnp.exp(log_mean) - y * log_mean)
 
     def _slope(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
