@@ -1,8 +1,9 @@
 """Quantile regression against a linear programme."""
 
+import jax
 import numpy as np
 import pytest
-from checks import linear_data
+from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import linprog
 from sklearn.linear_model import QuantileRegressor
@@ -112,6 +113,18 @@ def test_a_column_that_only_rounding_sets_apart_gets_zero(n, dtype):
         assert_allclose(ours, best, rtol=1e-9 if dtype is float else 1e-4)
 
 
+def test_many_rows_under_transforms():
+    X, y, weight = linear_data(1000, 8)
+    ys = np.stack([y, -y, np.where(y > 2, np.nan, y)])
+    models = jax.jit(jax.vmap(lambda y: esl.quantile_regression(X, y)))(ys)
+    peer = QuantileRegressor(alpha=0).fit(X, y)
+    assert_allclose(models.coef[:2], [peer.coef_, -peer.coef_], atol=1e-9)
+    assert models.status.tolist() == [0, 0, esl.Status.BAD_INPUT]
+    assert_derivatives(
+        lambda X, y: esl.quantile_regression(X, y, sample_weight=weight).coef[0], X, y
+    )
+
+
 def test_float32_resolves_small_noise_beside_a_large_signal():
     X, y, _ = linear_data(20_000, 30)
     X, signal = X.astype("f4"), np.arange(30)
@@ -136,6 +149,22 @@ def test_outliers_of_any_size_count_only_by_their_side(dtype):
         model = esl.quantile_regression(X.astype(dtype), np.where(y == 100, size, y))
         ours = objective(X, y, weight, 0.5, 0, np.asarray(model.coef), model.intercept)
         assert_allclose(ours, best, rtol=1e-9 if dtype is float else 1e-6)
+
+
+@pytest.mark.parametrize("alpha", [0, 0.01])
+@pytest.mark.parametrize("n_coded", [2, 4])
+def test_a_row_of_huge_codes_is_named_in_float32(n_coded, alpha):
+    X, y, _ = linear_data(200, 4)
+    X[7, :n_coded] = 999_999_999
+    for divisor in 1, 100:
+        coded = np.where(X > 1e6, X / divisor, X).astype("f4")
+        with pytest.warns(esl.FitWarning, match="extreme row"):
+            esl.quantile_regression(coded, y, alpha=alpha)
+    model = esl.quantile_regression(X, y)
+    # In the limit, that row only makes its coefficients add up to zero.
+    rest = np.c_[X[:, 1:n_coded] - X[:, :1], X[:, n_coded:]]
+    peer = QuantileRegressor(alpha=0).fit(np.delete(rest, 7, 0), np.delete(y, 7))
+    assert_allclose(model.coef[1:], peer.coef_, atol=1e-6)
 
 
 @pytest.mark.quick

@@ -121,3 +121,8 @@ def root_mean_square(
     """The weighted size of each column, with no square that could overflow."""
     largest = lax.stop_gradient(jnp.abs(values).max(axis=0))
     return largest * safe_sqrt(long_dot(share, divide(values, largest) ** 2))
+
+
+def typical_size(values: Float[Array, "n *p"]) -> Float[Array, "*p"]:
+    """The geometric mean of each column's nonzero sizes, which outliers hardly move, or one."""
+    return jnp.exp(finite(jnp.log(jnp.abs(values)).mean(axis=0, where=values != 0)))

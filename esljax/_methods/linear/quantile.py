@@ -16,10 +16,11 @@ from ..._contract.linear import (
 from ..._contract.run import run_optimized
 from ..._contract.sample import regression_sample, require_one_column
 from ..._contract.settings import bounded, design_options, nonnegative, step_limit
-from ..._contract.status import Status
+from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula
 from ..._numerics.branches import only_if
-from ..._numerics.floats import mask_rows
+from ..._numerics.centering import typical_size
+from ..._numerics.floats import diagonal_of, eps, mask_rows
 from ..._objective.design import Design
 from ..._objective.penalty import Penalty
 from ..._solvers.constrained.check_loss import CheckLoss
@@ -28,6 +29,10 @@ from ..._solvers.orthogonal.unit_problem import UnitProblem, compress
 
 # Each step inverts a matrix with a row and a column for each column of X.
 _MOST_COLUMNS = 1000
+# An entry this many times its column's typical one is extreme.
+_EXTREME = 1000
+# What sets a column apart must be this many roundings, for its coefficient to have two good digits.
+_FAINT = 300
 
 
 class QuantileModel(SparseRegressor, kind="quantile"):
@@ -41,7 +46,13 @@ class QuantileModel(SparseRegressor, kind="quantile"):
     n_iter: Int[Array, ""]
     residual: Float[Array, ""]
 
-    _remedies = {Status.NOT_CONVERGED: "not converged. Raise max_iter, or use float64."}
+    _remedies = {
+        Status.NOT_CONVERGED: "not converged. Raise max_iter, or use float64.",
+        Status.SINGULAR: (
+            "an extreme row of X hides the differences between its columns. Check X for "
+            "codes such as 999999999, or use float64."
+        ),
+    }
 
 
 @takes_formula
@@ -99,15 +110,30 @@ def _median(data: Data) -> Float[Array, ""]:
 
 def _dependent(
     data: Data, free: Bool[Array, "p"], fit_intercept: bool
-) -> Bool[Array, "p"]:
-    """The `free` columns that earlier ones determine, whose rounding must not be fitted."""
+) -> tuple[Bool[Array, "p"], Bool[Array, ""]]:
+    """The `free` columns that earlier ones determine, whose rounding must not be fitted.
 
-    def by_gram_schmidt() -> Array:
-        problem = UnitProblem.of(lax.stop_gradient(data), fit_intercept)
-        A, y = compress(free * problem.A, problem.y)
-        return free & ~orthogonalize(A, y, problem.noise, len(free)).used
+    Also says whether an extreme row brings any column so near the others that it is lost.
+    """
+    data = lax.stop_gradient(data)
+    Z = Design.about_bulk(data, fit_intercept, False, data.share).Z
+    excess = (jnp.abs(Z) / (_EXTREME * typical_size(Z))).max(axis=1, initial=1)
+    tested = free | ~free.any()
 
-    return only_if(free.any(), by_gram_schmidt, free)
+    def remainders(weight: Array) -> Array:
+        """The share of each column's length that earlier ones leave."""
+        problem = UnitProblem.of(data.reweighted(weight), fit_intercept)
+        A, y = compress(tested * problem.A, problem.y)
+        return diagonal_of(orthogonalize(A, y, problem.noise, len(free)).R)
+
+    weights = data.weight * jnp.stack([jnp.ones_like(excess), excess**-2])
+    as_given, without_extremes = only_if(
+        free.any() | (excess > 1).any(),
+        lambda: lax.map(remainders, weights),
+        jnp.ones_like(Z, shape=(2, len(free))),
+    )
+    swamped = (as_given < _FAINT * eps(Z)) & (without_extremes > 2 * as_given)
+    return free & (as_given == 0), swamped.any()
 
 
 def _fit(
@@ -122,7 +148,8 @@ def _fit(
     standardize: bool,
 ) -> QuantileModel:
     free = alpha * penalty.factors(data.given_X[0]) == 0
-    data, p = data.without(_dependent(data, free, fit_intercept)), len(free)
+    dependent, swamped = _dependent(data, free, fit_intercept)
+    data, p = data.without(dependent), len(free)
     design = Design.about_bulk(data, fit_intercept, standardize, data.share)
     A, origin = design.Z_and_ones, _median(data) * fit_intercept
     # The penalty on a coefficient is the loss of one more row, whose response is zero.
@@ -142,6 +169,7 @@ def _fit(
     )
     theta = jnp.where(fitted[len(A) :], start, loss.at(basis))
     found = design.in_user_units(theta[:p], theta[p] if fit_intercept else 0, origin)
+    status = worst(status, flag(Status.SINGULAR, swamped))
     return QuantileModel(
         status, *found, fit_intercept, alpha, quantile, n_iter, residual
     )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._numerics.centering import typical_size
 from ..._numerics.floats import divide, eps, finite
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import frozen_times_column
@@ -60,7 +61,7 @@ def near_minimum(
         # A row that costs nothing is taken only if no other will do.
         distance = finite(scale * jnp.abs(residual))
         distance = jnp.where(cost > 0, distance, jnp.finfo(y.dtype).max)
-        typical, length = _typical(last.target), jnp.linalg.norm(theta)
+        typical, length = typical_size(last.target), jnp.linalg.norm(theta)
         size = jnp.abs(last.target) + jnp.sqrt(squares) * (length + typical)
         tied = _tied(residual, size, cost > 0, len(theta))
         usable = (last.n_left == 2) & (length <= _LONGEST_SHIFT * typical)
@@ -73,11 +74,6 @@ def near_minimum(
 
     first = varying_alike(_Round(y, y, zeros.astype(jnp.int32), jnp.int32(2)))
     return lax.while_loop(lambda last: last.n_left > 0, advance, first)[1:3]
-
-
-def _typical(y: Float[Array, "n"]) -> Float[Array, ""]:
-    """A size that outliers hardly move."""
-    return jnp.exp(finite(jnp.log(jnp.abs(y)).mean(where=y != 0)))
 
 
 def _tied(residual: Array, size: Array, live: Array, q: int) -> Bool[Array, "n"]:
