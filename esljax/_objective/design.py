@@ -145,18 +145,23 @@ class Design(eqx.Module):
     @property
     def Z_and_ones(self) -> Float[Array, "n q"]:
         """`Z`, and last the intercept's column if there is one. Rows of no weight are zero."""
-        A = self.unwritten_Z_and_ones
+        if not self.fit_intercept:
+            return self.Z
+        live = (self.share > 0).astype(self.scale.dtype)
         # Behind a barrier, it is written out once for all its readers.
-        return lax.optimization_barrier(A) if self.fit_intercept else A
+        return lax.optimization_barrier(jnp.column_stack([self._Z_by_product, live]))
 
     @property
     def unwritten_Z_and_ones(self) -> Float[Array, "n q"]:
-        """For a solver that writes it out in a layout of its own."""
+        """In the form that fuses best, for a solver that writes it out in a layout of its own."""
         if not self.fit_intercept:
             return self.Z
-        # Dividing each entry would take longer than all the rest.
-        Z = self.columns.values * (1 / self.scale)
-        return mask_rows(self.share > 0, with_ones(Z))
+        return mask_rows(self.share > 0, with_ones(self._Z_by_product))
+
+    @property
+    def _Z_by_product(self) -> Float[Array, "n p"]:
+        """Dividing each entry would take longer than all the rest."""
+        return self.columns.values * (1 / self.scale)
 
     @property
     def weighted(self) -> Float[Array, "n p"]:
