@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from .floats import in_one_kernel, mask_rows, over_batch
 from .jax_versions import fast_width
-from .sums import gram_beside, long_dot
+from .sums import gram_beside, long_dot, widened
 from .tiling import on_cpu
 
 _MOST_COPIED = 2**17
@@ -34,13 +34,12 @@ class Layouts(NamedTuple):
     @classmethod
     def of(cls, rows: Float[Array, "n p"]) -> "Layouts":
         n, p = rows.shape
-        extra = fast_width(p) - p if n >= _LEAST_WIDENED else 0
         columns = jnp.pad(rows.T, ((0, 1), (0, 0)), constant_values=1)
-        if not extra:
+        if n < _LEAST_WIDENED or fast_width(p) == p:
             return cls(rows, columns, rows)
         # Long rows are the quicker to compute, so the other copy only transposes them.
         columns = lax.optimization_barrier(columns)
-        return cls(rows, columns, jnp.pad(columns[:p].T, ((0, 0), (0, extra))))
+        return cls(rows, columns, widened(columns[:p].T))
 
 
 def _in_small_batches(

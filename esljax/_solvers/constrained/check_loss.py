@@ -137,11 +137,8 @@ class CheckLoss(NamedTuple):
                 jnp.where(cycled, 0, last.age + 1),
             )
 
-        vertex, one, zero = (
-            Vertex(first, self.y > 0),
-            jnp.ones_like(noise[0]),
-            jnp.int32(0),
-        )
+        vertex = Vertex(first, self.y > 0)
+        one, zero = jnp.ones_like(noise[0]), jnp.int32(0)
         end = lax.while_loop(
             lambda walk: (walk.descent > 0) & (walk.n_steps < max_iter),
             advance,
