@@ -166,3 +166,15 @@ def test_predictions_and_their_gradient_follow_the_mean_row():
     # Float32 cannot hold the mean of these, which must still be the point of reference.
     far = (rows + 1e5).astype("f4")
     assert_allclose(np.mean(esl.cox(far, y).predict(far)), 0, atol=1e-5)
+
+
+def test_a_numbered_stratum_may_have_no_weight():
+    strata, kept = np.arange(N) % 3, np.arange(N) % 3 < 2
+    rows = {"strata": strata, "sample_weight": 1.0 * kept}
+    model = esl.cox(X, Y, **rows)
+    expected = PHReg(
+        TIME[kept], X[kept], EVENT[kept], strata=strata[kept], ties="efron"
+    ).fit()
+    assert_allclose(esl.summary(model, X, Y, **rows).std_error, expected.bse, 1e-5)
+    with pytest.raises(ValueError, match=r"among those of the fit.*strata\[2\]"):
+        esl.summary(model, X, Y, strata=strata)

@@ -75,7 +75,7 @@ class CoxModel(OffsetModel, kind="cox"):
     ) -> Float[Array, "m"]:
         return self._eta(X, offset)
 
-    def _codes(self, strata: Any) -> Any:
+    def _codes(self, strata: Any, weight: Any = None) -> Any:
         if self.has_strata != (strata is not None):
             fitted = (
                 "with strata, so it needs"
@@ -88,10 +88,11 @@ class CoxModel(OffsetModel, kind="cox"):
         codes, labels = stratum_codes(strata, self.schema.labels)
         if labels != self.schema.labels:
             raise ValueError("strata must be integers, as when the model was fitted.")
-        if labels is None and not is_traced(codes, self.strata):
-            require(
-                "strata", codes, np.isin(codes, self.strata), "among those of the fit"
-            )
+        if labels is None and not is_traced(codes, self.strata, weight):
+            valid = np.isin(codes, self.strata)
+            # The model does not record a stratum that had no weight.
+            valid |= np.shape(weight) == valid.shape and np.asarray(weight) == 0
+            require("strata", codes, valid, "among those of the fit")
         return codes
 
     def _sample(
@@ -104,10 +105,8 @@ class CoxModel(OffsetModel, kind="cox"):
             X=X, y=y, sample_weight=sample_weight, strata=strata, offset=offset
         )
         sample, _ = survival_sample(self._rows(X), y, sample_weight, None, offset)
-        schema = self.schema.with_labels(None)
-        return dataclasses.replace(
-            sample.carrying(strata=self._codes(strata)), schema=schema
-        )
+        sample = sample.carrying(strata=self._codes(strata, sample.weight))
+        return dataclasses.replace(sample, schema=self.schema.with_labels(None))
 
     def survival(
         self, X: Any, times: Any, *, strata: Any = None, offset: Any = None
