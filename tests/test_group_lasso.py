@@ -86,3 +86,13 @@ def test_bad_groups_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             esl.glm(X, y, alpha=0.1, **options)
+
+
+@pytest.mark.parametrize("family", ["gaussian", exhaustive("poisson")])
+def test_a_wide_fit_is_flagged_if_float32_loses_its_penalty(family):
+    X, y, _ = linear_data(20, 60)
+    options = {"family": family, "l1_ratio": 1.0, "column_groups": np.arange(60) // 3}
+    data = X.astype("f4"), np.exp(y / 4)
+    assert esl.glm(*data, alpha=1e-2, **options).ok
+    with pytest.warns(esl.FitWarning, match="raise a penalty, or use float64"):
+        esl.glm(*data, alpha=1e-6, **options)

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import shared
-from checks import assert_derivatives, linear_data
+from checks import assert_derivatives, exhaustive, linear_data
 from numpy.testing import assert_allclose
-from sklearn.linear_model import ElasticNet, lasso_path
+from sklearn.linear_model import ElasticNet, lars_path, lasso_path
 
 import esljax as esl
 
@@ -170,3 +170,36 @@ def test_a_wide_path_that_is_screened_in_float32_is_exact():
     path = esl.lasso_path(X, y, n_alphas=8)
     gradient = np.asarray(y - path.predict(X)) @ X / len(X)
     assert_allclose(np.abs(gradient).max(axis=1), path.alphas, rtol=0, atol=5e-9)
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "right_down_to"), [(30, 120, 1e-4), exhaustive(64, 60, 1e-2)]
+)
+def test_a_float32_lasso_that_nearly_interpolates_is_right_or_flagged(
+    n, p, right_down_to
+):
+    rng, live = np.random.default_rng(0), 30
+    X = rng.normal(size=(30, n, p)).astype("f4")
+    y = (X[..., :4].sum(axis=-1) + rng.normal(size=X.shape[:2])).astype("f4")
+    Z, response = (
+        a[:, :live] - a[:, :live].mean(axis=1, keepdims=True, dtype=float)
+        for a in (X, y)
+    )
+    # Scaled up, since `lars_path` stops at an absolute penalty.
+    knots = [
+        lars_path(*data, method="lasso", alpha_min=0.01)
+        for data in zip(Z, 1e6 * response, strict=True)
+    ]
+
+    @jax.jit
+    @jax.vmap
+    def fit(X, y, alpha):
+        return esl.lasso(X, y, alpha=alpha, sample_weight=1.0 * (np.arange(n) < live))
+
+    for ratio in np.geomspace(1e-2, 1e-7, 6):
+        models = fit(X, y, np.array([ratio * at[0] / 1e6 for at, *_ in knots], "f4"))
+        assert ratio < right_down_to / 2 or models.ok.all()
+        for i in np.flatnonzero(models.ok):
+            at, _, path = knots[i]
+            exact = [np.interp(-ratio * at[0], -at, row / 1e6) for row in path]
+            assert_allclose(models.coef[i], exact, atol=5e-3 * np.abs(exact).max())

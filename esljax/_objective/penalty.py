@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._contract.arrays import as_array, by_label, require
 from .._contract.labels import NO_CLASS, distinct_codes
@@ -29,6 +29,8 @@ _MARGIN = 64
 # Among correlated columns, a group that is left out by a hair can have a large coefficient. So
 # its violation counts this many times.
 _ENTRY_WEIGHT = 10
+# A weight of fewer roundings than this decides a wide fit's coefficients to under three digits.
+_FAINT = 1000
 
 
 @jax.tree_util.register_dataclass
@@ -136,6 +138,12 @@ class ScaledPenalty(NamedTuple):
     def free(self) -> Array:
         """Which coefficients are not penalised."""
         return (self.l1 == 0) & (self.l2 == 0)
+
+    def is_lost_to_rounding(self, share: Float[Array, "n"]) -> Bool[Array, ""]:
+        """Whether it is too faint for more columns than these rows could determine."""
+        weight = self.l1 + self.l2
+        faint = (weight > 0) & (weight < _FAINT * eps(weight))
+        return faint.sum() >= (share > 0).sum()
 
     def value(self, b: Array) -> Float[Array, ""]:
         first = self.l1 * jnp.abs(b) if self.groups is None else b * self.l1_slope(b, b)

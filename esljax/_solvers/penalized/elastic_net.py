@@ -173,6 +173,9 @@ def solve_elastic_net(
         routes = Routes.BOTH if isinstance(loss.hessian, Columns) else routes
         found, status = routes.join_frozen(found, ~needed, settled)
         found = found._replace(status=jnp.maximum(found.status, status))
+    if penalty.groups is not None:
+        lost = jax.vmap(lambda step: step.is_lost_to_rounding(loss.design.share))
+        found = found.flagged(Status.SINGULAR, lost(frozen))
     if loss.cross is not None and routes is Routes.SCREENED:
         in_range = routes.status(jnp.isfinite(loss.cross).all())
         found = found._replace(status=jnp.maximum(found.status, in_range))

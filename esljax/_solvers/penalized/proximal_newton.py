@@ -27,7 +27,7 @@ from ..._numerics.sums import long_dot
 from ..._objective.penalty import violation
 from ..smooth.newton import Step, newton_raphson
 from ..solution import Solution
-from .hessians import Dense, Hessian
+from .hessians import Columns, Dense, Hessian
 from .proximal import EXACT_COLUMNS, minimize
 from .quadratic_problem import Quadratic, gradient_scale
 from .row_loss import RowLoss, Scores, Theta
@@ -197,7 +197,10 @@ def proximal_newton(
     last, n_iter = newton_raphson(step_from, finished, first, max_iter)
     status = _verdict(loss, unpenalized, last, routes)
     found = Solution(last.theta, n_iter, last.residual, status)
-    if not loss.has_l1 or start.dtype != jnp.float32 or loss.penalty.groups:
+    if loss.penalty.groups:
+        lost = loss.penalty.is_lost_to_rounding(loss.share)
+        return found.flagged(Status.SINGULAR, lost), last.kept
+    if not loss.has_l1 or start.dtype != jnp.float32:
         return found, last.kept
     needed = (found.status == 0) & (l1 > 0).any() & (tol < _WORKING_PRECISION)
     return only_if(needed, lambda: _settled(loss, found, last.kept), found), last.kept
@@ -253,6 +256,10 @@ def _settled(loss: RowLoss, found: Solution, kept: KeptHessian | None) -> Soluti
         fresh: Any = functools.partial(loss.hessian, scores)
         hessian = only_if(is_correlated(last), fresh, last)
     noise = eps(theta) * jnp.sqrt(hessian.diagonal) / 2
+    if isinstance(hessian, Columns):
+        # A wide fit may leave tiny residuals, whose products have less rounding still.
+        squares = long_dot(loss.slopes(scores)[:, 0] ** 2, loss.A**2)
+        noise = jnp.minimum(noise, eps(theta) * jnp.sqrt(len(scores) * squares) / 2)
     settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss), noise)
     weakest = settled.weakest.reshape(theta.shape)
     curvature = loss.curvature_along(scores, weakest, loss.A @ weakest)

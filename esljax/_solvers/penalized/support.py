@@ -6,6 +6,7 @@ So this active set method (Osborne, Presnell and Turlach, 2000) starts from one 
 gradient, and updates it by each step before that step is rounded.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -30,6 +31,10 @@ _MAX_STEPS = 100
 _WELL_CONDITIONED = {"float32": 0.01, "float64": 1e-6}
 # Below this many roundings, a curvature is that of columns which are exactly dependent.
 _DEPENDENT = 0.01
+# A gradient is in no doubt at this many times its noise.
+_CLEAR = 4
+# A solution leaves no more than this share of a penalty unbalanced.
+_MOST_UNBALANCED = 0.01
 
 
 def is_correlated(hessian: Dense | Columns) -> Array | bool:
@@ -73,6 +78,8 @@ class _State(NamedTuple):
     signs: Float[Array, "d"]
     # Consecutive full steps that left the support alone.
     quiet: Int[Array, ""]
+    # Whether the last step left a gradient that it should have removed.
+    stalled: Bool[Array, ""]
     n_steps: Int[Array, ""]
 
 
@@ -92,10 +99,17 @@ def settle(
         nearness = jnp.where(active, jnp.inf, divide(jnp.abs(gradient), l1))
         _, index = lax.top_k(nearness, capacity)
         parts = (values[index] for values in (b, gradient, l1, noise))
-        found = _active_set(hessian.block(index), *parts)
+        times = hessian.subset(index).times
+        found = _active_set(hessian.block(index), *parts, exact_times=times)
         zeros = jnp.zeros_like(b)
+        after = zeros.at[index].set(found.b, unique_indices=True)
+        # The columns that were left out must still not enter, beyond any doubt from rounding.
+        doubt = eps(b) * jnp.sqrt(hessian.diagonal * (after**2 @ hessian.diagonal))
+        excess = jnp.abs(gradient + hessian.times(after - b)) - l1
+        missed = (excess > doubt) | (l1 < doubt)
         return found._replace(
-            b=zeros.at[index].set(found.b, unique_indices=True),
+            b=after,
+            finished=found.finished & ~missed.at[index].set(False).any(),
             weakest=zeros.at[index].set(found.weakest, unique_indices=True),
         )
 
@@ -108,28 +122,53 @@ def settle(
 
 
 def _active_set(
-    hessian: Hessian, b: Array, gradient: Array, l1: Array, noise: Array
+    hessian: Hessian,
+    b: Array,
+    gradient: Array,
+    l1: Array,
+    noise: Array,
+    *,
+    exact_times: Callable[[Array], Array] | None = None,
 ) -> Settled:
+    """Newton steps on the support, which columns enter and leave.
+
+    On a support of dependent columns the loss has a flat direction, along which the penalty may
+    fall until one leaves. Following it takes `exact_times`, a product that is free of the Gram
+    matrix's rounding.
+    """
     noise = noise + 2 * eps(b) * l1
 
     def advance(state: _State) -> _State:
-        b, gradient, signs, quiet, n_steps = state
+        b, gradient, signs, quiet, _, n_steps = state
         active = (signs != 0) | (l1 == 0)
         step = -hessian.step(active, gradient + l1 * signs, NEWTON_ACCURACY)
-        crosses = (l1 > 0) & (signs * (b + step) < 0)
-        reach = jnp.where(crosses, divide(-b, step), 1)
+        change = (exact_times or hessian.times)(step)
+        terms = -gradient, -l1 * signs, change, noise * jnp.sign(step)
+        gain, saving, rise, doubt = (jnp.stack(terms) * step).sum(axis=1)
+        # To first order, the loss falls by `gain` and the penalty by `saving`. Unless damping
+        # held the step back, their sum equals the second-order `rise`.
+        fall = gain + saving
+        flat = (rise < fall / 2) & (jnp.minimum(fall, saving) > _CLEAR * doubt)
+        length: Array | int = 1
+        if exact_times is not None:
+            length = jnp.where(flat, fall / jnp.maximum(rise, eps(b) * fall), 1)
+        crosses = (l1 > 0) & (signs * (b + length * step) < 0)
+        reach = jnp.where(crosses, divide(-b, step), length)
         step, leaving = reach.min() * step, crosses & (reach <= reach.min())
-        gradient = gradient + hessian.times(step)
+        gradient = gradient + reach.min() * change
         slope = jnp.where(active, jnp.abs(gradient + l1 * signs), 0)
         # A copy of an active column shares its slope, and must not enter by that.
         entering = ~active & (jnp.abs(gradient) - l1 > noise + 2 * slope.max())
         entering &= ~crosses.any()
         settled = 1 + (slope <= noise).all().astype(quiet.dtype)
+        changed = (leaving | entering).any() | (reach.min() > 1)
+        unbalanced = (l1 > 0) & (slope > _CLEAR * noise + _MOST_UNBALANCED * l1)
         return _State(
             jnp.where(leaving, 0, b + step),
             gradient,
             jnp.where(entering, -jnp.sign(gradient), jnp.where(leaving, 0, signs)),
-            jnp.where((leaving | entering).any(), 0, quiet + settled),
+            jnp.where(changed, 0, quiet + settled),
+            flat | unbalanced.any(),
             n_steps + 1,
         )
 
@@ -137,11 +176,11 @@ def _active_set(
     last = lax.while_loop(
         lambda state: (state.quiet < 2) & (state.n_steps < _MAX_STEPS),
         advance,
-        _State(b, gradient, jnp.sign(b), zero, zero),
+        _State(b, gradient, jnp.sign(b), zero, zero != 0, zero),
     )
     weakest, resolution = jnp.zeros_like(b), jnp.zeros_like(b[0])
     if isinstance(hessian, Dense):
         unit, factor = unit_diagonal(hessian.matrix, (last.b != 0) | (l1 == 0))
         weakest = factor * weakest_direction(damped_cholesky(unit), factor > 0)
         resolution = 3 * (rounding_level(b) + eps(b) * jnp.linalg.norm(unit))
-    return Settled(last.b, last.quiet >= 2, weakest, resolution)
+    return Settled(last.b, (last.quiet >= 2) & ~last.stalled, weakest, resolution)
