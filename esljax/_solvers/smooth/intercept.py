@@ -44,9 +44,11 @@ class _Null(NamedTuple):
         slope, curvature = long_dot(jnp.stack(each), share)
         step = -divide(slope, curvature)
         size = jnp.abs(level) + root_mean_square(offset, share)
-        size += family.eta_unit(eta, y, share)
+        size += divide(root_mean_square(each[0], share), curvature)
+        # The whole step counts. One that the search cuts short is far from the minimum.
+        change = divide(jnp.abs(step), size)
         return Step(
-            lambda length: (moved(level, length, step), jnp.abs(length * step) / size),
+            lambda length: (moved(level, length, step), change),
             lambda length: self.value(level + length * step),
             before=None,
             slope=slope * step,
