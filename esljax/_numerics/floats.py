@@ -87,6 +87,11 @@ def are_in_range(squares: Array) -> Array:
     return (squares > limits.tiny / limits.eps) & (squares < limits.max)
 
 
+def is_out_of_range(squares: Array, divisor: Array | float = 1) -> Array:
+    """Whether their quotient is not in range. Zero and NaN `squares` have other causes."""
+    return (squares > 0) & ~are_in_range(squares / divisor)
+
+
 def mask_rows(keep: Array, values: Array, otherwise: Any = 0) -> Array:
     """`values` where `keep`, which has their leading axes."""
     keep = keep.reshape(keep.shape + (1,) * (values.ndim - keep.ndim))

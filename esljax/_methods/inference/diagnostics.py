@@ -99,10 +99,9 @@ def _likelihood(data: Data, model: Any, *, precisions: bool) -> Diagnostics:
     if family.free_dispersion:
         studentized = _studentized(standardized, fit.df, part)
     # Under Huber's loss an outlier has no leverage, and yet it moves the fit.
-    distance = (fit.Z @ fit.inverse * fit.Z).sum(axis=1) * (
-        slope * fit.counts.precision / rest
-    ) ** 2
-    cooks = divide(part * distance, fit.dispersion * fit.n_coefficients)
+    pull = divide(slope, fit.sigma) * fit.counts.precision / rest
+    distance = (pull[:, None] * fit.Z @ fit.inverse * fit.Z).sum(axis=1) * pull
+    cooks = divide(part * distance, fit.n_coefficients)
     columns = leverage, residual, standardized, studentized, residual / rest, cooks
     return Diagnostics(
         fit.status, *fill(columns, fit.status >= Status.SEPARATED, math.nan)

@@ -146,7 +146,7 @@ def _likelihood(
         geometry.coordinates(X_new),
         model._without_nan(failed)._scores(X_new) + offset,
     )
-    error = safe_sqrt(fit.dispersion * (Z @ fit.inverse * Z).sum(axis=1))
+    error = fit.std_error(Z)
     width = (
         tails.t_quantile(1 - level, fit.df)
         if family.free_dispersion

@@ -18,7 +18,9 @@ from ..._numerics.floats import (
     divide,
     eps,
     finite,
+    is_out_of_range,
     mask_rows,
+    safe_sqrt,
     with_live_stand_in,
 )
 from ..._numerics.linalg import cholesky_inverse, unit_diagonal
@@ -52,7 +54,16 @@ def informative_geometry(
     of_row = _row_information(family, eta, family.response(data))
     trace = lax.map(lambda k: of_row(k)[:, k], jnp.arange(eta[0].size)).sum(axis=0)
     trace = jnp.where(plain, 1, jnp.maximum(trace, 0))
-    return Geometry.of(data.reweighted(data.weight * trace), fit_intercept)
+    # With the weights themselves, the total could overflow.
+    return Geometry.of(data.reweighted(data.share * trace), fit_intercept)
+
+
+def pearson_total(
+    data: Data, family: Family, eta: Array, y: Array
+) -> tuple[Float[Array, ""], Int[Array, ""]]:
+    """The sum of the squared Pearson residuals, and whether the dtype can hold them."""
+    total = long_dot(data.weight, family.pearson_squares(eta, y, data.share))
+    return total, flag(Status.NOT_FINITE, is_out_of_range(total, data.n))
 
 
 def _row_information(family: Family, eta: Array, y: Array) -> Callable[[Any], Array]:
@@ -177,8 +188,10 @@ class LikelihoodFit(NamedTuple):
         df, too_few = counts.spare(geometry.rank)
         dispersion = jnp.ones_like(df)
         if family.free_dispersion:
-            pearson = family.pearson_squares(eta, y, data.share)
-            dispersion = long_dot(data.weight, pearson) / df
+            pearson, in_range = pearson_total(data, family, eta, y)
+            lost = is_out_of_range(diagonal_of(inverse).max(), data.n)
+            inverted = worst(inverted, in_range, flag(Status.NOT_FINITE, lost))
+            dispersion = pearson / df
         score = long_dot(residual.T * data.share, Z).ravel()
         rounding = geometry.accuracy + FIT_ROUNDINGS * eps(score)
         allowed = OFF_OPTIMUM * jnp.sqrt(dispersion / df)
@@ -217,6 +230,22 @@ class LikelihoodFit(NamedTuple):
         assert self.data.unmasked_y is not None
         return self.data.unmasked_y
 
+    @property
+    def sigma(self) -> Float[Array, ""]:
+        return safe_sqrt(self.dispersion)
+
+    @property
+    def error_unit(self) -> Float[Array, ""] | int:
+        """About the size of a standard error, whose square may underflow if `eta` has units."""
+        if not self.family.free_dispersion:
+            return 1
+        unit = self.sigma * jnp.sqrt(diagonal_of(self.inverse).max())
+        return lax.stop_gradient(jnp.where(unit > 0, unit, 1))
+
+    def std_error(self, Z: Float[Array, "... r"]) -> Float[Array, "..."]:
+        """That of the linear predictor at these coordinates, if J is one."""
+        return self.sigma * safe_sqrt((Z @ self.inverse * Z).sum(axis=-1))
+
     def total(self, of_row: Callable[..., Array], eta: Array) -> Float[Array, ""]:
         """The weighted sum of a function of each row's `eta` and response."""
         values = of_row(eta, self.y)
@@ -231,10 +260,11 @@ class LikelihoodFit(NamedTuple):
         return 2 * self.total(self.family.loss, eta)
 
     def sandwich(self, power: float) -> Float[Array, "Jr Jr"]:
-        """The robust covariance, with residuals divided by this power of I − H."""
+        """The robust covariance in `error_unit`s, with residuals over this power of I − H."""
         residual = self._inflated(power) if power else self.residual
         scores = (residual[:, :, None] * self.Z[:, None]).reshape(len(self.Z), -1)
-        return sandwich_of(scores @ self.inverse, self.data, self.counts)
+        influence = scores @ self.inverse / self.error_unit
+        return sandwich_of(influence, self.data, self.counts)
 
     def leverage(self) -> Float[Array, "n"]:
         """That of one observation in each row, if J is one."""

@@ -30,7 +30,7 @@ from .hypotheses import (
     outcome,
 )
 from .inputs import Counts, are_precisions
-from .likelihood import informative_geometry, linear_predictor
+from .likelihood import informative_geometry, linear_predictor, pearson_total
 from .maximum_likelihood import MaximumLikelihood
 
 # The solver's tolerance and rounding may leave the larger fit's deviance this much the higher.
@@ -142,7 +142,8 @@ def _nested(
         )
         pearson = jnp.zeros_like(data.n)
         if family.free_dispersion:
-            pearson = long_dot(data.weight, family.pearson_squares(eta, y, data.share))
+            pearson, in_range = pearson_total(data, family, eta, y)
+            route = worst(route, in_range)
         return loss, pearson, geometry.rank, worst(model.status, route)
 
     loss, pearson, rank, status = lax.map(fit_without, none_then(dropped))

@@ -36,7 +36,7 @@ from ..._contract.status import (
 )
 from ..._contract.table_calls import takes_formula
 from ..._numerics import tails
-from ..._numerics.floats import divide, finite, safe_sqrt
+from ..._numerics.floats import divide, finite
 from ..._numerics.tiling import map_columns, n_bytes, tile_size
 from ..._objective.binomial import Binomial
 from ..._objective.family import Family
@@ -222,7 +222,7 @@ def _scan(
         tails.t_log_tails(statistic, df) if by_t else tails.normal_log_tails(statistic)
     )
     status = jnp.maximum(status, worst(given, scores.status, too_few))
-    status = or_not_finite(status, (error > 0) & jnp.isfinite(statistic))
+    status = or_not_finite(status, (error > 0) & jnp.isfinite(statistic + error))
     fields = statistic, jnp.exp(log_p), log_p, estimate, error
     return Scan(status, *(jnp.where(status == 0, field, jnp.nan) for field in fields))
 
@@ -245,7 +245,7 @@ def _refitted(
     fit = LikelihoodFit.of(wider, model, False)
     row = fit.geometry.coefficient_map()[-1]
     error = (
-        safe_sqrt(fit.dispersion * (row @ finite(fit.inverse) @ row))
+        fit._replace(inverse=finite(fit.inverse)).std_error(row)
         * fit.geometry.units[-1]
     )
     lost = flag(Status.SINGULAR, ~fit.geometry.estimable_coefficients()[-1])

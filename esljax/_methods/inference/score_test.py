@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data
-from ..._contract.status import Status, flag
+from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import in_groups, only_if
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import divide, eps, heaviest_row, mask_rows, safe_sqrt
@@ -16,7 +16,7 @@ from ..._numerics.tiling import column_sums_by_tiles, map_columns, n_bytes, tile
 from .gaussian import GaussianFit
 from .geometry import Geometry
 from .inputs import Counts
-from .likelihood import linear_predictor
+from .likelihood import linear_predictor, pearson_total
 
 # A candidate that keeps less of its variance than this is projected row by row.
 _LEAST_KEPT = 0.01
@@ -72,9 +72,8 @@ class ScoreTest(NamedTuple):
             )
             geometry, status = Geometry.of(weighted, null.fit_intercept)
             if family.free_dispersion:
-                pearson = long_dot(
-                    data.weight, family.pearson_squares(eta, y, data.share)
-                )
+                pearson, in_range = pearson_total(data, family, eta, y)
+                status = worst(status, in_range)
         slopes = divide(data.weight * residual, weighted.n)
         own_score = geometry.products(data, slopes, jnp.ones_like(slopes)[:, None])[
             :, 0

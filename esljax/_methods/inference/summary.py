@@ -207,9 +207,11 @@ def _likelihood(
     fit = LikelihoodFit.of(data, model, precisions, baseline or 0)
     family, geometry, n, J = fit.family, fit.geometry, fit.counts.n, len(fit.compared)
     T = jnp.kron(jnp.eye(J, dtype=n.dtype), geometry.coefficient_map())
-    S = fit.dispersion * fit.inverse if kind == "classical" else _sandwich(fit, kind)
+    S = fit.inverse if kind == "classical" else _sandwich(fit, kind)
+    unit = fit.sigma if kind == "classical" else fit.error_unit
     known = fit.compared[:, None] & geometry.estimable_coefficients() & ~fit.unbounded
-    errors, covariance = _errors(T @ S, T, jnp.tile(geometry.units, J), known.ravel())
+    units = jnp.tile(geometry.units * unit, J)
+    errors, covariance = _errors(T @ S, T, units, known.ravel())
     df = fit.df if family.free_dispersion else None
     columns = wald(
         fit.estimate, errors.reshape(J, -1).T, known.T, level, df, data.routes
@@ -235,7 +237,7 @@ def _likelihood(
     return (table if baseline is None else Summary)(
         worst(fit.status, flag(Status.NOT_FINITE, undefined)),
         **fill(at_optimum, ~fit.usable, math.nan),
-        sigma=jnp.sqrt(fit.dispersion),
+        sigma=fit.sigma,
         null_deviance=null,
         n=n,
         df_residual=fit.df,
