@@ -61,6 +61,19 @@ def test_the_finite_coefficients_are_those_of_the_other_rows(name, dtype, level)
     assert_allclose(table.std_error[kept], expected.bse[kept[:3]], rtol=rtol)
 
 
+@pytest.mark.parametrize(("mean", "dtype"), [(1e4, "f4"), exhaustive(3, float)])
+def test_a_group_of_zero_counts_is_named_when_theta_is_estimated(mean, dtype):
+    rest = LEVEL < 2
+    y = rest * np.random.default_rng(1).negative_binomial(2, 2 / (2 + mean), N)
+    with pytest.warns(esl.FitWarning, match="column 'c'"):
+        model = esl.glm(X.astype(dtype), y, family="negative_binomial")
+    assert model.status == esl.Status.SEPARATED
+    peer = sm.NegativeBinomial(y[rest], sm.add_constant(X[rest][["dose", "b"]]))
+    *coef, alpha = peer.fit([np.log(mean), 0, 0, 0.5], disp=0).params
+    assert_allclose(model.coef[:2], coef[1:], atol=1e-4)
+    assert_allclose(model.family.theta, 1 / alpha, rtol=1e-3)
+
+
 def test_a_group_with_no_events():
     y, rest = np.column_stack([TIME, LEVEL < 2]), LEVEL < 2
     with pytest.warns(esl.FitWarning, match="no events.*column 'c'"):

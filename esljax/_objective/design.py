@@ -230,10 +230,11 @@ class Design(eqx.Module):
         level = origin + (level - coef @ self.columns.remainder)
         return Coefficients(coef.T, self.columns.center, level)
 
-    def unpack(self, theta: Float[Array, "q K"]) -> Coefficients:
-        """`Z_and_ones @ theta`, in the user's units. A single score has no axis."""
+    def unpack(self, theta: Float[Array, "q K"], origin: Any = 0) -> Coefficients:
+        """`origin + Z_and_ones @ theta`, in the user's units. A single score has no axis."""
         p, K = len(self.scale), theta.shape[1]
-        found = self.in_user_units(theta[:p], theta[p] if self.fit_intercept else 0)
+        level = theta[p] if self.fit_intercept else 0
+        found = self.in_user_units(theta[:p], level, origin)
         return found.shaped(() if K == 1 else (K,))
 
     def pack(self, given: Coefficients) -> Float[Array, "q K"]:

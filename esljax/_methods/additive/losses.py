@@ -28,7 +28,7 @@ from ..._objective.penalty import Penalty
 from ..._solvers.smooth.restricted import Bounds, PenalizedLoss, Theta, regular
 from ..._solvers.solution import Solution
 from ..engine.likelihood import Likelihood
-from ..engine.overdispersed import Overdispersed, log_theta_range
+from ..engine.overdispersed import Overdispersed, at_log_theta, log_theta_range
 
 # The sums of squares are taken about a fit with this small ridge, so that they do not cancel.
 _ANCHOR_RIDGE = 1e-4
@@ -171,10 +171,12 @@ class Deviances(AdditiveLoss):
 
     def _at(self, l2: Theta, extra: Array) -> Likelihood:
         """Its penalty at an alpha of one is `l2`."""
-        loss = dataclasses.replace(self.problem.loss, family=self._family(extra))
+        problem = self.problem
+        if len(extra):
+            problem = at_log_theta(problem, self._mean(problem.loss.y), extra[0])
         factor = l2[:-1] * self.unit * (self.design.scale / self.eta_unit) ** 2
-        objective = dataclasses.replace(self.problem.objective, penalty=Penalty(factor))
-        return dataclasses.replace(self.problem, loss=loss, objective=objective)
+        objective = dataclasses.replace(problem.objective, penalty=Penalty(factor))
+        return dataclasses.replace(problem, objective=objective)
 
     def _eta(self, theta: Theta) -> Float[Array, "n"]:
         loss = self.problem.loss
@@ -245,7 +247,7 @@ class Deviances(AdditiveLoss):
             pearson = self._mean(family.pearson_squares(eta, y, self.design.share))
             correction = 1 + self._mean(_skewness(family, eta, y))
             dispersion = pearson / jnp.maximum(correction, _LEAST_CORRECTION)
-        return self.design.unpack(theta[:, None] * self.eta_unit), Measures(
+        return self.problem.unpacked(theta[:, None]), Measures(
             family,
             self._gram(family.information(eta, y)(jnp.ones_like(eta))),
             2 * self._mean(family.loss(eta, y)),

@@ -27,7 +27,7 @@ from ..._solvers.penalized.warm_starts import along_path
 from ..._solvers.smooth.gradient_descent import descend
 from ..._solvers.solution import Solution
 from .problem import Fitted, Problem, from_largest
-from .starts import NullModel
+from .starts import NullModel, nearest_to_zero
 
 # Enough for Newton's method to show whether a minimum exists.
 _DIAGNOSTIC_STEPS = 100
@@ -54,7 +54,8 @@ def takes_full_steps(data: Data, objective: Objective) -> bool:
 class Likelihood(Problem):
     """`loss` has no penalty yet, and is the objective's in multiples of `unit`.
 
-    `guess` holds the family's first guess at the scores, if it makes one.
+    `guess` holds the family's first guess at the scores, if it makes one. The response and the
+    scores are measured from `origin`, if there is one.
     """
 
     design: Design
@@ -63,11 +64,14 @@ class Likelihood(Problem):
     guess: Scores | None
     unit: Any
     status: Int[Array, ""]
+    origin: Float[Array, ""] | None = None
 
     @classmethod
     def of(cls, data: Data, objective: Objective) -> "Likelihood":
         family, status = objective.family.given(data)
         intercept, y = objective.fit_intercept, family.response(data)
+        origin = nearest_to_zero(y) if family._is_robust and intercept else None
+        y = y if origin is None else y - origin
         null_model = NullModel.of(data, family, y)
         guess, emphasis, information = null_model.first_guess()
         plain = takes_full_steps(data, objective)
@@ -75,7 +79,9 @@ class Likelihood(Problem):
         design = design_of(data, intercept, objective.standardize, emphasis)
         level = null_model.level()
         quick = null_model.quick_units(information) if plain else None
-        unit, eta_unit, offset = quick or null_model.units_at_null(level)
+        unit, eta_unit, offset, lost = quick or null_model.units_at_null(level)
+        if lost is not None:
+            status = worst(status, flag(Status.NOT_FINITE, lost))
         level = level if eta_unit is None else level / eta_unit
         if guess is not None:
             guess = (guess if eta_unit is None else guess / eta_unit)[:, None]
@@ -96,9 +102,8 @@ class Likelihood(Problem):
         null = jnp.zeros(movable.shape, A.dtype).at[-1].set(finite(level) * intercept)
         status = worst(status, flag(Status.SEPARATED, ~bounded))
         objective = dataclasses.replace(objective, family=family)
-        return cls(
-            data, objective, design, loss, loss.admissible(null), guess, unit, status
-        )
+        null = loss.admissible(null)
+        return cls(data, objective, design, loss, null, guess, unit, status, origin)
 
     def _in_eta(self, values: Array) -> Array:
         return values if self.loss.eta_unit is None else values * self.loss.eta_unit
@@ -108,8 +113,14 @@ class Likelihood(Problem):
         return self._in_eta(self.design.penalty_unit)
 
     def packed(self, given: Coefficients) -> Theta:
+        if self.origin is not None:
+            given = given._replace(level=given.level - self.origin)
         theta = self.design.pack(given)
         return theta if self.loss.eta_unit is None else theta / self.loss.eta_unit
+
+    def unpacked(self, theta: Theta) -> Coefficients:
+        origin = 0 if self.origin is None else self.origin
+        return self.design.unpack(self._in_eta(theta), origin)
 
     def _by_row(self, values: Array) -> Array:
         """A value for each row of θ, from one for each column. The intercept's is zero."""
@@ -215,11 +226,10 @@ class Likelihood(Problem):
         self, alpha: Array, found: Solution, scores: Scores | None = None
     ) -> Fitted:
         theta = self.at_minimum(self.penalized(alpha), found.point)
-        coefficients = self.design.unpack(self._in_eta(theta))
         status = jnp.maximum(found.status, self.status)
         return Fitted(
             status,
-            coefficients,
+            self.unpacked(theta),
             alpha,
             found.n_iter,
             found.residual,

@@ -1,11 +1,12 @@
 """A negative binomial fit whose theta is estimated too.
 
 It takes turns between the coefficients and theta, as glm.nb does (Venables and Ripley, 2002).
-The two are nearly orthogonal, so a few turns are enough. Theta is held as its logarithm.
+Without a penalty the two are nearly orthogonal, so a few turns are enough. Theta is held as its
+logarithm.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._contract.status import Status
+from ..._numerics.branches import select
 from ..._numerics.derivatives import implicit
-from ..._numerics.floats import divide, in_one_kernel
+from ..._numerics.floats import divide, eps, in_one_kernel
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot, weighted_sum
 from ..._objective.negative_binomial import NegativeBinomial
@@ -27,10 +29,15 @@ from ..._solvers.solution import Solution
 from .likelihood import Likelihood
 from .problem import Fitted, Problem, from_largest
 
+T = TypeVar("T")
+
 # At this many times the mean count, theta adds nothing to the variance.
 _POISSON_RATIO = 1e6
 _SMALLEST_THETA = 1e-8
-_MOST_TURNS, _MOST_STEPS, _LONGEST_STEP = 50, 60, 3
+_MOST_TURNS, _MOST_STEPS = 50, 60
+_LONG_STEP, _LONGEST_STEP = 0.1, 3
+# A turn's stretch grows by at most this factor, and makes no change longer than this.
+_MOST_STRETCH, _LONGEST_STRETCHED = 3, 0.5
 # So large a penalty leaves only the columns that are free of it.
 _HUGE_ALPHA = 1e15
 
@@ -41,6 +48,24 @@ def log_theta_range(mean: Float[Array, ""]) -> tuple[Array, Array]:
     return low, jnp.log(_POISSON_RATIO * jnp.maximum(mean, 1))
 
 
+def _excess(mean: Array, log_theta: Array) -> Float[Array, ""]:
+    """The variance at this mean, as a multiple of Poisson's."""
+    return 1 + mean * jnp.exp(-log_theta)
+
+
+def at_log_theta(first: Likelihood, mean: Array, log_theta: Array) -> Likelihood:
+    """From the problem at a theta of one, for counts with this mean."""
+    family: Any = first.loss.family
+    # Tolerances follow the information, which for large counts grows with theta.
+    gain = lax.stop_gradient((1 + mean) / _excess(mean, log_theta))
+    loss = dataclasses.replace(
+        first.loss,
+        family=family._at_log_theta(log_theta),
+        share=first.loss.share / gain,
+    )
+    return dataclasses.replace(first, loss=loss, unit=first.unit * gain)
+
+
 class _Search(NamedTuple):
     log_theta: Float[Array, ""]
     low: Float[Array, ""]
@@ -49,12 +74,34 @@ class _Search(NamedTuple):
     n_steps: Array
 
 
+class _Secant(NamedTuple):
+    """Hastens the turns where a penalty ties the coefficients to theta.
+
+    The last turn asked for a `change` in log theta, and `stretch` times that was made.
+    """
+
+    change: Float[Array, ""]
+    stretch: Float[Array, ""]
+
+    def after(self, change: Array) -> "_Secant":
+        closed = 1 - divide(change, self.change)
+        stretch = self.stretch / jnp.maximum(closed, 1 / _MOST_STRETCH)
+        longest = jnp.maximum(divide(_LONGEST_STRETCHED, jnp.abs(change)), 1)
+        return _Secant(change, jnp.minimum(stretch, longest))
+
+
 class _Turn(NamedTuple):
     start: Start
     log_theta: Float[Array, ""]
     found: Solution
     settled: Bool[Array, ""]
     n_turns: Int[Array, ""]
+    secant: _Secant | None
+
+
+def _resumed(found: Solution, end: T, start: T) -> T:
+    """Where the next fit begins. From the end of a recession, it would seem singular."""
+    return select(found.status == Status.SEPARATED.value, start, end)
 
 
 class Overdispersed(Problem):
@@ -82,17 +129,19 @@ class Overdispersed(Problem):
         return family._at_log_theta(log_theta)
 
     def _at(self, log_theta: Array) -> Likelihood:
-        loss = dataclasses.replace(self.first.loss, family=self._family(log_theta))
-        return dataclasses.replace(self.first, loss=loss)
+        return at_log_theta(self.first, self.mean, log_theta)
 
     def _theta_scores(self, log_theta: Array, scores: Scores) -> Float[Array, "n"]:
         loss = self.first.loss
         return self._family(log_theta).theta_score(loss.eta(scores), loss.y)
 
-    def _has_settled(self, log_theta: Array, change: Array) -> Array:
-        """A change in theta counts by its effect on the variance."""
-        effect = jnp.abs(change) * self.mean / (self.mean + jnp.exp(log_theta))
-        return ~(effect > self.objective.limits[0]) & ~(jnp.abs(change) > 0.1)
+    def _has_settled(self, before: Array, after: Array) -> Array:
+        """A change in log theta counts by its effect on the variance."""
+        excess = _excess(self.mean, after)
+        effect = jnp.abs(_excess(self.mean, before) / excess - 1)
+        # The rounding of a log mean moves theta by about its share of a residual.
+        rounding = eps(effect) * jnp.log1p(self.mean) * jnp.sqrt(self.mean / excess)
+        return ~(effect > jnp.maximum(self.objective.limits[0], rounding))
 
     def _best_theta(self, start: Array, scores: Scores) -> Array:
         """By Newton's method, kept within a bracket."""
@@ -113,11 +162,15 @@ class Overdispersed(Problem):
             new = jnp.where((new >= low) & (new <= high), new, (low + high) / 2)
             return _Search(new, low, high, new - at, count + 1)
 
+        def unfinished(state: _Search) -> Array:
+            at, _, _, step, count = state
+            # A long step from a huge theta has no effect yet, but the next may.
+            moving = ~self._has_settled(at - step, at) | (jnp.abs(step) > _LONG_STEP)
+            return moving & (count < _MOST_STEPS)
+
         low, high = log_theta_range(self.mean)
         return lax.while_loop(
-            lambda s: (
-                ~self._has_settled(s.log_theta, s.step) & (s.n_steps < _MOST_STEPS)
-            ),
+            unfinished,
             advance,
             varying_alike(
                 _Search(start, low, high, jnp.ones_like(start), jnp.int32(0))
@@ -138,12 +191,18 @@ class Overdispersed(Problem):
     def _solve(self, alpha: Array, start: Start, log_theta: Array) -> Solution:
         """The point holds the coefficients and log theta. Nothing may carry a gradient."""
 
+        careful = start.scores is None
+
         def turn(last: _Turn) -> _Turn:
-            found, scores, start = self._refit(alpha, last.start, last.log_theta)
+            begin = _resumed(last.found, last.start, start) if careful else last.start
+            found, scores, end = self._refit(alpha, begin, last.log_theta)
             best = self._best_theta(last.log_theta, scores)
-            settled = self._has_settled(best, best - last.log_theta)
+            settled = self._has_settled(last.log_theta, best)
             found = found._replace(point=None, n_iter=found.n_iter + last.found.n_iter)
-            return _Turn(start, best, found, settled, last.n_turns + 1)
+            if secant := last.secant and last.secant.after(best - last.log_theta):
+                further = last.log_theta + secant.stretch * secant.change
+                best = jnp.where(settled, best, jnp.minimum(further, self._largest))
+            return _Turn(end, best, found, settled, last.n_turns + 1, secant)
 
         def unfinished(last: _Turn) -> Array:
             failed = last.found.status >= Status.TOO_FEW_ROWS
@@ -151,7 +210,8 @@ class Overdispersed(Problem):
 
         zero = jnp.int32(0)
         blank = Solution(None, zero, jnp.zeros_like(log_theta), zero)
-        first = _Turn(start, log_theta, blank, zero != 0, zero)
+        secant = _Secant(blank.residual, blank.residual + 1) if careful else None
+        first = _Turn(start, log_theta, blank, zero != 0, zero, secant)
         last = lax.while_loop(unfinished, turn, varying_alike(first))
         found = last.found.flagged(Status.NOT_CONVERGED, ~last.settled)
         return found._replace(point=(last.start.theta, last.log_theta))
@@ -192,13 +252,16 @@ class Overdispersed(Problem):
     def path(self, alphas: Float[Array, "steps"]) -> Fitted:
         frozen = lax.stop_gradient(self)
 
-        def advance(last: tuple[Theta, Array], alpha: Array) -> tuple[Array, Solution]:
+        def advance(last: tuple[Theta, Array], alpha: Array) -> tuple[Any, Solution]:
             found = frozen._solve(alpha, Start(last[0]), last[1])
-            return found.point, found
+            return _resumed(found, found.point, last), found
 
         def solve_all(alphas: Array) -> Solution:
             first = varying_alike((frozen.first.null, jnp.zeros_like(frozen.mean)))
-            return lax.scan(advance, first, alphas)[1]  # type: ignore[arg-type]
+            # From any theta but the null model's, columns would enter at the largest alpha.
+            alphas = jnp.pad(alphas, (1, 0), constant_values=_HUGE_ALPHA)
+            found = lax.scan(advance, first, alphas)[1]
+            return jax.tree.map(lambda steps: steps[1:], found)
 
         found = from_largest(solve_all, lax.stop_gradient(alphas))
         return lax.map(
@@ -209,4 +272,6 @@ class Overdispersed(Problem):
         frozen, huge = lax.stop_gradient(self), jnp.full_like(self.mean, _HUGE_ALPHA)
         found = frozen._solve(huge, Start(frozen.first.null), jnp.zeros_like(huge))
         problem = self._at(self._theta(huge, found))
-        return dataclasses.replace(problem, null=found.point[0]).largest_alpha()
+        largest = dataclasses.replace(problem, null=found.point[0]).largest_alpha()
+        # The error left in theta must not let a column in.
+        return largest * (1 + frozen.objective.limits[0])

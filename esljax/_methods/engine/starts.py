@@ -4,25 +4,35 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ..._contract.data import Data
-from ..._numerics.floats import finite, mask_rows, with_live_stand_in
+from ..._numerics.floats import finite, is_out_of_range, mask_rows, with_live_stand_in
 from ..._numerics.sums import weighted_sum
 from ..._objective.family import Family
 from ..._solvers.smooth.intercept import null_fit
 
 
 class Units(NamedTuple):
-    """Those of the loss, and of `eta` if it has any. `offset` is in the second."""
+    """Those of the loss, and of `eta` if it has any. `offset` is in the second.
+
+    They are `lost` if the response is so large or small that the dtype cannot hold them.
+    """
 
     loss: Float[Array, ""]
     eta: Float[Array, ""] | None
     offset: Float[Array, "n"] | None
+    lost: Bool[Array, ""] | None = None
 
 
 def _positive(unit: Array) -> Array:
     return mask_rows(unit > 0, unit, 1)
+
+
+def nearest_to_zero(y: Float[Array, "n"]) -> Float[Array, ""]:
+    """That point of the response's range. Unlike the mean, no outlier can drag it away."""
+    above, below = jnp.maximum(lax.stop_gradient(jnp.stack([y, -y])).min(axis=1), 0)
+    return above - below
 
 
 class NullModel(NamedTuple):
@@ -81,7 +91,8 @@ class NullModel(NamedTuple):
         eta_unit = family.eta_unit(eta, y, share)
         # Zero may be out of the link's range, so rows of no weight get another score.
         offset = jnp.where(data.live, 0 if data.offset is None else data.offset, eta)
-        return Units(_positive(unit * eta_unit**2), eta_unit, offset / eta_unit)
+        lost = is_out_of_range(family.information(eta, y)(jnp.ones_like(eta)).max())
+        return Units(_positive(unit * eta_unit**2), eta_unit, offset / eta_unit, lost)
 
     def quick_units(self, information: Float[Array, ""] | None) -> Units | None:
         """For full steps that need no null fit, which may be a loop to compile.
