@@ -50,7 +50,7 @@ def log_theta_range(mean: Float[Array, ""]) -> tuple[Array, Array]:
 
 def _excess(mean: Array, log_theta: Array) -> Float[Array, ""]:
     """The variance at this mean, as a multiple of Poisson's."""
-    return 1 + mean * jnp.exp(-log_theta)
+    return 1 + mean / jnp.exp(log_theta)
 
 
 def at_log_theta(first: Likelihood, mean: Array, log_theta: Array) -> Likelihood:
