@@ -88,17 +88,25 @@ def test_a_path_matches_glmnet():
     assert path.survival(X, [1, 2]).shape == (3, N, 2)
 
 
-def test_held_out_deviance_is_what_a_fold_adds():
+@pytest.mark.parametrize("ties", ["efron", exhaustive("breslow")])
+def test_held_out_deviance_is_what_a_fold_adds(ties):
+    def deviance(rows, coef):
+        model = PHReg(TIME[rows], X[rows], EVENT[rows], offset=offset[rows], ties=ties)
+        # At best, the events at each time hold all the risk that is left.
+        order = np.unique(TIME[rows] + ~EVENT[rows] / 2, return_inverse=True)[1]
+        perfect = PHReg(TIME[rows], order[:, None], EVENT[rows], ties=ties)
+        return 2 * (perfect.loglike(np.array([-20.0])) - model.loglike(coef))
+
     ids, offset = np.arange(N) % 3, X[:, 1] ** 2 / 3
     total = 0
     for train in ids != np.arange(3)[:, None]:
-        part, whole = (
-            PHReg(TIME[rows], X[rows], EVENT[rows], offset=offset[rows], ties="efron")
-            for rows in (train, slice(None))
+        part = PHReg(
+            TIME[train], X[train], EVENT[train], offset=offset[train], ties=ties
         )
         coef = part.fit().params
-        total += 2 * (part.loglike(coef) - whole.loglike(coef))
-    tuned = esl.cox_cv(X, Y, alphas=[1.0, 0.0], l1_ratio=0, folds=ids, offset=offset)
+        total += deviance(slice(None), coef) - deviance(train, coef)
+    options = {"l1_ratio": 0, "folds": ids, "offset": offset, "ties": ties}
+    tuned = esl.cox_cv(X, Y, alphas=[1.0, 0.0], **options)
     assert_allclose(tuned.mean_loss[1], total / N, rtol=1e-6)
 
 

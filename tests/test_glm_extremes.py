@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 from checks import exhaustive
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 import esljax as esl
 from esljax import families
@@ -142,3 +142,20 @@ def test_an_additive_model_of_large_counts_converges_in_float32():
     model = esl.gam(X[:, 0], counts(mean, 1e4, 1)[0], family="negative_binomial")
     assert model.ok
     assert_allclose(model.predict(X[:, 0]), mean, rtol=0.02)
+
+
+def test_the_aic_of_a_gaussian_with_a_link_takes_precisions():
+    rng = np.random.default_rng(2)
+    weight = rng.uniform(0.1, 9, N)
+    y = np.exp(2 + X[:, 0] / 4) + rng.normal(size=N) / np.sqrt(weight)
+    mean = (
+        sm.GLM(y, DESIGN, sm.families.Gaussian(links.Log()), var_weights=weight)
+        .fit()
+        .mu
+    )
+    sigma = np.sqrt(np.mean(weight * (y - mean) ** 2) / weight)
+    model = esl.glm(X, y, family=families.Gaussian("log"), sample_weight=weight)
+    table = esl.summary(model, X, y, sample_weight=weight, weighting="precision")
+    assert_allclose(
+        table.aic, 2 * 5 - 2 * stats.norm.logpdf(y, mean, sigma).sum(), 1e-5
+    )

@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int
 
 from .._contract.data import Data
@@ -181,6 +182,12 @@ class Cox(Family):
         eta = eta - sets.stratum_means(eta)
         logs = self._logs(self.risks(eta, sets, lazy), sets, lazy)
         return long_dot(sets.deaths, logs) - long_dot(sets.weight * sets.event, eta)
+
+    def deviance(self, eta: Float[Array, "n"], sets: RiskSets) -> Float[Array, ""]:
+        """Twice the loss above its least value, which only tied events keep from zero."""
+        d = jnp.where(sets.deaths > 0, sets.deaths, 1)
+        least = gammaln(d + 1) if self.efron else d * jnp.log(d)
+        return 2 * (self.total_loss(eta, sets) - least.sum())
 
     def baseline(
         self, eta: Float[Array, "n"], sets: RiskSets, lazy: bool = False

@@ -103,9 +103,9 @@ class Survival(Likelihood):
             step = step._replace(center=path.coefficients.center[0])
             pairs = (both, sets), (fold.train, part.loss.y)
             larger, smaller = (
-                family.total_loss(sorted_scores(step, *pair), pair[1]) for pair in pairs
+                family.deviance(sorted_scores(step, *pair), pair[1]) for pair in pairs
             )
-            return 2 * divide(larger - smaller, fold.held.n)
+            return divide(larger - smaller, fold.held.n)
 
         tile = tile_size(8 * n_bytes(both.weight))
         return path, tiled_vmap(added, path.coefficients, tile), path.status

@@ -59,7 +59,8 @@ class HypothesisTest(Result, kind="hypothesis_test"):
         ),
         Status.SINGULAR: (
             "singular: columns are constant or collinear, or the contrast is empty or "
-            "contradicts itself. If nothing is left to test, the p-value is NaN."
+            "contradicts itself. If nothing is left to test, the p-value is NaN. Or "
+            "rounding blurs a likelihood ratio on so many rows, which float64 mends."
         ),
         Status.NOT_FINITE: "the statistic is not finite: both models fit the response exactly.",
     }

@@ -27,6 +27,7 @@ from ..._numerics.linalg import cholesky_inverse, unit_diagonal
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.family import Family
+from ..._objective.gaussian import Gaussian
 from ..._objective.gram import block_gram
 from ..._solvers.penalized.row_loss import unit_scores
 from ..._solvers.smooth.intercept import null_fit
@@ -250,6 +251,17 @@ class LikelihoodFit(NamedTuple):
         """The weighted sum of a function of each row's `eta` and response."""
         values = of_row(eta, self.y)
         return long_dot(self.data.weight, mask_rows(self.data.live, values))
+
+    def log_likelihood(self, deviance: Float[Array, ""]) -> Float[Array, ""]:
+        """As in R, the dispersion is the mean deviance, and only Gaussian rows have precisions."""
+        family, dispersion = self.family, self.dispersion
+        counts = (
+            self.counts if isinstance(family, Gaussian) else Counts.of(self.data, False)
+        )
+        if family.free_dispersion:
+            dispersion = deviance / counts.n / counts.precision
+        each = family.log_likelihood(self.eta, self.y, dispersion)
+        return long_dot(counts.copies, mask_rows(self.data.live, each))
 
     def null_deviance(self) -> Float[Array, ""]:
         data, eta = self.data, jnp.zeros_like(self.eta)

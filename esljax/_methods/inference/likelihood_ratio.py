@@ -1,19 +1,21 @@
 """The test of a smaller model against a larger one by their likelihoods (ESL 4.4.2)."""
 
+from operator import itemgetter
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
 from ..._contract.compiling import program
 from ..._contract.data import Data
+from ..._contract.linear import Coefficients
 from ..._contract.run import run_light
 from ..._contract.sample import classification_sample
 from ..._contract.status import Result, Status, flag, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._numerics.floats import divide, eps
-from ..._numerics.sums import long_dot
 from ..._objective.objective import Objective
 from ..._objective.risk_sets import Cox
 from ..engine.fit import fit_model
@@ -31,10 +33,13 @@ from .hypotheses import (
 )
 from .inputs import Counts, are_precisions
 from .likelihood import informative_geometry, linear_predictor, pearson_total
+from .loss_rise import RowFit, loss_rise
 from .maximum_likelihood import MaximumLikelihood
 
 # The solver's tolerance and rounding may leave the larger fit's deviance this much the higher.
 _SLACK, _ROUNDINGS = 0.01, 100
+# Rounding may move a statistic by this many times its square root, or by this much below one.
+_MOST_BLUR = 0.05
 
 
 @takes_formula
@@ -125,46 +130,51 @@ def fit_with_zeros(
 def _nested(
     data: Data, dropped: Array, objective: Objective, *, precisions: bool
 ) -> HypothesisTest:
-    def fit_without(mask: Array) -> tuple[Array, ...]:
+    def fit_without(mask: Array) -> tuple[Any, ...]:
         part, model = data.without(mask), fit_with_zeros(data, mask, objective)
+        family, zero = model._family, jnp.zeros_like(data.n)
+        coefficients = Coefficients(model.coef, model.center, model.level)
         if isinstance(model, CoxModel):
             fit = HazardsFit.of(part, model, precisions)
-            loss = fit.sets.unsorted(fit.family.loss(fit.eta, fit.sets))
-            return loss, jnp.zeros_like(data.n), fit.geometry.rank, fit.status
-        family, eta = model._family, linear_predictor(part, model)
-        y, frozen = family.response(data), lax.stop_gradient((part, family, eta))
+            rows = RowFit(coefficients, family, fit.eta), fit.sets
+            return rows, zero, zero, fit.geometry.rank, fit.status
+        eta, y = linear_predictor(part, model), family.response(data)
+        frozen = lax.stop_gradient((part, family, eta))
         geometry, route = informative_geometry(*frozen, objective.fit_intercept)
-        # With theta estimated in each, only the likelihoods can be compared.
-        loss = (
-            family.held_out_loss(eta, y) / 2
-            if family._fits_parameter
-            else family.loss(eta, y)
-        )
-        pearson = jnp.zeros_like(data.n)
+        pearson = zero
         if family.free_dispersion:
             pearson, in_range = pearson_total(data, family, eta, y)
             route = worst(route, in_range)
-        return loss, pearson, geometry.rank, worst(model.status, route)
+        own, status = RowFit(coefficients, family, eta), worst(model.status, route)
+        return (own, y), pearson, own.rounding(y, data.weight), geometry.rank, status
 
-    loss, pearson, rank, status = lax.map(fit_without, none_then(dropped))
-    rise = jnp.maximum(long_dot(2 * data.weight, loss[1] - loss[0]), 0)
+    rows, pearson, rounding, rank, status = lax.map(fit_without, none_then(dropped))
+    (larger, y), (smaller, _) = (jax.tree.map(itemgetter(i), rows) for i in (0, 1))
+    ordered = data.take(y.order) if isinstance(objective.family, Cox) else data
+    rise = jnp.maximum(2 * loss_rise(larger, smaller, ordered.X, y, ordered.weight), 0)
     df, too_few = Counts.of(data, precisions).spare(rank[0])
     if objective.family.free_dispersion:
         rise = jnp.where(pearson[0] > 0, divide(rise * df, pearson[0]), jnp.nan)
+        rounding = divide(rounding * df, pearson[0])
+    status = worst(status, too_few, _blurred(rise, rounding[0]))
     odds = (
         1 if data.n_classes is None else jnp.sum(data.counts > 0, dtype=jnp.int32) - 1
     )
-    return outcome(
-        worst(status, too_few), rise, odds * (rank[0] - rank[1]), df, law="chi-squared"
-    )
+    return outcome(status, rise, odds * (rank[0] - rank[1]), df, law="chi-squared")
+
+
+def _blurred(statistic: Array, rounding: Array) -> Array:
+    allowed = _MOST_BLUR * jnp.sqrt(jnp.maximum(statistic, 1))
+    return flag(Status.SINGULAR, rounding > allowed)
 
 
 @program()
 def _between(larger: MaximumLikelihood, smaller: MaximumLikelihood) -> HypothesisTest:
     rise = 2 * (larger.log_likelihood - smaller.log_likelihood)
-    worse = rise < -_SLACK - _ROUNDINGS * eps(rise) * jnp.abs(larger.log_likelihood)
+    rounding = eps(rise) * jnp.abs(larger.log_likelihood)
+    worse = flag(Status.NOT_CONVERGED, rise < -_SLACK - _ROUNDINGS * rounding)
     count = jnp.int32(len(larger.covariance) - len(smaller.covariance))
-    status = worst(larger.status, smaller.status, flag(Status.NOT_CONVERGED, worse))
+    status = worst(larger.status, smaller.status, worse, _blurred(rise, rounding))
     return outcome(
         status,
         jnp.maximum(rise, 0),

@@ -220,9 +220,6 @@ def _likelihood(
     deviance, null = 2 * fit.total(family.loss, fit.eta), fit.null_deviance()
     count = fit.n_coefficients
     slopes = count - model.fit_intercept * fit.compared.sum(dtype=jnp.int32)
-    # R's likelihood takes the mean deviance for the dispersion.
-    dispersion = deviance / data.n if family.free_dispersion else fit.dispersion
-    density = functools.partial(family.log_likelihood, dispersion=dispersion)
     extra = family.free_dispersion or family._fits_parameter
     at_optimum: dict[str, Any] = {
         **{name: value[:, 0] if J == 1 else value for name, value in columns.items()},
@@ -230,7 +227,7 @@ def _likelihood(
         "r_squared": 1 - divide(deviance, null),
         "adjusted_r_squared": 1 - divide(deviance + 2 * slopes * fit.dispersion, null),
         "deviance": deviance,
-        **criteria(fit.total(density, fit.eta), count + extra, n),
+        **criteria(fit.log_likelihood(deviance), count + extra, n),
     }
     undefined = (known.ravel() & ~jnp.isfinite(errors)).any() & (fit.status == 0)
     table: Any = functools.partial(GLMSummary, family=family)
