@@ -211,3 +211,12 @@ def test_one_forward_fold_with_any_weight_is_too_few():
     period = np.arange(40) // 14
     with pytest.warns(esl.FitWarning, match="TOO_FEW_ROWS"):
         esl.lasso_cv(X, Y, folds=period, forward=True, sample_weight=1.0 * (period < 2))
+
+
+def test_losses_that_tie_only_by_rounding_are_flagged(x32):
+    x, noise = np.random.default_rng(0).normal(size=(2, 150_000))
+    # Each response comes with x and with −x, so the observed slope is zero.
+    x, noise = np.append(x, -x), np.tile(noise, 2)
+    with pytest.warns(esl.FitWarning, match="p-value too large"):
+        esl.permutation_test(esl.ols, x, noise, KEY, 19)
+    assert esl.permutation_test(esl.ols, x, noise + x / 50, KEY, 19).p_value == 0.05

@@ -18,6 +18,7 @@ from ..._contract.status import Result, Status, flag, is_traced, report, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import described
 from ..._numerics.floats import (
+    eps,
     fill,
     in_standard_arithmetic,
     mask_rows,
@@ -35,10 +36,12 @@ from ..refits import (
     unless_too_few,
     warn_of_failures,
 )
-from .ties import at_most_and_at_least
+from .ties import TIED_ROUNDINGS, at_most_and_at_least
 
 _ALTERNATIVES = ("two-sided", "less", "greater")
 _MOST_REPEATS = 10**7
+# Ties may span this share of the spread of a loss, or make up this share of a p-value.
+_MOST_BLUR = 0.1
 
 
 class PermutationTest(Result, kind="permutation_test"):
@@ -51,6 +54,14 @@ class PermutationTest(Result, kind="permutation_test"):
     null: PyTree
     p_value: PyTree
     permutation_status: Int[Array, "B"]
+
+    _remedies = {
+        Status.SINGULAR: (
+            "the fit is singular, or so many rows leave the losses within float32's rounding "
+            "of each other, which makes the p-value too large. Use float64, or test a "
+            "statistic such as the coefficients."
+        ),
+    }
 
     @property
     def n_failed(self) -> Int[Array, ""]:
@@ -136,7 +147,9 @@ def permutation_test(
     observed, status = measured(refits)
     null, statuses = Batching(batch_size, None, progress).map(permuted, keys)
     test = PermutationTest(status, observed, null, None, statuses)
-    test = _compare(test, refits.weight, within, alternative=alternative)
+    # An error rate is a count, whose ties are real.
+    smooth = statistic is None and not (is_classifier(model) and loss is None)
+    test = _compare(test, refits.weight, within, alternative=alternative, smooth=smooth)
     warn_of_failures(test, statuses, "permutations")
     return report(test)
 
@@ -178,6 +191,7 @@ def _compare(
     within: Int[Array, "n"] | None,
     *,
     alternative: str,
+    smooth: bool,
 ) -> PermutationTest:
     ok = test.permutation_status == Status.OK.value
     placed = True if within is None else within != NO_CLASS
@@ -197,9 +211,20 @@ def _compare(
         return jnp.where(undefined, jnp.nan, value)
 
     p_values = jax.tree.map(p_value, test.statistic, test.null)
+    blurred = smooth and _is_blurred(test, ok, p_values, weight.sum())
     return dataclasses.replace(
         test,
-        status=status,
+        status=worst(status, flag(Status.SINGULAR, blurred)),
         null=jax.tree.map(lambda values: mask_rows(ok, values, jnp.nan), test.null),
         p_value=fill(p_values, status != 0, jnp.nan),
     )
+
+
+def _is_blurred(
+    test: PermutationTest, ok: Bool[Array, "B"], p_value: Array, n: Float[Array, ""]
+) -> Bool[Array, "..."]:
+    """Whether rounding ties too many losses, which under permutation differ by about 1/n."""
+    sides = at_most_and_at_least(mask_rows(ok, test.null, jnp.nan), test.statistic)
+    tied = jnp.logical_and(*sides).sum(axis=0)
+    coarse = TIED_ROUNDINGS * eps(test.null) * n > _MOST_BLUR
+    return coarse & (tied > _MOST_BLUR * p_value * (1 + ok.sum()))

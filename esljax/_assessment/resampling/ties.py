@@ -6,6 +6,9 @@ from jaxtyping import Array, Bool, Float
 
 from ..._numerics.floats import eps
 
+# A value ties with any that lies within this many of its own roundings.
+TIED_ROUNDINGS = 16
+
 
 def at_most_and_at_least(
     values: Float[Array, "B ..."], reference: Float[Array, "..."]
@@ -20,5 +23,5 @@ def at_most_and_at_least(
     distance = jnp.abs(finite - jnp.nanmedian(finite, axis=0))
     spread = jnp.nan_to_num(jnp.nanquantile(distance, 0.95, axis=0))
     size = jnp.nan_to_num(jnp.abs(reference), posinf=0)
-    slack = 16 * eps(values) * size + eps(values) ** 0.5 * spread
+    slack = TIED_ROUNDINGS * eps(values) * size + eps(values) ** 0.5 * spread
     return values <= reference + slack, values >= reference - slack
