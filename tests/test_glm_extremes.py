@@ -159,3 +159,20 @@ def test_the_aic_of_a_gaussian_with_a_link_takes_precisions():
     assert_allclose(
         table.aic, 2 * 5 - 2 * stats.norm.logpdf(y, mean, sigma).sum(), 1e-5
     )
+
+
+def test_huber_gives_no_errors_from_the_few_rows_that_it_interpolates():
+    y = 100 * (X[:, 0] + np.random.default_rng(3).normal(size=N))
+    narrow = families.Huber(1.345)
+    model = esl.glm(X, y, family=narrow)
+    for infer in (
+        lambda: esl.summary(model, X, y),
+        lambda: esl.likelihood_ratio_test(X, y, [1], family=narrow),
+    ):
+        with pytest.warns(esl.FitWarning, match="raise a Huber loss's delta"):
+            assert np.isnan(infer().p_value).all()
+    scan = esl.association_scan(X[:, :2], y, X[:, 2:], narrow)
+    assert scan.status[0] == esl.Status.TOO_FEW_ROWS
+    # The smaller fit may have few such rows, since it gives no dispersion.
+    y += 1e4 * X[:, 1]
+    assert esl.likelihood_ratio_test(X, y, [1], family=families.Huber(134.5)).ok

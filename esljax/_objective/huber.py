@@ -1,5 +1,6 @@
 """A loss that outliers cannot dominate (ESL 10.23)."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ class Huber(Family):
 
     _ranges = {"delta": {"low": 0, "open_below": True}}
     _is_robust = True
+    # The loss always has a minimum.
+    recession_step = math.inf
 
     def loss(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
         slope = self._clipped(eta - y)

@@ -100,7 +100,9 @@ class Likelihood(Problem):
             family, A, y, offset, data.share / unit, none, movable, has_l1, eta_unit
         )
         null = jnp.zeros(movable.shape, A.dtype).at[-1].set(finite(level) * intercept)
-        status = worst(status, flag(Status.SEPARATED, ~bounded))
+        # A robust loss has a minimum, even if the null fit missed it.
+        failure = Status.NOT_CONVERGED if family._is_robust else Status.SEPARATED
+        status = worst(status, flag(failure, ~bounded))
         objective = dataclasses.replace(objective, family=family)
         null = loss.admissible(null)
         return cls(data, objective, design, loss, null, guess, unit, status, origin)

@@ -31,7 +31,7 @@ from ..._numerics.linalg import cholesky_inverse, svd
 from ..bases.some_columns import column_position
 from ..linear.least_squares import fit_ols
 from .gaussian import FIT_ROUNDINGS, GaussianFit, Noise
-from .inputs import are_precisions
+from .inputs import ADD_ROWS, are_precisions
 
 # A singular value of a contrast within this many roundings of the largest is zero.
 _ROUNDINGS = 30
@@ -63,6 +63,7 @@ class HypothesisTest(Result, kind="hypothesis_test"):
             "rounding blurs a likelihood ratio on so many rows, which float64 mends."
         ),
         Status.NOT_FINITE: "the statistic is not finite: both models fit the response exactly.",
+        Status.TOO_FEW_ROWS: ADD_ROWS,
     }
 
     def __repr__(self) -> str:

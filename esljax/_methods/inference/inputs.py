@@ -32,10 +32,16 @@ _USE_BOOTSTRAP = (
     "Its usual standard errors and p-values would be wrong. Use esljax.bootstrap, or "
     "refit with ols, or with logistic, glm or cox at alpha=0."
 )
+ADD_ROWS = (
+    "too few rows to leave any degrees of freedom. Add rows, or raise a Huber loss's delta, "
+    "which has the units of y."
+)
 
 
 class Inference(Result):
     """A result that rests on a fit being the unpenalised optimum for the data."""
+
+    _remedies = {Status.TOO_FEW_ROWS: ADD_ROWS}
 
     def _advice(self, status: Status) -> str:
         if status == Status.NOT_CONVERGED:

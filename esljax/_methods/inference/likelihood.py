@@ -38,6 +38,8 @@ from .inputs import Counts, cluster_covariance, estimates, model_status
 
 # Past this relative error in a variance, the information is singular.
 _MOST_ERROR = 0.01
+# With fewer for each coefficient, the errors of a robust fit are a third too small, or more.
+_CURVED_ROWS = 3
 
 
 def linear_predictor(data: Data, model: Linear) -> Float[Array, "n *K"]:
@@ -60,11 +62,17 @@ def informative_geometry(
 
 
 def pearson_total(
-    data: Data, family: Family, eta: Array, y: Array
+    data: Data, family: Family, eta: Array, y: Array, rank: Int[Array, ""]
 ) -> tuple[Float[Array, ""], Int[Array, ""]]:
-    """The sum of the squared Pearson residuals, and whether the dtype can hold them."""
+    """The sum of the squared Pearson residuals, and whether it can give the dispersion."""
     total = long_dot(data.weight, family.pearson_squares(eta, y, data.share))
-    return total, flag(Status.NOT_FINITE, is_out_of_range(total, data.n))
+    status = flag(Status.NOT_FINITE, is_out_of_range(total, data.n))
+    if family._is_robust:
+        # The fit draws `rank` rows to where the loss curves, however narrow that part is.
+        curved = data.live & (family.information(eta, y)(jnp.ones_like(eta)) > 0)
+        few = curved.sum() < jnp.minimum(_CURVED_ROWS * rank, data.live.sum() // 2)
+        status = worst(status, flag(Status.TOO_FEW_ROWS, few))
+    return total, status
 
 
 def _row_information(family: Family, eta: Array, y: Array) -> Callable[[Any], Array]:
@@ -189,9 +197,9 @@ class LikelihoodFit(NamedTuple):
         df, too_few = counts.spare(geometry.rank)
         dispersion = jnp.ones_like(df)
         if family.free_dispersion:
-            pearson, in_range = pearson_total(data, family, eta, y)
+            pearson, measured = pearson_total(data, family, eta, y, geometry.rank)
             lost = is_out_of_range(diagonal_of(inverse).max(), data.n)
-            inverted = worst(inverted, in_range, flag(Status.NOT_FINITE, lost))
+            inverted = worst(inverted, measured, flag(Status.NOT_FINITE, lost))
             dispersion = pearson / df
         score = long_dot(residual.T * data.share, Z).ravel()
         rounding = geometry.accuracy + FIT_ROUNDINGS * eps(score)

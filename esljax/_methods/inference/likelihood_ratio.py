@@ -143,8 +143,9 @@ def _nested(
         geometry, route = informative_geometry(*frozen, objective.fit_intercept)
         pearson = zero
         if family.free_dispersion:
-            pearson, in_range = pearson_total(data, family, eta, y)
-            route = worst(route, in_range)
+            pearson, measured = pearson_total(data, family, eta, y, geometry.rank)
+            # Only the larger fit gives the dispersion.
+            route = worst(route, jnp.where(mask.any(), 0, measured))
         own, status = RowFit(coefficients, family, eta), worst(model.status, route)
         return (own, y), pearson, own.rounding(y, data.weight), geometry.rank, status
 

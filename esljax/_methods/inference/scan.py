@@ -43,6 +43,7 @@ from ..._objective.family import Family
 from ..._objective.objective import Objective
 from ..linear.glm import GLMModel, family_of, glm_objective, within_domain
 from ..linear.least_squares import fit_ols
+from .inputs import ADD_ROWS
 from .likelihood import LikelihoodFit
 from .likelihood_ratio import fit_with_zeros
 from .score_test import ScoreTest, finite_candidates
@@ -69,6 +70,7 @@ class Scan(Result, kind="association_scan"):
     _remedies = {
         Status.SINGULAR: "the candidate is constant or collinear with X, or X itself is.",
         Status.NOT_FINITE: "the statistic is not finite: the response is fitted exactly.",
+        Status.TOO_FEW_ROWS: ADD_ROWS,
     }
 
 

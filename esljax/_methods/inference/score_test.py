@@ -72,8 +72,8 @@ class ScoreTest(NamedTuple):
             )
             geometry, status = Geometry.of(weighted, null.fit_intercept)
             if family.free_dispersion:
-                pearson, in_range = pearson_total(data, family, eta, y)
-                status = worst(status, in_range)
+                pearson, measured = pearson_total(data, family, eta, y, geometry.rank)
+                status = worst(status, measured)
         slopes = divide(data.weight * residual, weighted.n)
         own_score = geometry.products(data, slopes, jnp.ones_like(slopes)[:, None])[
             :, 0
