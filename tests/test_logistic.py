@@ -262,3 +262,28 @@ def test_hard_separation(name):
 
 def test_hard_separable_with_penalty():
     shared.assert_hard_input(esl.logistic, "logistic_separable_with_penalty")
+
+
+def four_classes(n, tails=None):
+    rng = np.random.default_rng(0)
+    X = rng.standard_t(tails, (n, 3)) if tails else rng.normal(size=(n, 3))
+    return X, np.argmax(X @ rng.normal(size=(3, 4)) + rng.gumbel(size=(n, 4)), axis=1)
+
+
+def test_a_lasso_with_four_classes_takes_glmnets_minimum():
+    # From glmnet(X, y, "multinomial", standardize = FALSE), at lambda = 0.005.
+    expected = [
+        [-0.177533, -0.383479, 0.177533, 2.876095],
+        [-0.038835, 0.431233, -0.084698, 0.038835],
+        [-0.936689, 0.0, 0.110867, 0.0],
+    ]
+    X, y = four_classes(200)
+    assert_allclose(esl.logistic(X, y, alpha=0.005, l1_ratio=1.0).coef, expected, 1e-4)
+
+
+def test_float32_takes_no_level_penalty_for_a_failure():
+    X, y = four_classes(2000, tails=2.5)
+    single, double = (esl.logistic_path(X.astype(t), y, n_alphas=25) for t in "fd")
+    assert single.ok
+    assert single.models.n_iter.max() < 10
+    assert_allclose(single.coef, double.coef, atol=1e-4)

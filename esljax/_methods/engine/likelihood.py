@@ -227,7 +227,8 @@ class Likelihood(Problem):
     def fitted(
         self, alpha: Array, found: Solution, scores: Scores | None = None
     ) -> Fitted:
-        theta = self.at_minimum(self.penalized(alpha), found.point)
+        loss = self.penalized(alpha)
+        theta = loss.about_median(self.at_minimum(loss, found.point))
         status = jnp.maximum(found.status, self.status)
         return Fitted(
             status,

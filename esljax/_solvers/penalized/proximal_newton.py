@@ -149,7 +149,7 @@ def proximal_newton(
         hessian = loss.hessian(scores) if kept is None else kept.dense(loss)
         steepest = violation(theta, gradient, l1, loss.penalty.groups).max()
         step = _direction(loss, hessian, theta, gradient, steepest)
-        move = loss.times(step)
+        move = loss.move(step)
         decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
         residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
         moving = is_moving(move, scores, tol)
@@ -262,7 +262,7 @@ def _settled(loss: RowLoss, found: Solution, kept: KeptHessian | None) -> Soluti
         noise = jnp.minimum(noise, eps(theta) * jnp.sqrt(len(scores) * squares) / 2)
     settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss), noise)
     weakest = settled.weakest.reshape(theta.shape)
-    curvature = loss.curvature_along(scores, weakest, loss.A @ weakest)
+    curvature = loss.curvature_along(scores, weakest, loss.move(weakest))
     found = found._replace(point=loss.admissible(settled.b.reshape(theta.shape)))
     return found.flagged(Status.SINGULAR, settled.undecided(curvature))
 

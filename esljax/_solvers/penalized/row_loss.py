@@ -76,6 +76,14 @@ class RowLoss(eqx.Module):
             return self.A @ theta
         return times_column(self.A, theta[:, 0])[:, None]
 
+    def move(self, step: Theta) -> Scores:
+        """`times`, less what a row's scores share, whose rounding would pass for a change."""
+        change, scored = self.times(step), self.family.scored
+        if step.shape[1] == 1:
+            return change
+        shared = divide(change.sum(axis=1, keepdims=True), scored.sum(dtype=step.dtype))
+        return change - scored * shared
+
     @property
     def ridge(self) -> Float[Array, "d"]:
         """The penalty's curvature in each entry of θ."""
@@ -165,6 +173,19 @@ class RowLoss(eqx.Module):
     def admissible(self, theta: Theta) -> Theta:
         theta = jnp.where(self.movable, theta, 0)
         return theta - self.gauge(theta)
+
+    def about_median(self, theta: Theta) -> Theta:
+        """Of the minima that differ by a constant in a row, the middle one, as in glmnet.
+
+        With an even number of scores, an L1 term is level between the two middle entries.
+        """
+        if theta.shape[1] == 1 or not self.has_l1:
+            return theta
+        ordered = jnp.where(self.family.scored, theta, jnp.inf).sort(axis=1)
+        count = jnp.maximum(self.family.scored.sum(), 1)
+        median = (ordered[:, (count - 1) // 2] + ordered[:, count // 2])[:, None] / 2
+        level = self.movable & (self.penalty.l1 > 0) & (self.penalty.l2 == 0)
+        return theta - jnp.where(level, median, 0)
 
     @property
     def dense(self) -> bool:
