@@ -176,3 +176,15 @@ def test_huber_gives_no_errors_from_the_few_rows_that_it_interpolates():
     # The smaller fit may have few such rows, since it gives no dispersion.
     y += 1e4 * X[:, 1]
     assert esl.likelihood_ratio_test(X, y, [1], family=families.Huber(134.5)).ok
+
+
+@pytest.mark.parametrize("l1_ratio", [1e-3, exhaustive(1e-6)])
+def test_a_path_that_is_nearly_a_ridge_meets_its_conditions(l1_ratio):
+    y = np.random.default_rng(4).poisson(np.exp(X[:, 0]))
+    path = esl.glm_path(
+        DESIGN[:, 1:], y, family="poisson", l1_ratio=l1_ratio, n_alphas=5
+    )
+    score = (y - np.asarray(path.predict(DESIGN[:, 1:]))) @ X / N
+    coef, alphas = np.asarray(path.coef), np.asarray(path.alphas)[:, None]
+    excess = np.sign(score) * np.maximum(abs(score) - alphas * l1_ratio, 0)
+    assert_allclose(alphas * (1 - l1_ratio) * coef, excess, atol=1e-7)

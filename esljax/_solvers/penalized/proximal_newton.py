@@ -229,12 +229,15 @@ def _direction(
         return -hessian.step(loss.movable.ravel(), slope, accuracy)
 
     def proximal() -> Array:
+        l1, groups = _flat_l1(loss), jax.tree.map(jnp.ravel, loss.penalty.groups)
+        # The solver measures a violation against its curvature, which a ridge can make large.
+        diagonal = jnp.maximum(hessian.diagonal, 1)
+        largest = (violation(flat, slope, l1, groups) / jnp.sqrt(diagonal)).max()
         scale = gradient_scale(flat, hessian.diagonal)
-        tol = jnp.maximum(accuracy * steepest / scale, 4 * eps(flat))
+        tol = jnp.maximum(accuracy * largest / scale, 4 * eps(flat))
         linear = hessian.times(flat) - slope
         limit = jnp.full_like(tol, _MAX_INNER_STEPS)
-        groups = jax.tree.map(jnp.ravel, loss.penalty.groups)
-        problem = Quadratic(hessian, linear, _flat_l1(loss), tol, limit, groups)
+        problem = Quadratic(hessian, linear, l1, tol, limit, groups)
         exact = theta.size <= EXACT_COLUMNS
         return minimize(problem, flat, slope, exact=exact).b - flat
 
