@@ -188,3 +188,10 @@ def test_a_path_that_is_nearly_a_ridge_meets_its_conditions(l1_ratio):
     coef, alphas = np.asarray(path.coef), np.asarray(path.alphas)[:, None]
     excess = np.sign(score) * np.maximum(abs(score) - alphas * l1_ratio, 0)
     assert_allclose(alphas * (1 - l1_ratio) * coef, excess, atol=1e-7)
+
+
+def test_float32_finishes_the_small_steps_that_a_large_ridge_leaves():
+    rng = np.random.default_rng(5)
+    rows = (rng.normal(size=(40, 60)) * 10 ** rng.uniform(-3, 4, 60)).astype("f4")
+    options = {"l1_ratio": 0.9, "n_alphas": 15, "column_groups": np.arange(60) // 4}
+    assert esl.glm_path(rows, 1 + rng.poisson(5, 40), family="poisson", **options).ok
