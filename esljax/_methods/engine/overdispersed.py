@@ -6,6 +6,7 @@ logarithm.
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -44,7 +45,7 @@ _HUGE_ALPHA = 1e15
 
 def log_theta_range(mean: Float[Array, ""]) -> tuple[Array, Array]:
     """For counts with this mean."""
-    low = jnp.log(jnp.full_like(mean, _SMALLEST_THETA))
+    low = jnp.full_like(mean, math.log(_SMALLEST_THETA))
     return low, jnp.log(_POISSON_RATIO * jnp.maximum(mean, 1))
 
 
@@ -145,6 +146,7 @@ class Overdispersed(Problem):
 
     def _best_theta(self, start: Array, scores: Scores) -> Array:
         """By Newton's method, kept within a bracket."""
+        smallest, largest = log_theta_range(self.mean)
 
         def advance(state: _Search) -> _Search:
             at, low, high, _, count = state
@@ -157,7 +159,7 @@ class Overdispersed(Problem):
             ratio = jnp.minimum(divide(score, -(slope + score)), 0.99)
             step = jnp.where(slope + score < 0, -jnp.log1p(-ratio), jnp.sign(score))
             new = jnp.minimum(
-                at + jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), self._largest
+                at + jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), largest
             )
             new = jnp.where((new >= low) & (new <= high), new, (low + high) / 2)
             return _Search(new, low, high, new - at, count + 1)
@@ -168,12 +170,11 @@ class Overdispersed(Problem):
             moving = ~self._has_settled(at - step, at) | (jnp.abs(step) > _LONG_STEP)
             return moving & (count < _MOST_STEPS)
 
-        low, high = log_theta_range(self.mean)
         return lax.while_loop(
             unfinished,
             advance,
             varying_alike(
-                _Search(start, low, high, jnp.ones_like(start), jnp.int32(0))
+                _Search(start, smallest, largest, jnp.ones_like(start), jnp.int32(0))
             ),
         ).log_theta
 

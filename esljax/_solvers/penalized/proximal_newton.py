@@ -148,7 +148,7 @@ def proximal_newton(
         gradient = loss.frozen_gradient(theta, scores)
         hessian = loss.hessian(scores) if kept is None else kept.dense(loss)
         steepest = violation(theta, gradient, l1, loss.penalty.groups).max()
-        step = _direction(loss, hessian, theta, gradient, steepest, steepest > tol)
+        step = _direction(loss, hessian, theta, gradient, steepest, tol)
         move = loss.move(step)
         decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
         residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
@@ -223,7 +223,7 @@ def _direction(
     theta: Theta,
     gradient: Theta,
     steepest: Array,
-    needed: Array,
+    tol: Array,
 ) -> Theta:
     stale = isinstance(hessian, Dense) and theta.size >= _MANY_PARAMETERS
     finest = _FINEST_IF_KEPT if stale else _FINEST_STEP
@@ -240,11 +240,11 @@ def _direction(
         largest = (violation(flat, slope, l1, groups) / jnp.sqrt(diagonal)).max()
         scale = gradient_scale(flat, hessian.diagonal)
         # Rounding limits a step's accuracy, but must not stop one that is still needed.
-        least = 4 * eps(flat) * jnp.where(needed, largest / steepest, 1)
-        tol = jnp.maximum(accuracy * largest / scale, least)
+        least = 4 * eps(flat) * jnp.where(steepest > tol, largest / steepest, 1)
+        inner_tol = jnp.maximum(accuracy * largest / scale, least)
         linear = hessian.times(flat) - slope
-        limit = jnp.full_like(tol, _MAX_INNER_STEPS)
-        problem = Quadratic(hessian, linear, l1, tol, limit, groups)
+        limit = jnp.full_like(inner_tol, _MAX_INNER_STEPS)
+        problem = Quadratic(hessian, linear, l1, inner_tol, limit, groups)
         exact = theta.size <= EXACT_COLUMNS
         return minimize(problem, flat, slope, exact=exact).b - flat
 

@@ -78,9 +78,10 @@ class RowLoss(eqx.Module):
 
     def move(self, step: Theta) -> Scores:
         """`times`, less what a row's scores share, whose rounding would pass for a change."""
-        change, scored = self.times(step), self.family.scored
+        change = self.times(step)
         if step.shape[1] == 1:
             return change
+        scored = self.family.scored
         shared = divide(change.sum(axis=1, keepdims=True), scored.sum(dtype=step.dtype))
         return change - scored * shared
 
