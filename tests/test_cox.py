@@ -186,3 +186,19 @@ def test_a_numbered_stratum_may_have_no_weight():
     assert_allclose(esl.summary(model, X, Y, **rows).std_error, expected.bse, 1e-5)
     with pytest.raises(ValueError, match=r"among those of the fit.*strata\[2\]"):
         esl.summary(model, X, Y, strata=strata)
+
+
+def test_steps_that_overflow_float32_spoil_no_others():
+    rng = np.random.default_rng(2)
+    rows = rng.normal(size=(50, 40)).astype("f4")
+    time, event = (
+        rng.exponential(np.exp(-rows[:, :3] @ [1, -1, 1])),
+        rng.random(50) < 0.7,
+    )
+    with pytest.warns(esl.FitWarning, match="NOT_FINITE"):
+        path = esl.cox_path(rows, np.column_stack([time, event]), n_alphas=20)
+    assert path.models.ok[:10].all()
+    assert not path.models.ok[-1]
+    coef = np.asarray(path.coef[9], float)
+    score = PHReg(time, rows.astype(float), event).score(coef)[coef != 0] / 50
+    assert_allclose(score, path.alphas[9] * np.sign(coef[coef != 0]), atol=1e-5)

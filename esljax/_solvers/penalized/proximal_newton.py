@@ -152,7 +152,7 @@ def proximal_newton(
         move = loss.move(step)
         decrement = jnp.sqrt(jnp.abs(loss.curvature_along(scores, step, move)))
         residual, largest = jnp.maximum(steepest, decrement), jnp.abs(move).max()
-        moving = is_moving(move, scores, tol)
+        moving, overflowed = is_moving(move, scores, tol), ~jnp.isfinite(largest)
         recedes = (decrement < _RECESSION_DECREMENT) & (
             largest > loss.family.recession_step
         )
@@ -164,7 +164,8 @@ def proximal_newton(
 
         def after(length: Array) -> _State:
             return _State(
-                theta + length * step,
+                # A path's later steps, and with them the whole path, must not inherit a NaN.
+                jnp.where(overflowed, theta, theta + length * step),
                 scores + length * move,
                 residual,
                 converged=(residual <= tol) & ~moving,
@@ -186,7 +187,8 @@ def proximal_newton(
 
     def finished(state: _State, stuck: Array) -> Array:
         idle = state.idle_steps >= patience
-        return state.converged | state.separated | idle | stuck
+        failed = stuck | jnp.isnan(state.scores).any()
+        return state.converged | state.separated | idle | failed
 
     scores = loss.scores(start) if scores is None else scores
     zero = jnp.zeros_like(scores[0, 0])
@@ -316,4 +318,5 @@ def _verdict(
         flag(Status.NOT_CONVERGED, ~last.converged),
         flag(Status.SINGULAR, singular),
         flag(Status.SEPARATED, separated),
+        flag(Status.NOT_FINITE, jnp.isnan(last.residual)),
     )
