@@ -133,7 +133,11 @@ def cox(l1_ratio, problem):
 
 def partial_deviance(eta, y, weight):
     risk = (y[:, 0] >= y[:, :1]) @ (weight * np.exp(eta)).T
-    return 2 * (weight * y[:, 1]) @ (np.log(np.where(risk > 0, risk, 1)) - eta.T)
+    # In a perfect fit, the events at each time hold all the risk that is left.
+    tied = (y[:, 0] == y[:, :1]) @ (weight * y[:, 1])
+    perfect = special.xlogy(weight * y[:, 1], tied).sum()
+    logs = np.log(np.where(risk > 0, risk, 1))
+    return 2 * ((weight * y[:, 1]) @ (logs - eta.T) - perfect)
 
 
 def quantile(level, problem):
