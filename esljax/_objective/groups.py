@@ -33,6 +33,15 @@ class Groups:
     def norms(self, values: Array) -> Array:
         return safe_sqrt(self.sums(values**2))
 
+    def leaders(self, values: Array) -> Bool[Array, "p"]:
+        """The first of each group's largest values, if that is positive."""
+        places, largest = (
+            jnp.arange(len(values)),
+            self._pooled(jax.ops.segment_max, values),
+        )
+        tied = jnp.where((values == largest) & (values > 0), places, len(values))
+        return places == self._pooled(jax.ops.segment_min, tied)
+
     def take(self, index: Int[Array, "m"]) -> "Groups":
         codes, places = (
             self.codes[index],

@@ -142,3 +142,8 @@ def test_kernel_svm_that_ignores_a_rare_class_has_the_right_gradient_or_says_not
     (entry,) = (entry for entry in ENTRIES if entry.name == "kernel_svm")
     verdicts = [judge(entry, seed).verdict for seed in (68, 132, 275, 347, 40, 41)]
     assert verdicts == ["flagged"] * 4 + ["right"] * 2
+
+
+def test_gradient_of_a_group_lasso_with_a_very_short_group():
+    (entry,) = (entry for entry in ENTRIES if entry.name == "glm:groups")
+    assert judge(entry, 99).verdict == "right"

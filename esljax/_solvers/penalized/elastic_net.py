@@ -23,7 +23,7 @@ from ..._numerics.tiling import reduce_rows
 from ..._objective.design import Design
 from ..._objective.penalty import Penalty, ScaledPenalty
 from ..solution import Solution
-from .group_hessians import plus_group_term
+from .group_hessians import solve_with_group_term
 from .hessians import Columns, Dense, is_tall
 from .pivoting import MOST_PIVOTS, by_pivoting
 from .proximal import EXACT_COLUMNS, minimize
@@ -197,8 +197,8 @@ def _at_minimum(
 
     def solve(step: tuple[ScaledPenalty, Array, Array, Array]) -> Array:
         (l1, l2, groups), b, keep, rhs = step
-        hessian = plus_group_term(loss.hessian.plus_diagonal(l2), groups, b, l1)
-        return hessian.solve(keep, rhs)
+        hessian = loss.hessian.plus_diagonal(l2)
+        return solve_with_group_term(hessian, groups, b, l1, keep, rhs)
 
     def inverse(rhs: Array) -> Array:
         return lax.map(solve, (frozen, lax.stop_gradient(point), support, rhs))

@@ -49,6 +49,39 @@ def plus_group_term(
     return Operator(times, hessian.diagonal + own)
 
 
+def solve_with_group_term(
+    hessian: Hessian,
+    groups: Groups | None,
+    b: Array,
+    l1: Array,
+    keep: Array,
+    rhs: Array,
+) -> Float[Array, "d"]:
+    """To working precision, as derivatives need it.
+
+    Across a short group, the term's curvature is so large that its rounding would hide the loss's
+    along the group. So Householder's reflection first turns that direction into an axis.
+    """
+    if groups is None or not isinstance(hessian, Dense):
+        return plus_group_term(hessian, groups, b, l1).solve(keep, rhs)
+    own = jnp.where(l1 > 0, b, 0)
+    axis = groups.leaders(jnp.abs(own))
+    normal = divide(own, groups.norms(own)) + axis * jnp.sign(own)
+    normal = divide(normal, groups.norms(normal))
+
+    def reflect(vector: Array) -> Array:
+        return vector - 2 * normal * groups.sums(normal * vector)
+
+    def on_both_sides(matrix: Array) -> Array:
+        return jax.vmap(reflect)(jax.vmap(reflect)(matrix).T)
+
+    term = plus_group_term(Dense.of(jnp.zeros_like(hessian.gram)), groups, b, l1)
+    assert isinstance(term, Dense)
+    across = jnp.where(axis | axis[:, None], 0, on_both_sides(term.matrix))
+    whole = Dense.of(on_both_sides(hessian.matrix) + across)
+    return reflect(whole.solve(keep, reflect(rhs)))
+
+
 def _kernel(rows: Float[Array, "d n"]) -> Float[Array, "n n"]:
     """I + rowsᵀ·rows, well enough for a step. Single precision will do beside the identity."""
     single = rows.astype(jnp.float32)

@@ -24,7 +24,7 @@ from ..._objective.family import Family
 from ..._objective.gram import block_gram, rough_gram
 from ..._objective.multinomial import Multinomial
 from ..._objective.penalty import ScaledPenalty
-from .group_hessians import plus_group_term
+from .group_hessians import solve_with_group_term
 from .hessians import Columns, Dense, Hessian, Operator, is_tall
 
 # Above these sizes, products with the Hessian are cheaper than forming it.
@@ -294,10 +294,9 @@ class RowLoss(eqx.Module):
             along = frozen.gauge(rhs)
             hessian, across = frozen.exact_hessian(scores), (rhs - along).ravel()
             l1, _, groups = jax.tree.map(jnp.ravel, frozen.penalty)
-            hessian = plus_group_term(
-                hessian, groups, lax.stop_gradient(theta).ravel(), l1
-            )
-            solved = hessian.solve(support.ravel(), across).reshape(rhs.shape)
+            b, keep = lax.stop_gradient(theta).ravel(), support.ravel()
+            solved = solve_with_group_term(hessian, groups, b, l1, keep, across)
+            solved = solved.reshape(rhs.shape)
             on_gauge = divide(along, weight + frozen.penalty.l2)
             return solved - frozen.gauge(solved) + on_gauge
 
