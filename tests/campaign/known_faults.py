@@ -1,5 +1,6 @@
 """Single problems at the sizes where rounding decides. `test_campaign.py` runs this file."""
 
+import dataclasses
 import warnings
 from functools import partial
 
@@ -12,6 +13,8 @@ import esljax as esl
 
 from . import problems
 from .answers import classification, regression
+from .calls import call
+from .generalized import group_lasso
 from .table import ENTRIES
 from .trial import judge
 
@@ -146,4 +149,6 @@ def test_kernel_svm_that_ignores_a_rare_class_has_the_right_gradient_or_says_not
 
 def test_gradient_of_a_group_lasso_with_a_very_short_group():
     (entry,) = (entry for entry in ENTRIES if entry.name == "glm:groups")
-    assert judge(entry, 99).verdict == "right"
+    # The default tolerance is too loose to be sure of finding the group.
+    tight = dataclasses.replace(entry, fit=call(group_lasso, "alpha", tol=1e-7))
+    assert judge(tight, 99).verdict == "right"
