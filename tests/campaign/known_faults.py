@@ -151,4 +151,4 @@ def test_gradient_of_a_group_lasso_with_a_very_short_group():
     (entry,) = (entry for entry in ENTRIES if entry.name == "glm:groups")
     # The default tolerance is too loose to be sure of finding the group.
     tight = dataclasses.replace(entry, fit=call(group_lasso, "alpha", tol=1e-7))
-    assert judge(tight, 99).verdict == "right"
+    assert judge(tight, 99).gradient_error < 2e-3
