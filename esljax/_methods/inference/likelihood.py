@@ -255,10 +255,9 @@ class LikelihoodFit(NamedTuple):
         """That of the linear predictor at these coordinates, if J is one."""
         return self.sigma * safe_sqrt((Z @ self.inverse * Z).sum(axis=-1))
 
-    def total(self, of_row: Callable[..., Array], eta: Array) -> Float[Array, ""]:
-        """The weighted sum of a function of each row's `eta` and response."""
-        values = of_row(eta, self.y)
-        return long_dot(self.data.weight, mask_rows(self.data.live, values))
+    def deviance(self, eta: Float[Array, "n *K"]) -> Float[Array, ""]:
+        each = self.family.loss(eta, self.y)
+        return 2 * long_dot(self.data.weight, mask_rows(self.data.live, each))
 
     def log_likelihood(self, deviance: Float[Array, ""]) -> Float[Array, ""]:
         """As in R, the dispersion is the mean deviance, and only Gaussian rows have precisions."""
@@ -277,7 +276,7 @@ class LikelihoodFit(NamedTuple):
             eta += finite(null_fit(self.family, self.y, data.share, data.offset))
         if data.offset is not None:
             eta = with_live_stand_in(eta + data.offset, data.weight)
-        return 2 * self.total(self.family.loss, eta)
+        return self.deviance(eta)
 
     def sandwich(self, power: float) -> Float[Array, "Jr Jr"]:
         """The robust covariance in `error_unit`s, with residuals over this power of I − H."""

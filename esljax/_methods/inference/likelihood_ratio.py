@@ -132,32 +132,34 @@ def _nested(
 ) -> HypothesisTest:
     def fit_without(mask: Array) -> tuple[Any, ...]:
         part, model = data.without(mask), fit_with_zeros(data, mask, objective)
-        family, zero = model._family, jnp.zeros_like(data.n)
+        family, pearson = model._family, jnp.zeros_like(data.n)
         coefficients = Coefficients(model.coef, model.center, model.level)
         if isinstance(model, CoxModel):
             fit = HazardsFit.of(part, model, precisions)
             rows = RowFit(coefficients, family, fit.eta), fit.sets
-            return rows, zero, zero, fit.geometry.rank, fit.status
+            return rows, pearson, fit.geometry.rank, fit.status
         eta, y = linear_predictor(part, model), family.response(data)
         frozen = lax.stop_gradient((part, family, eta))
         geometry, route = informative_geometry(*frozen, objective.fit_intercept)
-        pearson = zero
         if family.free_dispersion:
             pearson, measured = pearson_total(data, family, eta, y, geometry.rank)
             # Only the larger fit gives the dispersion.
             route = worst(route, jnp.where(mask.any(), 0, measured))
-        own, status = RowFit(coefficients, family, eta), worst(model.status, route)
-        return (own, y), pearson, own.rounding(y, data.weight), geometry.rank, status
+        rows = RowFit(coefficients, family, eta), y
+        return rows, pearson, geometry.rank, worst(model.status, route)
 
-    rows, pearson, rounding, rank, status = lax.map(fit_without, none_then(dropped))
+    rows, pearson, rank, status = lax.map(fit_without, none_then(dropped))
     (larger, y), (smaller, _) = (jax.tree.map(itemgetter(i), rows) for i in (0, 1))
-    ordered = data.take(y.order) if isinstance(objective.family, Cox) else data
+    if isinstance(objective.family, Cox):
+        ordered, rounding = data.take(y.order), jnp.zeros_like(data.n)
+    else:
+        ordered, rounding = data, larger.rounding(y, data.weight)
     rise = jnp.maximum(2 * loss_rise(larger, smaller, ordered.X, y, ordered.weight), 0)
     df, too_few = Counts.of(data, precisions).spare(rank[0])
     if objective.family.free_dispersion:
         rise = jnp.where(pearson[0] > 0, divide(rise * df, pearson[0]), jnp.nan)
         rounding = divide(rounding * df, pearson[0])
-    status = worst(status, too_few, _blurred(rise, rounding[0]))
+    status = worst(status, too_few, _blurred(rise, rounding))
     odds = (
         1 if data.n_classes is None else jnp.sum(data.counts > 0, dtype=jnp.int32) - 1
     )

@@ -217,7 +217,7 @@ def _likelihood(
         fit.estimate, errors.reshape(J, -1).T, known.T, level, df, data.routes
     )
 
-    deviance, null = 2 * fit.total(family.loss, fit.eta), fit.null_deviance()
+    deviance, null = fit.deviance(fit.eta), fit.null_deviance()
     count = fit.n_coefficients
     slopes = count - model.fit_intercept * fit.compared.sum(dtype=jnp.int32)
     extra = family.free_dispersion or family._fits_parameter
