@@ -31,7 +31,8 @@ class Sample:
     """A user's data in the working dtype. Its shapes are right; its values may not be.
 
     `per_row` holds whatever else each row carries, such as an offset. `arguments` holds
-    the data as they were passed, for any pandas index that they have.
+    the data as they were passed, for any pandas index that they have. With `one_outcome`, the
+    columns of `y` make up a single response, as a time and an event do.
     """
 
     X: AnyArray
@@ -41,6 +42,7 @@ class Sample:
     given_labels: AnyArray | None = None
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     per_row: dict[str, AnyArray] = dataclasses.field(default_factory=dict)
+    one_outcome: bool = False
 
     @property
     def arrays(self) -> tuple[Any, ...]:
@@ -65,7 +67,7 @@ class Sample:
     @property
     def response_shape(self) -> tuple[int, ...]:
         """(t,) for t responses, and () otherwise."""
-        return () if self.y is None else self.y.shape[1:]
+        return () if self.y is None or self.one_outcome else self.y.shape[1:]
 
     @property
     def score_shape(self) -> tuple[int, ...]:

@@ -154,10 +154,10 @@ def _fit(
     A, origin = design.Z_and_ones, _median(data) * fit_intercept
     # The penalty on a coefficient is the loss of one more row, whose response is zero.
     l1 = jnp.pad(penalty.at(alpha, design.penalty_unit).l1, (0, fit_intercept * 1))
-    start = jnp.zeros_like(l1)
+    start, may_vanish = jnp.zeros_like(l1), (l1 > 0) | ~A.any(axis=0)
     if init is not None:
         given = design.pack(init._replace(level=init.level - origin))[:, 0]
-        start = jnp.where((l1 > 0) | ~A.any(axis=0), 0, lax.stop_gradient(given))
+        start = jnp.where(may_vanish, 0, lax.stop_gradient(given))
     loss = CheckLoss(
         jnp.vstack([A, jnp.eye(len(l1), dtype=A.dtype)]),
         jnp.append(mask_rows(data.live, data.y - origin), start),
@@ -167,7 +167,8 @@ def _fit(
     (basis, fitted), n_iter, residual, status = lax.stop_gradient(loss).solve(
         lax.stop_gradient(max_iter)
     )
-    theta = jnp.where(fitted[len(A) :], start, loss.at(basis))
+    # Any other coefficient that ends where it started still has a derivative.
+    theta = jnp.where(may_vanish & fitted[len(A) :], 0, loss.at(basis))
     found = design.in_user_units(theta[:p], theta[p] if fit_intercept else 0, origin)
     status = worst(status, flag(Status.SINGULAR, swamped))
     return QuantileModel(

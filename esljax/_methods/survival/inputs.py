@@ -1,5 +1,6 @@
 """Times, events and strata, checked."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -58,6 +59,7 @@ def survival_sample(
         raise ValueError(
             f"y must be (n, 2), with a time and an event, not {np.shape(y)}."
         )
+    sample = dataclasses.replace(sample, one_outcome=True)
     if strata is not None:
         codes, labels = stratum_codes(strata)
         sample = sample.carrying(strata=codes).beside("strata", strata)
