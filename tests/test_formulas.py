@@ -128,6 +128,23 @@ def test_a_cox_model_takes_its_response_and_strata():
     assert 0.5 < model.concordance(data) < 0.7
 
 
+def test_strata_reach_the_fits_of_groups_and_resamples(tmp_path):
+    data = DATA.assign(event=DATA.insured == "yes", half=np.arange(len(DATA)) % 2)
+    formula, odd = "Surv(hours, event) ~ age + strata(site)", data[data.half == 1]
+    expected = sm.PHReg(odd.hours, odd[["age"]], odd.event, strata=odd.site).fit()
+    groups = esl.by_group(esl.cox, formula, data, "half", summary=True)
+    assert_allclose(groups.summaries.std_error[1], expected.bse, rtol=1e-6)
+    esl.save(tmp_path / "groups.npz", groups)
+    model, new = esl.load(tmp_path / "groups.npz")[1], NEW[NEW.site == NEW.site.max()]
+    assert_allclose(model.survival(new, 40), esl.cox(formula, odd).survival(new, 40))
+    with pytest.raises(ValueError, match="elsewhere"):
+        model.survival(new.assign(site="elsewhere"), 40)
+    boot = esl.bootstrap(esl.cox, formula, odd, jax.random.key(0), 5)
+    assert_allclose(boot.estimate, expected.params, rtol=1e-6)
+    with pytest.raises(ValueError, match="strata"):
+        esl.by_group(esl.ols, "hours ~ age + strata(site)", data, "half")
+
+
 def test_dropped_rows_are_counted_and_stay_dropped():
     data = DATA.assign(
         age=DATA.age.where(DATA.index % 10 > 0),

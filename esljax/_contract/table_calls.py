@@ -246,20 +246,12 @@ def _read_formula(function: Any, arguments: Arguments, drop: bool) -> Schema:
     schema = formula.learned(table, np.asarray(complete * emphasis), complete)
 
     assert schema.encoding is not None
-    for name, values in schema.encoding.arguments(table).items():
-        if not accepts(function, name):
-            remedy = " Use glm, whose default family is least squares." * (
-                name == "offset"
-            )
-            raise ValueError(
-                f"The formula has {name}(), which this function lacks.{remedy}"
-            )
-        if arguments.get(name) is not None:
-            raise ValueError(
-                f"Give {name} in the formula or as an argument, and not both."
-            )
-        arguments[name] = values
-    arguments["y"] = schema.encoding.y(table)
+    encoding = schema.encoding
+    if accepts(function, "per_row"):
+        encoding = encoding.with_coded_strata(table)
+    for name, values in encoding.arguments(table, live & complete).items():
+        _pass_per_row(function, arguments, name, values)
+    arguments["y"] = encoding.y(table)
     count = _keep_rows(arguments, complete) if drop else 0
     arguments["X"] = schema.rows("data", data, live & complete)
     undefined = np.isnan(np.asarray(arguments["X"])) & (live & complete)[:, None]
@@ -270,7 +262,24 @@ def _read_formula(function: Any, arguments: Arguments, drop: bool) -> Schema:
             f"The formula's column {name!r} is undefined (NaN) in row {row}. "
             "Leave the row out, or change the formula."
         )
-    return dataclasses.replace(schema, n_dropped=count)
+    return dataclasses.replace(schema, encoding=encoding, n_dropped=count)
+
+
+def _pass_per_row(function: Any, arguments: Arguments, name: str, values: Any) -> None:
+    """As an argument of the function, or else in the `per_row` that it hands to its fit."""
+    if not accepts(function, name):
+        handed_on = all(accepts(fit, name) for fit in _fits(arguments))
+        if not (handed_on and accepts(function, "per_row")):
+            remedy = " Use glm, whose default family is least squares."
+            raise ValueError(
+                f"The formula has {name}(), which this function lacks."
+                + remedy * (name == "offset")
+            )
+        arguments["per_row"] = dict(arguments.get("per_row") or {})
+        arguments = arguments["per_row"]
+    if arguments.get(name) is not None:
+        raise ValueError(f"Give {name} in the formula or as an argument, and not both.")
+    arguments[name] = values
 
 
 def accepts(function: Any, name: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from ..kinds import saved_as
 from ..labels import NO_CLASS
@@ -78,6 +78,23 @@ class Variable:
             raise ValueError(f"{self.place(table)} has changed its type since the fit.")
         if not isinstance(found, Categories):
             return found.reshape(len(found), self.width)
+        codes, count = self._codes(table, found, live, nulls), len(self.levels or ())
+        indicators = (codes[:, None] == np.arange(count)).astype(np.float32)
+        indicators[codes < 0] = np.nan
+        return indicators
+
+    def as_strata(self, table: Table, live: Mask) -> Int[np.ndarray, "n"]:
+        """A whole number stands for itself, and any other label for its place in `levels`."""
+        levels = self.levels or ()
+        whole = all(
+            not isinstance(v, str) and v % 1 == 0 and abs(v) < 2**30 for v in levels
+        )
+        numbers = np.array(levels if whole else range(len(levels)), np.int32)
+        return numbers[self._codes(table, table.categories(self.text), live, False)]
+
+    def _codes(
+        self, table: Table, found: Categories, live: Mask, nulls: bool
+    ) -> Int[np.ndarray, "n"]:
         levels = self.levels or ()
         codes = found.codes_in(levels)
         if (unseen := live & (codes == UNSEEN)).any():
@@ -91,9 +108,7 @@ class Variable:
                 f"{self.place(table)} is null in row {null.argmax()}. Fill it in, or leave "
                 'the row out, as missing="drop" does in a fit.'
             )
-        indicators = (codes[:, None] == np.arange(len(levels))).astype(np.float32)
-        indicators[codes < 0] = np.nan
-        return indicators
+        return codes
 
     def names(self, coding: str) -> list[str]:
         if self.levels is not None:
@@ -191,13 +206,30 @@ class Encoding:
             [v.block(table, np.array(True), True) for v in self.response]
         )
 
-    def arguments(self, table: Table) -> dict[str, Any]:
-        """Several offsets are added up."""
+    def arguments(self, table: Table, live: Any = True) -> dict[str, Any]:
+        """Several offsets are added up. Only `live` rows need have known strata."""
         found: dict[str, Any] = {}
         for name, variable in self.per_row:
-            values = _as_argument(variable, table)
+            coded = variable.is_column and variable.levels
+            values = (
+                variable.as_strata(table, live)
+                if coded
+                else _as_argument(variable, table)
+            )
             found[name] = found[name] + values if name in found else values
         return found
+
+    def with_coded_strata(self, table: Table) -> "Encoding":
+        """A batch cannot hold labels, so a column of them is read as integers."""
+
+        def coded(variable: Variable) -> Variable:
+            if not variable.is_column:
+                return variable
+            levels = table.categories(variable.text).levels
+            return dataclasses.replace(variable, levels=levels)
+
+        per_row = [(k, coded(v) if k == "strata" else v) for k, v in self.per_row]
+        return dataclasses.replace(self, per_row=tuple(per_row))
 
 
 def _as_argument(variable: Variable, table: Table) -> Any:
