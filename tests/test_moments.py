@@ -61,6 +61,13 @@ def test_several_responses_with_standardised_penalties():
     assert_allclose(model.predict(X), peer.predict(X / deviation), atol=1e-9)
 
 
+def test_a_standardised_lasso():
+    model = streamed(X, y).lasso(alpha=0.2, standardize=True)
+    deviation = np.cov(X.T, aweights=weight, ddof=0).diagonal() ** 0.5
+    peer = Lasso(0.2, tol=1e-14).fit(X / deviation, y, weight)
+    assert_allclose(model.predict(X), peer.predict(X / deviation), atol=1e-7)
+
+
 def test_lda_with_classes_that_come_late_or_never():
     order, counts = LABELS.argsort(), np.arange(N) % 3
     rows, labels = X[order], LABELS[order]

@@ -52,7 +52,7 @@ def stand_in(
     lengths = safe_sqrt(jnp.append(diagonal_of(products), squares))
     cross = divide(inverse_length[:, None] * products[:, p:], lengths[p:])
     deviation = totals.scale * lengths * divide(1, safe_sqrt(n))
-    penalty = divide(jnp.min(alpha) * factor, n).astype(unit.dtype)
+    penalty = jnp.full(p, divide(jnp.min(alpha) * factor, n), unit.dtype)
     if not standardize:
         penalty = divide(divide(penalty, deviation[:p]), deviation[:p])
 
