@@ -169,6 +169,31 @@ def test_residuals_are_statsmodels(ax, kind):
     assert_array_equal(numbered, np.argsort(-np.abs(extremity))[:3])
 
 
+def test_residuals_take_an_offset(ax):
+    counts, offset = np.round(np.exp(y / 2)), np.linspace(0, 1, N)
+    model = esl.glm(X, counts, family="poisson", offset=offset)
+    esl.plot.residuals(model, X, counts, offset=offset, ax=ax)
+    peer = sm.GLM(counts, sm.add_constant(X), sm.families.Poisson(), offset).fit()
+    expected = np.c_[peer.fittedvalues, peer.resid_response]
+    assert_allclose(ax.collections[0].get_offsets(), expected, atol=1e-7)
+    with pytest.raises(ValueError, match="offset has shape"):
+        esl.plot.residuals(model, X, counts, offset=offset[1:])
+
+
+def test_a_cox_fit_shows_its_deviance_residuals(ax):
+    time, site = np.exp(-y), np.resize(["a", "b"], N)
+    data = {"time": time, "event": np.ones(N), "x": x, "site": site}
+    model = esl.cox("Surv(time, event) ~ x + strata(site)", data)
+    esl.plot.residuals(model, data, ax=ax)
+    score = (x - x.mean()) * sm.PHReg(time, x, strata=site).fit().params
+    at_risk = (time >= time[:, None]) & (site == site[:, None])
+    expected = np.exp(score) * (1 / (at_risk @ np.exp(score)) @ at_risk)
+    deviance = np.sign(1 - expected) * np.sqrt(2 * (expected - 1 - np.log(expected)))
+    assert_allclose(ax.collections[0].get_offsets(), np.c_[score, deviance], atol=1e-6)
+    with pytest.raises(ValueError, match="no leverage"):
+        esl.plot.residuals(model, data, kind="leverage")
+
+
 def test_bootstrap_shows_every_resample_and_its_interval(ax):
     def statistic(model):
         return {"coef": model.coef, "zero": 0 * model.intercept}

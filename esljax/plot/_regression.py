@@ -14,6 +14,7 @@ from .._methods.inference.intervals import predict_interval
 from .._methods.linear.glm import GLMModel
 from .._methods.linear.least_squares import LeastSquaresModel
 from .._methods.linear.logistic import LogisticModel
+from .._methods.survival.model import CoxModel
 from ._shared import Rows, axes_or_new, legend, one_output, plain, require_model
 
 _GRID_POINTS = 400
@@ -86,8 +87,10 @@ def smooth(
     return ax
 
 
-def _with_response(model: Any, X: Any, y: Any, sample_weight: Any) -> Rows:
-    if (rows := Rows.of(model, X, y, sample_weight)).y is None:
+def _with_response(
+    model: Any, X: Any, y: Any, sample_weight: Any, **per_row: Any
+) -> Rows:
+    if (rows := Rows.of(model, X, y, sample_weight, **per_row)).y is None:
         raise ValueError(
             "This picture needs y, unless the model was fitted by a formula."
         )
@@ -102,6 +105,8 @@ def residuals(
     kind: str = "fitted",
     sample_weight: Any = None,
     weighting: str = "repeats",
+    offset: Any = None,
+    strata: Any = None,
     output: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -113,17 +118,20 @@ def residuals(
     - "leverage": standardised residuals against leverage.
 
     The last three need a model that `diagnostics` takes. A two-class logistic fit shows
-    standardised Pearson residuals, and log odds as fitted values. The three rows with
-    the largest residual, or for "leverage" the largest Cook's distance, are numbered.
+    standardised Pearson residuals, and log odds as fitted values. A Cox fit shows deviance
+    residuals and log hazard ratios, and has no leverage. The three rows with the largest
+    residual, or for "leverage" the largest Cook's distance, are numbered.
     """
     choice("kind", kind, _KINDS)
     classifier = hasattr(model, "classes")
     require_model(model, classifier=classifier)
-    rows = _with_response(model, X, y, sample_weight)
-    offset = {} if rows.offset is None else {"offset": rows.offset}
+    is_cox = isinstance(last_fit(model).model, CoxModel)
+    if is_cox and kind == "leverage":
+        raise ValueError("A Cox fit has no leverage. Choose another kind.")
+    rows = _with_response(model, X, y, sample_weight, offset=offset, strata=strata)
     repeats = np.ones(len(rows.X)) if are_precisions(weighting) else rows.weight
-    if kind == "fitted" and not classifier:
-        across = one_output(model.predict(rows.X, **offset), 1, output)
+    if kind == "fitted" and not (classifier or is_cox):
+        across = one_output(model.predict(rows.X, **rows.per_row), 1, output)
         up, y_label = one_output(rows.y, 1, output) - across, "residual"
     else:
         fit, features = last_fit(model)
@@ -133,16 +141,14 @@ def residuals(
             model.classes[rows.y] if classifier else rows.y,
             sample_weight=rows.weight,
             weighting=weighting,
-            **offset,
+            **rows.per_row,
         )
         up = one_output(found.standardized_residual, 1, output)
         predict = model.decision_function if classifier else model.predict
-        across = one_output(predict(rows.X, **offset), 1, output)
-        y_label = "standardised residual"
-    x_label, extremity = (
-        "log odds" if classifier else f"fitted {rows.response or 'value'}",
-        np.abs(up),
-    )
+        across = one_output(predict(rows.X, **rows.per_row), 1, output)
+        y_label = "deviance residual" if is_cox else "standardised residual"
+    x_label = "log hazard ratio" if is_cox else f"fitted {rows.response or 'value'}"
+    x_label, extremity = "log odds" if classifier else x_label, np.abs(up)
 
     ax = axes_or_new(ax)
     if kind == "qq":

@@ -13,11 +13,13 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from .._assessment.losses import checked_sample, is_binomial, is_classifier, is_density
 from .._contract.arrays import (
     Names,
+    as_array,
     as_numbers,
     column_names,
 )
 from .._contract.labels import as_successes
 from .._contract.path import Path
+from .._contract.sample import require_rows
 from .._contract.settings import size
 from .._contract.status import Result, Status, check
 from .._contract.table_calls import as_fitted
@@ -26,6 +28,7 @@ from .._contract.tables.schema import Schema, schema_of
 
 # Positive values that span this ratio get a logarithmic axis.
 _LOG_RANGE = 30
+_PER_ROW = "offset", "strata"
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
@@ -114,17 +117,25 @@ def given_names(names: Any, count: int) -> list[str]:
     return [str(name) for name in names]
 
 
+def _for_each_row(name: str, given: Any, X: Any) -> np.ndarray:
+    values = np.asarray(as_array(name, given))
+    values = values if values.ndim else values.repeat(len(X))
+    require_rows(name, values, X)
+    return values
+
+
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """The rows that have weight. `y` holds class codes for a classifier.
 
     `X` is as the model takes it, and `inputs` has the columns that a formula made it from.
+    `per_row` holds any offset and strata.
     """
 
     X: Float[np.ndarray, "n p"]
     y: Any
     weight: Float[np.ndarray, "n"]
-    offset: Float[np.ndarray, "n"] | None
+    per_row: dict[str, np.ndarray]
     index: Int[np.ndarray, "n"]
     inputs: Float[np.ndarray, "n k"] | None
     names: Names
@@ -132,16 +143,17 @@ class Rows:
     schema: Schema
 
     @classmethod
-    def of(cls, model: Any, X: Any, y: Any, sample_weight: Any) -> "Rows":
+    def of(
+        cls, model: Any, X: Any, y: Any, sample_weight: Any, **per_row: Any
+    ) -> "Rows":
         schema, table = schema_of(model), Table.of("X", X)
         encoding, names = schema.encoding, schema.feature_names or column_names(X)
         titles = [v.text for v in encoding.response] if encoding else None
         titles = list(column_names(y) or titles or ())
-        read = as_fitted(
-            schema, {"X": X, "y": y, "sample_weight": sample_weight}, "offset"
-        )
+        given = {"X": X, "y": y, "sample_weight": sample_weight} | per_row
+        read = as_fitted(schema, given, *_PER_ROW)
         inputs = X = read["X"]
-        y, offset = read["y"], read.get("offset")
+        y = read["y"]
         if encoding is not None and table is not None:
             names = tuple(encoding.columns(table))
             numeric = not any(variable.levels for variable in encoding.variables)
@@ -155,15 +167,20 @@ class Rows:
         if y is not None:
             y = sample.y if is_classifier(model) else as_numbers("y", y)
         (index,) = np.nonzero(weight := np.asarray(sample.weight_or_ones, float))
-        X, y, offset, inputs = (
+        X, y, inputs = (
             None if values is None else np.asarray(values)[index]
-            for values in (X, y, offset, inputs)
+            for values in (X, y, inputs)
         )
+        per_row = {
+            name: _for_each_row(name, read[name], sample.X)[index]
+            for name in _PER_ROW
+            if read.get(name) is not None
+        }
         response = plain(titles[0]) if len(titles) == 1 else None
-        return cls(X, y, weight[index], offset, index, inputs, names, response, schema)  # type: ignore[arg-type]
+        return cls(X, y, weight[index], per_row, index, inputs, names, response, schema)  # type: ignore[arg-type]
 
     def numeric_inputs(self, count: int, picture: str) -> Float[np.ndarray, "n k"]:
-        if self.inputs is None or self.offset is not None:
+        if self.inputs is None or "offset" in self.per_row:
             raise ValueError(
                 f"{picture} needs a model of numeric columns, with no offset."
             )

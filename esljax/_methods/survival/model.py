@@ -75,6 +75,10 @@ class CoxModel(OffsetModel, kind="cox"):
     ) -> Float[Array, "m"]:
         return self._eta(X, offset)
 
+    def _query_arguments(self, X: Any, per_row: dict[str, Any]) -> tuple[Any, ...]:
+        # Strata may be text, and do not change a hazard ratio.
+        return super()._query_arguments(X, per_row | {"strata": None})
+
     def _codes(self, strata: Any, weight: Any = None) -> Any:
         if self.has_strata != (strata is not None):
             fitted = (
