@@ -143,3 +143,14 @@ def test_a_first_response_far_from_the_rest_costs_no_digits():
         assert_allclose(
             esl.ols(X.astype(dtype), y, sample_weight=weight).coef, expected, atol=atol
         )
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_an_interpolant_has_derivatives_though_weightless_rows_make_it_tall(
+    fit_intercept,
+):
+    def prediction(X, weight):
+        model = esl.ols(X, y, sample_weight=weight, fit_intercept=fit_intercept)
+        return model.predict(X)[-1]
+
+    assert_derivatives(prediction, X, w * (np.arange(len(w)) < 6), second=True)

@@ -138,6 +138,7 @@ def test_tune_backs_away_from_failed_fits():
     [
         ({"init": 1.0}, "init must map"),
         ({"init": {"alpha": 0.0}}, "positive, unless"),
+        ({"criterion": "loo"}, "function of the model"),
         ({"positive": {"beta": True}}, "positive must be"),
         ({"validation": (X, y), "folds": 3}, "one or the other"),
         ({"validation": (X, np.r_[np.nan, y[1:]])}, r"In validation: .*y\[0\]"),

@@ -116,6 +116,10 @@ def tune(
     require_one_model("tune", first)
     given_loss, loss = loss, _smooth_loss(first, loss, method)
     if criterion is not None:
+        if not callable(criterion):
+            raise ValueError(
+                f"criterion must be a function of the model, not {criterion!r}."
+            )
         reason = (
             "criterion takes the place of folds, validation and loss: pass only one."
         )

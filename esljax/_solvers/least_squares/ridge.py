@@ -17,7 +17,7 @@ from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import implicit, with_derivative_of
-from ..._numerics.floats import eps, mask_rows, take_rows
+from ..._numerics.floats import divide, eps, mask_rows, take_rows
 from ..._numerics.linalg import inverse_root
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
@@ -93,12 +93,47 @@ def _differentiable_fit(
         return data.routes.join(quick, solver.reliable, lambda: careful(rhs))[0]
 
     b = found.estimate.coefficients.coef * problem.design.scale[:, None]
-    _, b = implicit(
-        (found.multipliers, b), lambda x: problem.equations(lam, x, problem.y), inverse
-    )
+    if given is None and found.root is not None and data.routes is Routes.BOTH:
+        b = _least_norm(problem, b, found)
+    else:
+        _, b = implicit(
+            (found.multipliers, b),
+            lambda x: problem.equations(lam, x, problem.y),
+            inverse,
+        )
     if given is None:
         return problem.estimate(b, lax.stop_gradient(found.estimate.df))
     return problem.estimate(b, problem.leverage(lam, inverse).sum())
+
+
+def _least_norm(problem: RidgeProblem, b: Float[Array, "p t"], found: Attempt) -> Array:
+    """b with the derivatives of a tall fit of any rank (Golub and Pereyra, 1973).
+
+    Of all the solutions, the least is AᵀA·c for some c, and so it turns with the rows of A.
+    """
+    assert found.root is not None
+    A, root = problem.A, lax.stop_gradient(problem.design.scale[:, None] * found.root)
+    # These are one, or zero, but the norm of b moves with them.
+    squares = (A**2).sum(axis=0)[:, None]
+    varies = squares > 0
+    deficient = found.rank < varies.sum()
+    # Below full rank, the columns of the root are orthogonal and span the rows of A.
+    axes = divide(root, jnp.linalg.norm(root, axis=0))
+
+    def equations(unknowns: Unknowns) -> Unknowns:
+        c, b = unknowns
+        _, gradient = problem.equations(jnp.zeros((), b.dtype), (None, b), problem.y)
+        return gradient, long_dot(A.T, A @ c) - squares * b
+
+    def solve(rhs: Array) -> Array:
+        return root @ (root.T @ rhs)
+
+    def inverse(rhs: Unknowns) -> Unknowns:
+        inside, outside = solve(rhs[0]), rhs[1] - axes @ (axes.T @ rhs[1])
+        c = solve(jnp.where(deficient, inside, 0) + rhs[1])
+        return c, inside - jnp.where(deficient & varies, outside, 0)
+
+    return implicit((jnp.where(deficient, solve(b), 0), b), equations, inverse)[1]
 
 
 class RidgeSmoother(NamedTuple):
