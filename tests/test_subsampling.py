@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -95,3 +96,28 @@ def test_stability_takes_a_pipelines_grid_from_all_rows_and_a_least_angle_path()
     )
     found = esl.stability_selection(esl.lars_path, rows, response, key, n_resamples=4)
     assert found.probability.tolist() == [0, 1, 0, 0]
+
+
+def test_a_step_that_fails_after_the_selection_loses_no_resample():
+    X, y, _ = linear_data(80, 11)
+    alphas = [0.8, 0.3, 0.05, 0.01]
+
+    def failing_at(step):
+        def fit(X, y, sample_weight, alphas=alphas):
+            path = esl.lasso_path(X, y, alphas=alphas, sample_weight=sample_weight)
+            status = (sample_weight[0] == 0) * jax.numpy.int32(esl.Status.SINGULAR)
+            changed = status, path.models.status.at[step].set(status)
+            return eqx.tree_at(lambda p: (p.status, p.models.status), path, changed)
+
+        return esl.stability_selection(fit, X, y, KEY, 30, max_selected=3)
+
+    kept = np.asarray(halves(80, 30)) > 0
+    supports = np.array(
+        [[Lasso(a, tol=1e-12).fit(X[w], y[w]).coef_ != 0 for a in alphas] for w in kept]
+    )
+    late = failing_at(-1)
+    assert late.n_failed == 0
+    assert_allclose(late.path_probability[:-1], supports[:, :-1].mean(axis=0))
+    assert_allclose(late.path_probability[-1], supports[kept[:, 0], -1].mean(axis=0))
+    with pytest.warns(esl.FitWarning, match="resamples failed"):
+        assert failing_at(0).n_failed == (~kept[:, 0]).sum()

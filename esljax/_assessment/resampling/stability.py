@@ -32,7 +32,9 @@ class Stability(Result, kind="stability"):
     """How often each column was selected on half of the rows.
 
     `probability` counts a column if it entered the path while at most `max_selected` had.
-    `n_selected` is the mean number that did. `path_probability` is for each step alone.
+    `n_selected` is the mean number that did. `path_probability` is for each step alone,
+    among the resamples that solved it. A step that fails once the selection is complete does not
+    count against its resample.
     """
 
     probability: Float[Array, "p"]
@@ -116,9 +118,10 @@ def stability_selection(
         alphas = lax.stop_gradient(path.alphas)
         refits = refits.at({"alphas": alphas})
 
-    def reduced(key: Array) -> tuple[Array, Array, Array]:
+    def reduced(key: Array) -> tuple[Array, ...]:
         model = refits(draw_half(key, refits.weight, groups))
-        return *_supports(model.coef, alphas, is_path=is_path, most=most), model.status
+        steps = (model.models if is_path else model).status
+        return _supports(model.coef, steps, model.status, alphas, most=most)
 
     *supports, statuses = Batching(batch_size, mesh, progress).map(reduced, keys)
     status, *found = _counted(
@@ -136,33 +139,51 @@ def stability_selection(
 
 @program()
 def _supports(
-    coef: Array, alphas: Array | None, *, is_path: bool, most: int
-) -> tuple[Bool[Array, "p"], UInt8[Array, "steps bytes"]]:
-    """The columns that enter early enough, and each step's support as bits."""
-    coef = coef if is_path else coef[None]
+    coef: Array,
+    steps: Int[Array, "*steps"],
+    status: Array,
+    alphas: Array | None,
+    *,
+    most: int,
+) -> tuple[Bool[Array, "p"], UInt8[Array, "steps bytes"], Bool[Array, "steps"], Array]:
+    """The columns that enter early, each step's support as bits and success, and a status."""
+    coef, steps = (coef, steps) if steps.ndim else (coef[None], steps[None])
     support = (coef != 0).reshape(*coef.shape[:2], -1).any(axis=2)
-    ordered = support if alphas is None else support[jnp.argsort(-alphas)]
-    entered = lax.cummax(ordered.astype(jnp.int8)) > 0
-    early = entered & (entered.sum(axis=1, keepdims=True) <= most)
-    return early.any(axis=0), jnp.packbits(support, axis=1)
+    order = jnp.arange(len(steps)) if alphas is None else jnp.argsort(-alphas)
+    entered = lax.cummax(support[order].astype(jnp.int8)) > 0
+    few = entered.sum(axis=1) <= most
+    # The first step with too many columns must be right too, since it ends the selection.
+    needed = jnp.append(True, few[:-1])
+    status = jnp.where(status > steps.max(), status, (steps[order] * needed).max())
+    early = (entered & few[:, None]).any(axis=0)
+    return early, jnp.packbits(support, axis=1), steps == Status.OK.value, status
 
 
 @program()
 def _counted(
-    given: Array, early: Bool[Array, "B p"], bits: Array, statuses: Array, zero: Array
+    given: Array,
+    early: Bool[Array, "B p"],
+    bits: Array,
+    solved: Bool[Array, "B steps"],
+    statuses: Array,
+    zero: Array,
 ) -> tuple[Array, ...]:
     ok, p = statuses == Status.OK.value, early.shape[1]
+    solved &= ok[:, None]
 
     def add(total: Array, member: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + member[0] * jnp.unpackbits(member[1], axis=1, count=p), None
+        return total + member[0][:, None] * jnp.unpackbits(
+            member[1], axis=1, count=p
+        ), None
 
-    steps, _ = lax.scan(add, jnp.zeros((bits.shape[1], p), jnp.int32), (ok, bits))
+    steps, _ = lax.scan(add, jnp.zeros((bits.shape[1], p), jnp.int32), (solved, bits))
     counts = (early & ok[:, None]).sum(axis=0)
-    means = (
-        divide(total.astype(zero.dtype), ok.sum() + zero)
-        for total in (counts, steps, counts.sum())
-    )
+    # A step that no resample solved is NaN.
+    on_path = steps / (solved.sum(axis=0)[:, None] + zero)
+    probability = divide(counts + zero, ok.sum() + zero)
     status = worst(
         jnp.where(given >= Status.ONE_CLASS, given, 0), unless_too_few(statuses, 2)
     )
-    return status, *fill(tuple(means), status != 0, jnp.nan)
+    return status, *fill(
+        (probability, on_path, probability.sum()), status != 0, jnp.nan
+    )
