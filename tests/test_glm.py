@@ -277,3 +277,9 @@ def test_a_response_at_its_bound_has_no_maximum_at_any_penalty(family, value, dt
     fit = partial(esl.glm, X.astype(dtype), np.full(N, value, dtype), family=family)
     statuses = jax.vmap(lambda alpha: fit(alpha=alpha).status)(np.array([0.0, 1.0]))
     assert_array_equal(statuses, esl.Status.SEPARATED)
+
+
+def test_successes_and_failures_are_told_how_to_pass_trials():
+    counts = np.array([[1, 2], [3, 0], [2, 2]])
+    with pytest.raises(ValueError, match="trials as sample_weight"):
+        esl.glm(np.arange(3.0), counts, family="binomial")

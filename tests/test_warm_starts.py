@@ -6,8 +6,10 @@ import jax
 import numpy as np
 import pytest
 from battery import arguments, fit, output
+from checks import linear_data
 from fits import all_rows
 from numpy.testing import assert_allclose
+from sklearn.linear_model import Lasso
 
 import esljax as esl
 
@@ -35,6 +37,13 @@ def test_a_start_changes_neither_the_answer_nor_its_derivative(method):
         )
         assert_allclose(value, answer(args["X"]), atol=1e-6)
         assert_allclose(slope, (ahead - behind) / 2e-5, atol=1e-4)
+
+
+def test_a_tuned_fit_is_a_start():
+    X, y, _ = linear_data(60, 5)
+    tuned = esl.lasso_cv(X, y, n_alphas=5, folds=3)
+    warm = esl.lasso(X, y, alpha=0.05, init=tuned)
+    assert_allclose(warm.coef, Lasso(0.05, tol=1e-12).fit(X, y).coef_, atol=1e-7)
 
 
 def test_a_time_and_an_event_take_one_penalty():

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.floats import finite
 from .coefficient_frames import Keys, as_frame, coefficient_columns
+from .forwarding import Selected
 from .model import Classifier, Model, Regressor
 from .programs import Plan
 from .sample import Sample
@@ -137,6 +138,7 @@ def warm_start(init: Any, sample: Sample) -> Coefficients | None:
     """The coefficients of `init`, checked against the fit to come."""
     if init is None:
         return None
+    init = init.model if isinstance(init, Selected) else init
     if not isinstance(init, Linear):
         raise ValueError(
             f"init must be a fitted linear model, not {type(init).__name__}."

@@ -125,6 +125,11 @@ def family_sample(
     numbers = as_successes(y) if isinstance(family, Binomial) else y
     sample = regression_sample(X, numbers, sample_weight).with_offset(offset)
     sample = sample if numbers is y else sample.beside("y", y)
+    if isinstance(family, Binomial) and sample.response_shape == (2,):
+        raise ValueError(
+            "y has two columns. For successes and failures, pass the share of successes as y, "
+            "and the number of trials as sample_weight."
+        )
     require_one_column("y", sample.y)
     return within_domain(sample, family), family
 
