@@ -172,9 +172,8 @@ def _counted(
     solved &= ok[:, None]
 
     def add(total: Array, member: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + member[0][:, None] * jnp.unpackbits(
-            member[1], axis=1, count=p
-        ), None
+        support = jnp.unpackbits(member[1], axis=1, count=p)
+        return total + member[0][:, None] * support, None
 
     steps, _ = lax.scan(add, jnp.zeros((bits.shape[1], p), jnp.int32), (solved, bits))
     counts = (early & ok[:, None]).sum(axis=0)
@@ -184,6 +183,5 @@ def _counted(
     status = worst(
         jnp.where(given >= Status.ONE_CLASS, given, 0), unless_too_few(statuses, 2)
     )
-    return status, *fill(
-        (probability, on_path, probability.sum()), status != 0, jnp.nan
-    )
+    means = probability, on_path, probability.sum()
+    return status, *fill(means, status != 0, jnp.nan)

@@ -93,6 +93,7 @@ def _differentiable_fit(
         return data.routes.join(quick, solver.reliable, lambda: careful(rhs))[0]
 
     b = found.estimate.coefficients.coef * problem.design.scale[:, None]
+    # The quick route stands only at full rank, where there is one solution.
     if given is None and found.root is not None and data.routes is Routes.BOTH:
         b = _least_norm(problem, b, found)
     else:
@@ -128,8 +129,12 @@ def _least_norm(problem: RidgeProblem, b: Float[Array, "p t"], found: Attempt) -
     def solve(rhs: Array) -> Array:
         return root @ (root.T @ rhs)
 
+    def unspanned(rhs: Array) -> Array:
+        return rhs - axes @ (axes.T @ rhs)
+
     def inverse(rhs: Unknowns) -> Unknowns:
-        inside, outside = solve(rhs[0]), rhs[1] - axes @ (axes.T @ rhs[1])
+        # Twice, since the part that the rows span can be far larger than the rest.
+        inside, outside = solve(rhs[0]), unspanned(unspanned(rhs[1]))
         c = solve(jnp.where(deficient, inside, 0) + rhs[1])
         return c, inside - jnp.where(deficient & varies, outside, 0)
 
