@@ -31,9 +31,10 @@ def strict():
         yield
 
 
-QUERIES = (
-    "predict predict_proba decision_function transform std_error density local_status"
-)
+QUERIES = """
+    predict predict_proba decision_function linear_predictor transform std_error density
+    local_status
+"""
 
 
 def use(result, X):

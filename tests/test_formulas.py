@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.api as sm
@@ -143,6 +144,28 @@ def test_strata_reach_the_fits_of_groups_and_resamples(tmp_path):
     assert_allclose(boot.estimate, expected.params, rtol=1e-6)
     with pytest.raises(ValueError, match="strata"):
         esl.by_group(esl.ols, "hours ~ age + strata(site)", data, "half")
+
+
+def test_strata_reach_influence_and_permutations():
+    data = DATA.assign(event=DATA.insured == "yes")
+    formula = "Surv(hours, event) ~ age + strata(site)"
+    cox = partial(esl.cox, ties="breslow")
+
+    def peer(rows):
+        return sm.PHReg(rows.hours, rows[["age"]], rows.event, strata=rows.site).fit()
+
+    # Among 20 copies of the table, one row more or less is a twentieth of its weight.
+    copies = pd.concat([data] * 20, ignore_index=True)
+    change = peer(pd.concat([copies, data[:1]])).params - peer(copies[1:]).params
+    found = esl.influence(cox, formula, data)
+    assert_allclose(found.derivative[0], 10 * change, rtol=1e-4)
+    test = esl.permutation_test(
+        cox, formula, data, jax.random.key(0), 200, lambda m: m.coef, within="site"
+    )
+    assert_allclose(test.statistic, peer(data).params, rtol=1e-6)
+    assert_allclose(test.null.std(), peer(data).bse, rtol=0.2)
+    with pytest.raises(ValueError, match="no loss for a single row"):
+        esl.influence(cox, formula, data, prediction_error=True)
 
 
 def test_dropped_rows_are_counted_and_stay_dropped():

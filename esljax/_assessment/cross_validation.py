@@ -107,7 +107,8 @@ def cross_validate(
     be in order of time, or the ids to be periods, and trains only on what came before
     each fold, less the last `gap` rows.
 
-    `loss` is "squared_error" (the default) or "absolute_error" for a regression;
+    `loss` is "squared_error" (the default) or "absolute_error" for a regression, or for
+    `glm` and `gam` also "deviance", as in `glm_cv`;
     "error_rate" (the default), "log_loss", "brier_score" or "one_minus_auc" for a classifier;
     or a function `loss(y, predicted)` with a value per row. Outside transforms, it may be one that
     JAX cannot trace, such as a scikit-learn metric, and give one number a fold. `method` names

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -32,6 +33,7 @@ from .losses import (
     is_classifier,
     log_probabilities,
     regression_loss,
+    regression_output,
     weighted_mean,
 )
 from .refits import Fit, Refits, Statistic, measure, require_one_model, require_response
@@ -69,6 +71,7 @@ def influence(
     loss: Loss = None,
     sample_weight: Any = None,
     offset: Any = None,
+    per_row: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
 ) -> Influence:
     """The derivative of `statistic(model)` in each row's weight, from a single fit.
@@ -80,13 +83,14 @@ def influence(
 
     `prediction_error=True` also approximates leave-one-out cross-validation, for at most
     50,000 rows: each row's `loss` at its prediction, moved to first order as if the row
-    were left out. Pass `y=None` for a fit that takes no response.
+    were left out. Pass `y=None` for a fit that takes no response. `offset` and `per_row` are
+    as in `cross_validate`.
 
     >>> found = esl.influence(esl.ols, X, y.at[7].add(50.0))
     >>> print(found.derivative.shape, jnp.abs(found.derivative).sum(axis=1).argmax())
     (100, 3) 7
     """
-    refits = Refits.of(fit, X, y, sample_weight, offset).named()
+    refits = Refits.of(fit, X, y, sample_weight, offset, per_row).named()
     if switch("prediction_error", prediction_error):
         require_response("prediction_error", y)
         require_affordable(len(refits.X), "Use cross_validate.")
@@ -122,10 +126,10 @@ def _with_losses(
     def outputs(weight: Array) -> Array:
         model = refits(weight)
         if not classifier:
-            return model.predict(rows.X, **rows.per_row)
+            return regression_output(loss, model, rows)
         if has_probabilities(model):
-            return log_probabilities(model, rows.X)
-        return jax.vmap(model)(rows.X)
+            return log_probabilities(model, rows.X, **rows.per_row)
+        return jax.vmap(model)(rows.X, **rows.per_row)
 
     fitted, jacobian = jax.linearize(outputs, refits.weight)
     slopes = along_each_entry(
@@ -133,7 +137,7 @@ def _with_losses(
     )
     moved = _without_one(fitted, slopes, rows.weight)
     if not classifier:
-        values = regression_loss(loss, rows.target, moved)
+        values = regression_loss(loss, model, rows.target, moved)
     else:
         if loss in ("log_loss", "brier_score") and not has_probabilities(model):
             raise ValueError(f"loss={loss!r} needs a classifier with probabilities.")

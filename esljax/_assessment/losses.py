@@ -34,7 +34,7 @@ _REGRESSION = {
     "absolute_error": lambda y, predicted: jnp.abs(y - predicted),
 }
 _CLASSIFICATION = ("error_rate", "log_loss", "brier_score")
-AUC = "one_minus_auc"
+AUC, _DEVIANCE = "one_minus_auc", "deviance"
 _METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
 
 
@@ -152,15 +152,14 @@ def score(
         choice("loss", loss or "log_loss", ("log_loss",))
         log_density = model.log_density(X, **per_row)
         return -log_density.astype(X.dtype), log_density
-    if hasattr(model, "concordance"):
-        raise ValueError(
-            "A Cox fit has no loss for a single row. Use cox_cv, or concordance."
-        )
     if not is_classifier(model):
-        predicted = model.predict(X, **per_row)
+        output = regression_output(loss, model, rows)
         if loss == AUC and is_binomial(model):
-            return misranked(predicted, target, rows.weight), predicted
-        return regression_loss(loss, target, predicted).astype(X.dtype), predicted
+            values = misranked(output, target, rows.weight)
+        else:
+            values = regression_loss(loss, model, target, output)
+        predicted = model.predict(X, **per_row) if _by_link(loss, model) else output
+        return values.astype(X.dtype), predicted
     codes = model.predict_index(X, **per_row)
     output = codes if method == "predict" else getattr(model, method)(X, **per_row)
     if loss == AUC:
@@ -184,15 +183,49 @@ def _ranking(model: Any, X: Array, per_row: dict[str, Array]) -> Float[Array, "m
     return logs[:, 1] - logs[:, 0] if two else logs
 
 
-def regression_loss(loss: Loss, target: Array, predicted: Array) -> Float[Array, "m"]:
-    if predicted.shape != target.shape:
+def _by_link(loss: Loss, model: Any) -> bool:
+    """These losses need the digits that a mean near its bound has lost."""
+    return loss in (_DEVIANCE, AUC) and hasattr(model, "linear_predictor")
+
+
+def regression_output(loss: Loss, model: Any, rows: Scored) -> Float[Array, "m ..."]:
+    """What `regression_loss` sets against the response."""
+    if hasattr(model, "concordance"):
         raise ValueError(
-            f"predict gave shape {predicted.shape}, for y of shape {target.shape}."
+            "A Cox fit has no loss for a single row. Use cox_cv, or concordance."
+        )
+    query = model.linear_predictor if _by_link(loss, model) else model.predict
+    return query(rows.X, **rows.per_row)
+
+
+def regression_loss(
+    loss: Loss, model: Any, target: Array, output: Array
+) -> Float[Array, "m"]:
+    if output.shape != target.shape:
+        raise ValueError(
+            f"predict gave shape {output.shape}, for y of shape {target.shape}."
         )
     if callable(loss):
-        return _where_defined(target, predicted, loss=loss)
-    known = _REGRESSION[choice("loss", loss or "squared_error", _REGRESSION)]
-    return _compiled_loss(target, predicted, loss=known)
+        return _where_defined(target, output, loss=loss)
+    name = choice("loss", loss or "squared_error", (*_REGRESSION, _DEVIANCE))
+    if name != _DEVIANCE:
+        return _compiled_loss(target, output, loss=_REGRESSION[name])
+    if not _by_link(loss, model):
+        raise ValueError(
+            f'loss="{_DEVIANCE}" needs one model with a family, as from glm or gam. That of '
+            'least squares is "squared_error".'
+        )
+    return _deviances(model.family, target, output)
+
+
+@program("m")
+def _deviances(
+    family: Family, target: Float[Array, "m"], eta: Float[Array, "m"]
+) -> Float[Array, "m"]:
+    defined = family.in_domain(target) & ~jnp.isnan(eta)
+    # A row with no loss must not reach the gradient of the others.
+    values = family.held_out_loss(*(jnp.where(defined, v, 1) for v in (eta, target)))
+    return jnp.where(defined, values, jnp.nan)
 
 
 def _where_defined(

@@ -116,16 +116,16 @@ class Refits:
 
     def reported(self, result: ResultT) -> ResultT:
         """Raise if concrete data were bad, and warn of any other failure."""
-        if not is_traced(result.status) and int(result.status) >= Status.TOO_FEW_ROWS:
+        if not is_traced(result.status) and int(result.status) >= Status.NOT_FINITE:
             self.on_all_rows()
         return report(result)
 
 
 def supervised(
-    name: str, fit: Fit, X: Any, y: Any, sample_weight: Any, offset: Any = None
+    name: str, fit: Fit, X: Any, y: Any, sample_weight: Any, *per_row: Any
 ) -> Refits:
     require_response(name, y)
-    return Refits.of(fit, X, y, sample_weight, offset)
+    return Refits.of(fit, X, y, sample_weight, *per_row)
 
 
 def require_response(name: str, y: Any) -> None:

@@ -13,7 +13,8 @@ from .tables.schema import Schema, schema_of
 # The methods of a model that take rows.
 QUERIES = """
     predict predict_index predict_proba predict_log_proba decision_function transform
-    std_error partial_effects equivalent_kernel density log_density survival concordance
+    linear_predictor std_error partial_effects equivalent_kernel density log_density survival
+    concordance
 """.split()  # noqa: SIM905
 
 
@@ -27,6 +28,7 @@ class Forwarding(eqx.Module):
         "classes",
         "coef",
         "intercept",
+        "family",
         "feature_names",
         "n_dropped",
         "to_frame",

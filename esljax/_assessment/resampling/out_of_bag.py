@@ -24,6 +24,7 @@ from ..losses import (
     Scored,
     is_classifier,
     regression_loss,
+    regression_output,
     score,
     weighted_mean,
 )
@@ -73,8 +74,7 @@ def with_out_of_bag(
 
     count = math.ceil(len(keys) / max(_BLOCK_ENTRIES // len(rows.X), 1))
     kept, tally = _in_blocks(block, keys, count)
-    values, predicted = score(model, rows, loss)
-    chance = _no_information(model, rows, predicted, loss)
+    values, chance = score(model, rows, loss)[0], _no_information(model, rows, loss)
     return kept, _estimates(values, tally, chance, rows.weight)
 
 
@@ -111,17 +111,18 @@ def _tally(out: Bool[Array, "B n"], values: Float[Array, "B n"]) -> Float[Array,
     return jnp.stack([out.astype(values.dtype), mask_rows(out, values)]).sum(axis=1)
 
 
-def _no_information(model: Any, rows: Scored, predicted: Array, loss: Loss) -> Array:
+def _no_information(model: Any, rows: Scored, loss: Loss) -> Array:
     """The mean loss over all pairs of a response and a prediction."""
-    if not is_classifier(model) and loss in (None, "squared_error"):
-        return _mean_squared_difference(rows.target, predicted, rows.weight)
+    output = None if is_classifier(model) else regression_output(loss, model, rows)
+    if output is not None and loss in (None, "squared_error"):
+        return _mean_squared_difference(rows.target, output, rows.weight)
 
     def against(target: Array) -> Array:
         same = jnp.broadcast_to(target, rows.target.shape)
         values = (
             score(model, rows._replace(target=same), loss)[0]
-            if is_classifier(model)
-            else regression_loss(loss, same, predicted)
+            if output is None
+            else regression_loss(loss, model, same, output)
         )
         return weighted_mean(values, rows.weight)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -85,6 +86,7 @@ def permutation_test(
     within: Any = None,
     sample_weight: Any = None,
     offset: Any = None,
+    per_row: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     progress: bool = False,
 ) -> PermutationTest:
@@ -97,13 +99,13 @@ def permutation_test(
 
     `within`, an id for each row, permutes only among rows of the same id. Weights must
     be whole numbers, since each repeat is permuted alone, and zero or one if traced. An
-    `offset` stays with its response.
+    `offset` stays with its response, and so do the arrays in `per_row`.
 
     >>> test = esl.permutation_test(esl.ols, X, y, jax.random.key(0), n_permutations=99)
     >>> print(f"{test.p_value:.2f}")
     0.01
     """
-    refits = supervised("permutation_test", fit, X, y, sample_weight, offset)
+    refits = supervised("permutation_test", fit, X, y, sample_weight, offset, per_row)
     keys = split_key(key, size("n_permutations", n_permutations))
     if statistic is not None and not (loss is None and folds is None):
         raise ValueError("loss and folds apply only to the default statistic.")
@@ -117,7 +119,7 @@ def permutation_test(
     if (rows := _repeats(refits)) is not None:
         with described(repeated := refits.X[rows], refits.sample.schema):
             per_row = {name: a[rows] for name, a in refits.sample.per_row.items()}
-            refits = Refits.of(fit, repeated, refits.y[rows], None, **per_row)
+            refits = Refits.of(fit, repeated, refits.y[rows], None, per_row=per_row)
         within = None if within is None else within[rows]
         folds = folds if np.ndim(folds) == 0 else as_array("folds", folds)[rows]
     split = None if folds is None else Split.of(refits, folds, None, n_folds)
@@ -139,7 +141,7 @@ def permutation_test(
 
     def permuted(key: Array) -> tuple[PyTree, Array]:
         order = _permutation(key, refits.weight, within)
-        if numbers is None or offset is not None:
+        if numbers is None or refits.sample.per_row:
             # Labels must stay concrete, and an offset in its place, so the rows move instead.
             return measured(dataclasses.replace(refits, X=_reordered(refits.X, order)))
         return measured(dataclasses.replace(refits, y=_reordered(numbers, order)))

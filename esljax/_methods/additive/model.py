@@ -103,7 +103,16 @@ class AdditiveModel(Regressor, kind="gam"):
         )
 
     def output(self, X: Float[Array, "m p"], offset: Any = None) -> Float[Array, "m"]:
-        return self.family.mean(self._eta(self._deviations(X), offset))
+        return self.family.mean(self._linear_predictor(X, offset))
+
+    def linear_predictor(self, X: Any, **per_row: Any) -> Float[Array, "m"]:
+        """The prediction on the scale of the link. It takes any `offset=` too."""
+        return self._evaluate(AdditiveModel._linear_predictor, X, **per_row)
+
+    def _linear_predictor(
+        self, X: Float[Array, "m p"], offset: Any = None
+    ) -> Float[Array, "m"]:
+        return self._eta(self._deviations(X), offset)
 
     def std_error(self, X: Any, **per_row: Any) -> Float[Array, "m"]:
         """That of each prediction, on the scale of the mean. It takes any `offset=` too."""

@@ -53,7 +53,7 @@ class OffsetModel(SparseRegressor):
     def _require_offset(self, offset: Any) -> None:
         require_offset(self.has_offset, offset)  # type: ignore[attr-defined]
 
-    def _eta(self, X: Float[Array, "m p"], offset: Any) -> Float[Array, "m"]:
+    def _eta(self, X: Float[Array, "m p"], offset: Any = None) -> Float[Array, "m"]:
         self._require_offset(offset)
         require_one_column("offset", offset)
         return self._scores(X) + (0 if offset is None else offset)
@@ -87,6 +87,10 @@ class GLMModel(OffsetModel, kind="glm"):
 
     def output(self, X: Float[Array, "m p"], offset: Any = None) -> Float[Array, "m"]:
         return self.family.mean(self._eta(X, offset))
+
+    def linear_predictor(self, X: Any, **per_row: Any) -> Float[Array, "m"]:
+        """The prediction on the scale of the link. It takes any `offset=` too."""
+        return self._evaluate(GLMModel._eta, X, **per_row)
 
     @classmethod
     def _of(cls, fitted: Fitted, problem: Problem) -> "GLMModel":
