@@ -114,6 +114,33 @@ def test_wide_design_gives_the_least_norm_standardized_solution():
     assert_derivatives(lambda X, y: jnp.sin(esl.ols(X, y).coef).sum(), X, y)
 
 
+@pytest.mark.parametrize(("dtype", "atol"), [(float, 1e-12), ("f4", 1e-5)])
+def test_repeated_rows_leave_a_wide_fit_through_the_origin_least(dtype, atol):
+    X, y, _ = linear_data(10, 25)
+    X = (X + np.arange(25))[[0, 0, 2, 3, 2, 5, 6, 7, 8, 9]]
+    expected = np.linalg.pinv(X / X.std(axis=0), rcond=1e-10) @ y / X.std(axis=0)
+    model = esl.ols(X.astype(dtype), y, fit_intercept=False)
+    assert_allclose(model.coef, expected, atol=atol)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        esl.ols,
+        lambda *data, **weights: esl.ridge_path(*data, alphas=[1.0, 0.0], **weights)[1],
+    ],
+    ids=["ols", "ridge_path"],
+)
+def test_a_wide_fit_that_leaves_residuals_has_derivatives(fit):
+    scores, y, weight = linear_data(8, 3)
+    loadings = np.cos(np.arange(36.0) ** 2).reshape(3, 12)
+
+    def measured(scores, weight):
+        return jnp.sin(fit(scores @ loadings, y, sample_weight=weight).coef).sum()
+
+    assert_derivatives(measured, scores, weight + 1.0, second=fit is esl.ols)
+
+
 def test_ill_conditioned_derivative_is_the_hat_matrix():
     x = np.linspace(2, 3, 67)
     powers = x[:, None] ** np.arange(1, 9)

@@ -28,11 +28,14 @@ _REFINABLE = 3
 
 
 class Attempt(NamedTuple):
-    """A wide fit has `multipliers`. A tall one has `root`, whose square inverts XᵀWX + Λ."""
+    """A wide fit has `multipliers`. The square of `root` inverts XᵀWX + Λ.
+
+    A wide fit's `root` is for the span of its rows, and only the careful route finds it.
+    """
 
     estimate: Estimate
     multipliers: Float[Array, "n t"] | None
-    root: Float[Array, "p p"] | None
+    root: Float[Array, "p m"]
     rank: Int[Array, ""]
 
 
@@ -148,4 +151,4 @@ def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
     zeros = jnp.zeros((A.shape[1], problem.y.shape[1]), A.dtype)
     a, b = solver.inverse(problem, lam)((problem.y, zeros))
     estimate = problem.estimate(b, (solver.matrix * kernel).sum())
-    return Attempt(estimate, a, None, problem.most_rank), solver
+    return Attempt(estimate, a, jnp.zeros_like(A.T), problem.most_rank), solver

@@ -39,7 +39,10 @@ def solve_ridge(
     standardize: bool,
 ) -> tuple[Estimate, Int[Array, ""], Int[Array, ""]]:
     """The fit at one penalty, or at none; the rank of the centred design; and a status."""
-    options = fit_intercept, standardize
+    options, wide = (fit_intercept, standardize), len(factor) > len(data.weight)
+    if lam is None and wide and not fit_intercept:
+        # Uncentred columns differ in their penalty, which picks among the solutions.
+        lam = jnp.zeros((), data.weight.dtype)
     frozen, largest, frozen_factor = lax.stop_gradient((data, lam, factor))
     at = jnp.zeros((), data.weight.dtype) if largest is None else largest
 
@@ -49,12 +52,10 @@ def solve_ridge(
         a, b = spectrum.solution(problem, at, long_dot(spectrum.U.T, problem.y))
         b = jnp.where(problem.is_solved(at, b[:, 0], problem.y[:, 0]), b, jnp.nan)
         df = spectrum.kept_share(at).sum()
-        root = (
-            None if problem.wide else spectrum.root(at) / problem.design.scale[:, None]
-        )
+        root = spectrum.root(at) / problem.design.scale[:, None]
         return Attempt(problem.estimate(b, df), a, root, spectrum.rank)
 
-    if len(factor) > len(data.weight):
+    if wide:
         quick, solver = dual(RidgeProblem.of(frozen, frozen_factor, *options), at)
     else:
         # Without a penalty, `standardize` only chooses among equally good solutions.
@@ -84,23 +85,27 @@ def _differentiable_fit(
     def careful(rhs: Unknowns) -> Unknowns:
         return decompose(problem, given)[0].inverse(problem, lam)(rhs)
 
+    def by_root(rhs: Array) -> Array:
+        root = problem.design.scale[:, None] * found.root
+        return root @ (root.T @ rhs)
+
     def inverse(rhs: Unknowns) -> Unknowns:
-        if found.root is not None:
-            root = problem.design.scale[:, None] * found.root
-            return None, root @ (root.T @ rhs[1])
+        if not problem.wide:
+            return None, by_root(rhs[1])
         quick = solver.inverse(problem, lam)(rhs)
         # The fit has already given the status of this choice.
         return data.routes.join(quick, solver.reliable, lambda: careful(rhs))[0]
 
     b = found.estimate.coefficients.coef * problem.design.scale[:, None]
     # The quick route stands only at full rank, where there is one solution.
-    if given is None and found.root is not None and data.routes is Routes.BOTH:
+    any_rank, y = data.routes is Routes.BOTH, problem.y
+    if any_rank and problem.wide:
+        y = problem.attainable(lam, found.rank, b, by_root)
+    if any_rank and not problem.wide and given is None:
         b = _least_norm(problem, b, found)
     else:
         _, b = implicit(
-            (found.multipliers, b),
-            lambda x: problem.equations(lam, x, problem.y),
-            inverse,
+            (found.multipliers, b), lambda x: problem.equations(lam, x, y), inverse
         )
     if given is None:
         return problem.estimate(b, lax.stop_gradient(found.estimate.df))
@@ -112,7 +117,6 @@ def _least_norm(problem: RidgeProblem, b: Float[Array, "p t"], found: Attempt) -
 
     Of all the solutions, the least is AᵀA·c for some c, and so it turns with the rows of A.
     """
-    assert found.root is not None
     A, root = problem.A, lax.stop_gradient(problem.design.scale[:, None] * found.root)
     # These are one, or zero, but the norm of b moves with them.
     squares = (A**2).sum(axis=0)[:, None]
@@ -224,8 +228,11 @@ class RidgeSmoother(NamedTuple):
     def _solution(self, lam: Array) -> Unknowns:
         problem, spectrum = self.problem, self.spectrum
         found = spectrum.solution(*lax.stop_gradient((problem, lam, self.projected)))
-        inverse = spectrum.inverse(problem, lam)
-        return implicit(found, lambda x: problem.equations(lam, x, problem.y), inverse)
+        inverse, y = spectrum.inverse(problem, lam), problem.y
+        if problem.wide:
+            solve = functools.partial(spectrum.solve, lam)
+            y = problem.attainable(lam, spectrum.rank, found[1], solve)
+        return implicit(found, lambda x: problem.equations(lam, x, y), inverse)
 
     def _leverage(self, lam: Float[Array, ""]) -> Float[Array, "n"]:
         return self.problem.leverage(lam, self.spectrum.inverse(self.problem, lam))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._numerics.centering import Centered, centered, root_mean_square
-from ..._numerics.derivatives import linear_solve
+from ..._numerics.derivatives import implicit, linear_solve
 from ..._numerics.floats import diagonal_of, eps, safe_sqrt
 from ..._numerics.sums import long_dot
 from ..._objective.design import Design
@@ -111,6 +111,22 @@ class RidgeProblem(NamedTuple):
             return None, long_dot(self.A.T, self.A @ b - y) + lam * shrinkage
         held = lam * a + self.dual_scale * self.unreachable(a)
         return held + self.A @ b - y, self.A.T @ a - shrinkage
+
+    def attainable(
+        self,
+        lam: Array,
+        rank: Array,
+        b: Float[Array, "p t"],
+        solve: Callable[[Array], Array],
+    ) -> Float[Array, "n t"]:
+        """The response for a wide problem's `equations`, of which b is the fit.
+
+        With no penalty, they hold only for a response that can be met exactly. Dependent rows
+        rule that out, so the fitted values stand in. `solve` inverts AᵀA as far as it can.
+        """
+        A, y = self.A, self.y
+        b = implicit(b, lambda b: A.T @ (A @ b - y), solve)
+        return jnp.where((lam == 0) & (rank < self.most_rank), A @ b, y)
 
     def refined(self, lam: Array, inverse: Inverse) -> Inverse:
         """`inverse` for a wide problem, followed by a step of iterative refinement."""

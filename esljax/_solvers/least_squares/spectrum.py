@@ -80,12 +80,16 @@ class Spectrum(NamedTuple):
         """W, such that WWᵀ is the inverse Jacobian of a tall problem."""
         return divide(self.basis, jnp.sqrt(self._total(lam)).T)
 
+    def solve(self, lam: Array, rhs: Float[Array, "p t"]) -> Float[Array, "p t"]:
+        """The normal equations at λ, in the span of `basis`."""
+        return self.basis @ divide(self.basis.T @ rhs, self._total(lam))
+
     def inverse(self, problem: RidgeProblem, lam: Array) -> Inverse:
         """The inverse Jacobian of `problem.equations` at λ."""
         total, values = self._total(lam), self.values[:, None]
 
         def tall(rhs: Unknowns) -> Unknowns:
-            return None, self.basis @ divide(self.basis.T @ rhs[1], total)
+            return None, self.solve(lam, rhs[1])
 
         def wide(rhs: Unknowns) -> Unknowns:
             assert self.spread is not None
