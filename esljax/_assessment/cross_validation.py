@@ -107,10 +107,10 @@ def cross_validate(
     be in order of time, or the ids to be periods, and trains only on what came before
     each fold, less the last `gap` rows.
 
-    `loss` is "squared_error" (the default) or "absolute_error" for a regression, or for
-    `glm` and `gam` also "deviance", as in `glm_cv`;
-    "error_rate" (the default), "log_loss", "brier_score" or "one_minus_auc" for a classifier;
-    or a function `loss(y, predicted)` with a value per row. Outside transforms, it may be one that
+    A regression's `loss` is "squared_error" (the default) or "absolute_error". `glm` and `gam`
+    also take "deviance", as in `glm_cv`. A classifier's is "error_rate" (the default), "log_loss",
+    "brier_score" or "one_minus_auc". Any fit with a response also takes a function
+    `loss(y, predicted)` with a value per row. Outside transforms, it may be one that
     JAX cannot trace, such as a scikit-learn metric, and give one number a fold. `method` names
     the classifier's output that such a function gets and that `predictions` holds. The function
     gets class codes as `y` if the labels are text, or if `method` is not "predict". With
