@@ -76,6 +76,10 @@ class Binomial(Family):
             return None
         return LINKS[self.link].eta(*long_dot(jnp.stack([y, 1 - y]), share))
 
+    def _rough_null_fit(self, y: Array, share: Array) -> Array | None:
+        eta = LINKS[self.link].rough_eta
+        return eta and eta(*long_dot(jnp.stack([y, 1 - y]), share))
+
     def in_domain(self, y: Any) -> Any:
         return (y >= 0) & (y <= 1)
 

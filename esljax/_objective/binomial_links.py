@@ -23,12 +23,14 @@ class Link(NamedTuple):
     """`logs` gives those of the chances of a success and a failure, which `eta` takes.
 
     `gradient` is that of the loss. Autodiff gives the same, but takes longer to compile.
+    `rough_eta` is a shorter formula for `eta`, good enough to start from.
     """
 
     mean: Callable[[Array], Array]
     logs: Callable[[Array], tuple[Array, Array]]
     eta: Callable[[Array, Array], Array]
     gradient: Callable[[Array, Array], Array] | None = None
+    rough_eta: Callable[[Array, Array], Array] | None = None
 
 
 def _logit_gradient(eta: Array, y: Array) -> Array:
@@ -83,6 +85,15 @@ def _probit_gradient(eta: Array, y: Array) -> Array:
     return sign * hazard * (jnp.where(eta < 0, y, 1 - y) - chance) / (1 - chance)
 
 
+def _rough_probit(p: Array, q: Array) -> Array:
+    """Within half a percent of the normal quantile (Winitzki, 2008)."""
+    a, depth = 0.147, jnp.log1p((p - q) ** 2 / (4 * p * q))
+    b = 2 / (math.pi * a) - depth / 2
+    return jnp.sign(p - q) * jnp.sqrt(
+        2 * depth / (a * (jnp.sqrt(b * b + depth / a) + b))
+    )
+
+
 def _cloglog_logs(eta: Array) -> tuple[Array, Array]:
     low, high = _CLOGLOG_RANGE
     rate = jnp.exp(jnp.minimum(eta, high))
@@ -101,7 +112,11 @@ LINKS = {
         _logit_gradient,
     ),
     "probit": Link(
-        ndtr, _probit_logs, lambda p, q: ndtri(divide(p, p + q)), _probit_gradient
+        ndtr,
+        _probit_logs,
+        lambda p, q: ndtri(divide(p, p + q)),
+        _probit_gradient,
+        _rough_probit,
     ),
     "cloglog": Link(
         lambda eta: -jnp.expm1(_cloglog_logs(eta)[1]),

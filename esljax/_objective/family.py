@@ -136,6 +136,10 @@ class Family(eqx.Module):
         """
         return None
 
+    def _rough_null_fit(self, y: Array, share: Array) -> Array | None:
+        """Near `null_fit` with no offset, if that has a formula which is quicker to compile."""
+        return None
+
     def first_guess(self, y: Array, share: Array) -> Float[Array, "n"] | None:
         """An `eta` for each row from its own response, if that is a better start."""
         return None

@@ -1,6 +1,7 @@
 """Families whose link is a power of the mean, or its logarithm."""
 
 import abc
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -18,7 +19,7 @@ _POWERS = {"identity": 1, "sqrt": 0.5, "inverse": -1, "inverse_squared": -2}
 
 
 class PositiveMean(Family):
-    """A subclass writes its loss, and the slope of that, in the logarithm of the mean."""
+    """A subclass writes its loss, its slope and its information in the logarithm of the mean."""
 
     link: str = eqx.field(default="log", kw_only=True, static=True, metadata=ADDED)
 
@@ -30,6 +31,10 @@ class PositiveMean(Family):
 
     @abc.abstractmethod
     def _slope(self, log_mean: Array, y: Array) -> Float[Array, "n"]: ...
+
+    @abc.abstractmethod
+    def _information(self, log_mean: Array) -> Float[Array, "n"]:
+        """mean²/variance. Autodiff gives the same, but takes longer to compile."""
 
     @property
     def safe_step(self) -> float:
@@ -60,6 +65,12 @@ class PositiveMean(Family):
     def gradient(self, eta: Float[Array, "n"], y: Array) -> Float[Array, "n"]:
         log_mean, chain = jax.vjp(self._log_mean, eta)
         return chain(self._slope(log_mean, y))[0]
+
+    def information(self, eta: Array, y: Array) -> Callable[[Array], Array]:
+        log_mean, chain = jax.jvp(self._log_mean, (eta,), (jnp.ones_like(eta),))
+        # The square of `chain` alone could overflow.
+        weight = self._information(log_mean) * chain * chain
+        return lambda change: weight * change
 
     def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
         return (

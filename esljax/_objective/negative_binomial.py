@@ -64,6 +64,9 @@ class NegativeBinomial(PositiveMean):
         large, rest = mean > theta, theta / (mean + theta)
         return jnp.where(large, theta - (y + theta) * rest, (mean - y) * rest)
 
+    def _information(self, log_mean: Array) -> Float[Array, "n"]:
+        return self.theta * jax.nn.sigmoid(log_mean - jnp.log(self.theta))
+
     def in_domain(self, y: Any) -> Any:
         return y >= 0
 

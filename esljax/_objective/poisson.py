@@ -35,6 +35,9 @@ class Poisson(PositiveMean):
     def _slope(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
         return jnp.exp(log_mean) - y
 
+    def _information(self, log_mean: Array) -> Float[Array, "n"]:
+        return jnp.exp(log_mean)
+
     def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
         if offset is None or self.link != "log":
             return super().null_fit(y, share, offset)

@@ -32,6 +32,9 @@ class Gamma(PositiveMean):
     def _slope(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
         return 1 - y * jnp.exp(-log_mean)
 
+    def _information(self, log_mean: Array) -> Float[Array, "n"]:
+        return jnp.ones_like(log_mean)
+
     def in_domain(self, y: Any) -> Any:
         return y > 0
 
@@ -65,6 +68,9 @@ class InverseGaussian(PositiveMean):
     def _slope(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
         inverse = jnp.exp(-log_mean)
         return inverse * (1 - y * inverse)
+
+    def _information(self, log_mean: Array) -> Float[Array, "n"]:
+        return jnp.exp(-log_mean)
 
     def in_domain(self, y: Any) -> Any:
         return y > 0
@@ -100,6 +106,9 @@ class Tweedie(PositiveMean):
     def _slope(self, log_mean: Array, y: Array) -> Float[Array, "n"]:
         rest = 2 - self.power
         return jnp.exp(rest * log_mean) - y * jnp.exp((rest - 1) * log_mean)
+
+    def _information(self, log_mean: Array) -> Float[Array, "n"]:
+        return jnp.exp((2 - self.power) * log_mean)
 
     def in_domain(self, y: Any) -> Any:
         return (y > 0) | ((y == 0) & (self.power < 2))

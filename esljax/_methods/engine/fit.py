@@ -32,15 +32,17 @@ from .separation import unbounded_columns
 from .survival import Survival
 
 
-def problem_of(data: Data, objective: Objective) -> Problem:
+def problem_of(data: Data, objective: Objective, cold: bool = False) -> Problem:
+    """If `cold`, it need serve only one `fit`, with no `init`."""
     if objective.has_closed_form:
         return ClosedForm.of(data, objective)
     if isinstance(family := objective.family, Cox):
-        return Survival.of(data, objective)
+        return Survival.of(data, objective, cold)
     if isinstance(family, NegativeBinomial) and family.theta is None:
-        return Overdispersed.of(data, objective)
-    solver = SparseQuadratic if family.constant_curvature else Likelihood
-    return solver.of(data, objective)
+        return Overdispersed.of(data, objective, cold)
+    if family.constant_curvature:
+        return SparseQuadratic.of(data, objective)
+    return Likelihood.of(data, objective, cold)
 
 
 def runner(objective: Objective, sample: Sample) -> Runner:
@@ -116,7 +118,8 @@ def column_scale(data: Data, standardize: bool) -> Float[Array, "p"] | None:
 def fit_model(
     data: Data, objective: Objective, alpha: Array, init: Any, model: Any
 ) -> Any:
-    problem = problem_of(_without_empty_levels(data, objective, alpha), objective)
+    data = _without_empty_levels(data, objective, alpha)
+    problem = problem_of(data, objective, cold=init is None)
     return model._of(problem.fit(alpha, init), problem)
 
 

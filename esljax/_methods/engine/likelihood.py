@@ -51,6 +51,11 @@ def takes_full_steps(data: Data, objective: Objective) -> bool:
     return data.routes is not Routes.BOTH and smooth and few and tame
 
 
+def _is_worth_sampling(A: Float[Array, "n q"], n_parameters: int) -> bool:
+    n = len(A)
+    return n >= _STRIDE * _ROWS_PER_PARAMETER * n_parameters and row_tile(A) < n
+
+
 class Likelihood(Problem):
     """`loss` has no penalty yet, and is the objective's in multiples of `unit`.
 
@@ -67,7 +72,8 @@ class Likelihood(Problem):
     origin: Float[Array, ""] | None = None
 
     @classmethod
-    def of(cls, data: Data, objective: Objective) -> "Likelihood":
+    def of(cls, data: Data, objective: Objective, cold: bool = False) -> "Likelihood":
+        """If `cold`, it serves one `fit` with no `init`, and `null` may be rough or zero."""
         family, status = objective.family.given(data)
         intercept, y = objective.fit_intercept, family.response(data)
         origin = nearest_to_zero(y) if family._is_robust and intercept else None
@@ -77,8 +83,11 @@ class Likelihood(Problem):
         plain = takes_full_steps(data, objective)
         design_of = Design.about_mean if plain else Design.about_bulk
         design = design_of(data, intercept, objective.standardize, emphasis)
-        level = null_model.level()
+        A = design.unwritten_Z_and_ones if plain else design.Z_and_ones
         quick = null_model.quick_units(information) if plain else None
+        # Such a fit never reads the null fit, which may be a loop to trace.
+        unread = cold and quick and not _is_worth_sampling(A, A.shape[1])
+        level = jnp.zeros_like(data.n) if unread else null_model.level(cold and plain)
         unit, eta_unit, offset, lost = quick or null_model.units_at_null(level)
         if lost is not None:
             status = worst(status, flag(Status.NOT_FINITE, lost))
@@ -90,7 +99,6 @@ class Likelihood(Problem):
             jnp.bool(True) if plain or not intercept else jnp.isfinite(level).all()
         )
 
-        A = design.unwritten_Z_and_ones if plain else design.Z_and_ones
         real = jnp.pad(data.real_columns, (0, intercept * 1), constant_values=True)
         movable = real[:, None] & family.scored & bounded
         zeros = jnp.zeros_like(A[0, :, None])
@@ -194,11 +202,7 @@ class Likelihood(Problem):
         return found._replace(point=loss.admissible(found.point), status=status)
 
     def _has_many_rows(self) -> bool:
-        n = len(self.loss.A)
-        return (
-            n >= _STRIDE * _ROWS_PER_PARAMETER * self.null.size
-            and row_tile(self.loss.A) < n
-        )
+        return _is_worth_sampling(self.loss.A, self.null.size)
 
     def start(self, alpha: Array, init: Coefficients | None) -> Theta | None:
         """`init`, or a step from the family's guess. On many rows, the fit to a sample of them."""

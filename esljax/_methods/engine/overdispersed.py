@@ -112,12 +112,14 @@ class Overdispersed(Problem):
     mean: Float[Array, ""]
 
     @classmethod
-    def of(cls, data: Data, objective: Objective) -> "Overdispersed":
+    def of(
+        cls, data: Data, objective: Objective, cold: bool = False
+    ) -> "Overdispersed":
         assert isinstance(given := objective.family, NegativeBinomial)
         family = NegativeBinomial(
             jnp.ones_like(data.n), link=given.link, estimated=True
         )
-        first = Likelihood.of(data, dataclasses.replace(objective, family=family))
+        first = Likelihood.of(data, dataclasses.replace(objective, family=family), cold)
         mean = lax.stop_gradient(weighted_sum(data.share, first.loss.y))
         return cls(data, objective, first, mean)
 

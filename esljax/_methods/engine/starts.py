@@ -62,9 +62,11 @@ class NullModel(NamedTuple):
         total = _positive(weighted_sum(share, information))
         return guess, share / total * information, total
 
-    def level(self) -> Float[Array, "*K"]:
-        """The null fit's intercept, which is infinite if there is none."""
-        return null_fit(self.family, self.y, self.share, self.offset)
+    def level(self, rough: bool = False) -> Float[Array, "*K"]:
+        """The null fit's intercept, which is not finite if there is none."""
+        _, family, y, share, offset = self
+        near = family._rough_null_fit(y, share) if rough and offset is None else None
+        return null_fit(family, y, share, offset) if near is None else near
 
     def _live_offset(self) -> Float[Array, "n"] | None:
         offset = self.data.offset

@@ -49,7 +49,7 @@ def _about_mean_row(data: Data, objective: Objective) -> Design:
 
 class Survival(Likelihood):
     @classmethod
-    def of(cls, data: Data, objective: Objective) -> "Survival":
+    def of(cls, data: Data, objective: Objective, cold: bool = False) -> "Survival":
         assert isinstance(family := objective.family, Cox)
         sets, design = RiskSets.of(data), _about_mean_row(data, objective)
         design, share = (
