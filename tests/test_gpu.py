@@ -95,7 +95,9 @@ def sequential(jaxpr):
         name, inner = equation.primitive.name, [*map(sequential, nested(equation))]
         if name == "scan":
             length, unroll = equation.params["length"], equation.params["unroll"]
-            total += length * inner[0] + [-(-length // (unroll or length)), 0]
+            # Written out in full, a scan leaves no loop.
+            trips = 0 if 1 < length <= unroll else -(-length // (unroll or length))
+            total += length * inner[0] + [trips, 0]
         elif name == "cond":
             total += np.max(inner, axis=0) + [0, 1]
         else:
@@ -144,6 +146,19 @@ def scan(X, Ys):
     return jax.vmap(table)(Ys)
 
 
+def score_scan(X, y, markers):
+    return esl.association_scan(X, y, markers, "binomial")
+
+
+def lasso_slope(X, y):
+    return jax.grad(lambda alpha: esl.lasso(X, y, alpha=alpha).coef.sum())(0.1)
+
+
+def clusters(X):
+    return esl.kmeans(X, 4, jax.random.key(0), n_starts=1)
+
+
+GROUPS = {"column_groups": np.arange(10_000) // 10}
 PER_TARGET = {"n_alphas": 20, "folds": 12, "per_target": True}
 # The rows of the benchmarks, with the most steps and waits. A path has 100 penalties, and a
 # cross-validation 11 paths.
@@ -190,6 +205,22 @@ STEPS = {
     "spline": (fits(esl.smoothing_spline, (50_000,), (50_000,), alpha=1.0), 20, 0),
     "spline by GCV": (fits(esl.smoothing_spline, (10_000,), (10_000,)), 60, 1),
     "spline batch": (fits(esl.smoothing_spline, (2000, 200, 1)), 40, 1),
+    "lasso's gradient": (fits(lasso_slope, (1000, 200)), 20, 16),
+    "Poisson batch": (fits(esl.glm, (2000, 500, 10), family="poisson"), 0, 12),
+    "Poisson": (fits(esl.glm, (200_000, 100), family="poisson"), 0, 12),
+    "Tweedie": (fits(esl.glm, (200_000, 100), family=esl.families.Tweedie(1.5)), 0, 12),
+    "Poisson path": (fits(esl.glm_path, (2000, 500), family="poisson"), 200, 2200),
+    "group lasso path": (fits(esl.glm_path, (200, 10_000), **GROUPS), 200, 1200),
+    "Cox batch": (fits(esl.cox, (2000, 500, 10), (2000, 500, 2)), 0, 24),
+    "median": (fits(esl.quantile_regression, (20_000, 20)), 70, 6),
+    "score scan": (
+        (score_scan, shapes((10_000, 12), (10_000,), (10_000, 50_000))),
+        20,
+        16,
+    ),
+    "gam batch": (fits(esl.gam, (1000, 500, 3)), 5, 4),
+    "pca batch": ((jax.vmap(lambda X: esl.pca(X, 3)), shapes((5000, 200, 10))), 12, 2),
+    "kmeans batch": ((jax.vmap(clusters), shapes((5000, 200, 10))), 6, 2),
 }
 
 

@@ -18,6 +18,7 @@ from .._contract.run import Runner, run_light
 from .._contract.sample import classification_sample
 from .._contract.status import Result, Status, flag, is_printable, is_traced, ok_status
 from .._contract.tables.schema import Schema, live_rows
+from .._numerics.binary_search import searchsorted
 from .._numerics.floats import divide, fill
 from .._numerics.sums import long_dot
 
@@ -168,7 +169,7 @@ def _curve(data: Data) -> RocCurve:
     score = jnp.where(data.live, score, jnp.where(data.live, score, jnp.inf).min())
     order = jnp.argsort(-score)
     falling, weights = score[order], (data.indicators.T * data.weight)[:, order]
-    last_tied = jnp.searchsorted(-falling, -falling, side="right") - 1
+    last_tied = searchsorted(-falling, -falling, side="right") - 1
     sums = jnp.pad(jnp.cumsum(weights, axis=1)[:, last_tied], ((0, 0), (1, 0)))
     false, true = divide(sums, sums[:, -1:])
     auc = long_dot(jnp.diff(false), true[1:] + true[:-1]) / 2
@@ -200,7 +201,7 @@ def misranked(
         order = jnp.argsort(score)
         below = jnp.pad(jnp.cumsum((weight * (1 - member))[order]), (1, 0))
         low, high = (
-            jnp.searchsorted(score[order], score, side=s) for s in ("left", "right")
+            searchsorted(score[order], score, side=s) for s in ("left", "right")
         )
         above = 1 - divide(below[low] + below[high], 2 * below[-1])
         return jnp.where(jnp.isnan(score) | ~(below[-1] > 0), jnp.nan, member * above)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.branches import only_if
 from ..._numerics.floats import divide
 
@@ -55,7 +56,7 @@ def weighted_rows(key: Array, share: Float[Array, "n"]) -> Int[Array, "n"]:
         key, rounding = jax.random.split(key)
         units = units // 1 + jax.random.bernoulli(rounding, units % 1)
     ends = jnp.cumsum(units.astype(jnp.int32))
-    return jnp.searchsorted(ends, below(key, len(share), ends[-1]), side="right")
+    return searchsorted(ends, below(key, len(share), ends[-1]), side="right")
 
 
 def multinomial(

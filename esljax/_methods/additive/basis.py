@@ -19,6 +19,7 @@ from jaxtyping import Array, Float
 from ..._contract.data import Data
 from ..._contract.kinds import saved_as
 from ..._contract.status import ok_status
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import with_live_stand_in
 from ..._numerics.linalg import cholesky, svd
@@ -43,7 +44,7 @@ def _knots(
     whole, extra = jnp.divmod(rank[-1], gaps)
     carried, left = jnp.divmod(places * extra, gaps)
     wanted = places * whole + carried + jnp.arange(2, dtype=jnp.int32)[:, None]
-    below, above = x.at[jnp.searchsorted(rank, wanted)].get(mode="clip")
+    below, above = x.at[searchsorted(rank, wanted)].get(mode="clip")
     inside = below + (left / gaps).astype(x.dtype) * (above - below)
     width = x[-1] - x[0]
     step = jnp.where(width > 0, width / gaps.astype(x.dtype), 1 + jnp.abs(x[0]))

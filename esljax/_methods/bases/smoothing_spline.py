@@ -17,6 +17,7 @@ from ..._contract.sample import regression_sample
 from ..._contract.settings import bounded
 from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.floats import divide, live_order, safe_sqrt
 from ..._numerics.jaxprs import self_tuned
 from ..._objective.design import Response
@@ -78,7 +79,7 @@ class SmoothingSpline(Regressor, kind="smoothing_spline"):
     def _place(self, X: Float[Array, "m 1"]) -> _Place:
         x, low, high = X[:, 0], self.knots[0], self.knots[-1]
         inside = jnp.where(x < low, low, jnp.where(x > high, high, x))
-        after = jnp.searchsorted(self.knots, inside, side="right")
+        after = searchsorted(self.knots, inside, side="right")
         knot = jnp.clip(after - 1, 0, len(self.knots) - 2)
         gaps = inside - self.knots[knot], self.knots[knot + 1] - inside, x - inside
         return _Place(knot, *(gap / self.x_unit for gap in gaps))

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from ..._contract.data import Data
 from ..._contract.sample import Sample
 from ..._contract.settings import size
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.floats import diagonal_of, with_live_stand_in
 from ..._numerics.linalg import damped_cholesky, inverse_root, unit_diagonal
 from ..._numerics.sums import GRAM_ROWS, LONGEST_SUM
@@ -54,7 +55,7 @@ class Features(NamedTuple):
         # The place within a stretch varies, or rows that come in a cycle would all be alike.
         places = np.arange(count) + 0.25 + np.arange(1, count + 1) * _GOLDEN % 1 / 2
         running = jnp.cumsum(lax.stop_gradient(data.share))
-        chosen = jnp.searchsorted(running, jnp.asarray(places / count, running.dtype))
+        chosen = searchsorted(running, jnp.asarray(places / count, running.dtype))
         rows = with_live_stand_in(kernel.training_rows(data), data.weight)
         centers = rows.at[chosen].get(mode="clip")
         unit, factor = unit_diagonal(kernel(centers, centers))

@@ -21,6 +21,7 @@ from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag, worst
 from ..._contract.table_calls import takes_formula
 from ..._contract.tables.schema import Schema
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.branches import only_if
 from ..._numerics.chunks import within_memory
 from ..._numerics.floats import divide, fill
@@ -142,7 +143,7 @@ def _leave_one_out(model: NeighborModel) -> Float[Array, "k"]:
     def losses(row: Array, rows: Array, weight: Array) -> Array:
         weight = jnp.where(rows == row, jnp.where(weight > 1, weight - 1, 0), weight)
         values, before = model._values(rows, row), _sums_before(weight)
-        last = jnp.searchsorted(before, counts) - 1
+        last = searchsorted(before, counts) - 1
         room = counts - before[last]
         part = jnp.where(room <= weight[last], room, weight[last])
         whole = _sums_before(weight[:, None] * values)[last]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.branches import in_groups
 from ..._numerics.floats import divide, eps, mask_rows
 from ..._numerics.sums import column_sums
@@ -283,7 +284,7 @@ def _on_a_line(points: Points, at: Float[Array, "m"], k: int) -> Int[Array, "m k
 
     def beyond(ordered: tuple[Array, ...], query: Array, side: str) -> list[Array]:
         values, order = ordered
-        places = jnp.searchsorted(values, query, side=side) + indices[:k]
+        places = searchsorted(values, query, side=side) + indices[:k]
         near = values.at[places].get(mode="fill", fill_value=math.inf)
         gap = jnp.minimum(near - query, jnp.finfo(x.dtype).max)
         exists, rows = jnp.isfinite(near), order.at[places].get(mode="clip")

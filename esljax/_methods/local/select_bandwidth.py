@@ -15,6 +15,7 @@ from ..._contract.sample import regression_sample
 from ..._contract.settings import choice, positive, size
 from ..._contract.status import Status, flag
 from ..._contract.table_calls import takes_formula
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.centering import root_mean_square
 from ..._numerics.jaxprs import self_tuned
 from .kernel_model import within_dtype
@@ -106,7 +107,7 @@ def _quartile_range(column: Float[Array, "n"], weight: Float[Array, "n"]) -> Arr
     order = jnp.argsort(lax.stop_gradient(column))
     total = jnp.cumsum(lax.stop_gradient(weight)[order])
     marks = jnp.array([1, 3], total.dtype) * total[-1] / 4
-    quartiles = column[order[jnp.searchsorted(total, marks)]]
+    quartiles = column[order[searchsorted(total, marks)]]
     return quartiles[1] - quartiles[0]
 
 

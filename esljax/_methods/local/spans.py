@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._contract.data import weight_beyond
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.floats import eps
 
 
@@ -33,7 +34,7 @@ def edge_rows_on_line(
     """
     total = jnp.cumsum(weight)
     before = jnp.concatenate([jnp.zeros_like(total[:1]), total[:-1]])
-    ends = jnp.searchsorted(total, before + jnp.minimum(_enough(count), total[-1]))
+    ends = searchsorted(total, before + jnp.minimum(_enough(count), total[-1]))
     last_start = jnp.maximum(((ends < len(line)) & (weight > 0)).sum() - 1, 0)
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:

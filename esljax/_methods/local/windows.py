@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.branches import batch_max
 from ..._numerics.chunks import in_chunks
 from ..._numerics.floats import divide, live_order, safe_sqrt
@@ -153,7 +154,7 @@ class Windows(eqx.Module):
     def _anchored_on_line(self, queries: _Query) -> _Query:
         line, x = self._line, queries.x[:, 0]
         # The third candidate stands in for a row that is left out.
-        rows = jnp.searchsorted(line, x) + jnp.arange(-1, 2, dtype=jnp.int32)[:, None]
+        rows = searchsorted(line, x) + jnp.arange(-1, 2, dtype=jnp.int32)[:, None]
         rows = jnp.clip(rows, 0, len(line) - 1)
         live = self._weight_for(queries, rows, self.weight[rows]) > 0
         best = jnp.where(live, jnp.abs(line[rows] - x), jnp.inf).argmin(axis=0)
@@ -191,8 +192,8 @@ class Windows(eqx.Module):
             tail = reach * math.sqrt(2 * gaussian_cutoff(x.dtype))
             reach = jnp.hypot(self.X[queries.nearest, 0] - x, tail)
         reach = reach * (1 + edge_margin(x))
-        first = jnp.searchsorted(self._line, x - reach)
-        return first, jnp.searchsorted(self._line, x + reach, side="right") - first
+        first = searchsorted(self._line, x - reach)
+        return first, searchsorted(self._line, x + reach, side="right") - first
 
     def _kernel_weights(
         self, query: _Query, columns: Float[Array, "p c"], live: Bool[Array, "c"]

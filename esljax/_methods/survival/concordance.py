@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.floats import divide
 from ..._numerics.running_sums import running_sums, segments_of
 from ..._numerics.sums import long_dot
@@ -24,7 +25,7 @@ def concordance(scores: Float[Array, "n"], sets: RiskSets) -> Float[Array, ""]:
 
 def _outscored(scores: Array, share: Array, sets: RiskSets) -> Float[Array, ""]:
     """The weight of the pairs in which the event has the higher score."""
-    ranks = jnp.searchsorted(jnp.sort(scores), scores)
+    ranks = searchsorted(jnp.sort(scores), scores)
     strata = jnp.zeros_like(ranks) if sets.strata is None else sets.strata
 
     def add_bit(total: Array, bit: Array) -> tuple[Array, None]:

@@ -19,6 +19,7 @@ from ..._contract.sample import Sample
 from ..._contract.status import Status, is_traced
 from ..._contract.table_calls import takes_model_data
 from ..._contract.tables.schema import Schema
+from ..._numerics.binary_search import searchsorted
 from ..._numerics.floats import fill, finite
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.risk_sets import Cox, RiskSets
@@ -217,7 +218,7 @@ def _survival(model: CoxModel, scores: Array, at: Array, codes: Any) -> Array:
 
     def curve(code: Array) -> Array:
         first, end = (
-            jnp.searchsorted(strata, code, side=side) for side in ("left", "right")
+            searchsorted(strata, code, side=side) for side in ("left", "right")
         )
 
         def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
