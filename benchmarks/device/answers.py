@@ -56,6 +56,17 @@ def poisson(X, y, **options):
     return esl.glm(X, jnp.exp(y / 4), family="poisson", **options)
 
 
+def survival(X, y, **options):
+    """Whole times, so that both precisions see the same ties."""
+    time = 200 - jnp.floor(8 * y)
+    return esl.cox(X, jnp.stack([time, X[:, -1] < 1], axis=1), **options)
+
+
+def median(X, y, sample_weight):
+    """A quantile is level in the weights, so they move the response instead."""
+    return esl.quantile_regression(X, y + sample_weight)
+
+
 def spline_ridge(X, y, **options):
     basis = functools.partial(esl.natural_spline, df=4)
     return esl.pipeline(basis, esl.ridge)(X, y, **options)
@@ -71,6 +82,8 @@ FAMILIES = {
     "summary": standard_errors,
     "logistic": scores(esl.logistic, classifier=True, alpha=0.01),
     "glm": scores(poisson),
+    "cox": scores(survival, 8),
+    "quantile_regression": scores(median, 4),
     "lda": scores(esl.lda, classifier=True),
     "qda": scores(esl.qda, 8, classifier=True),
     "svm": scores(esl.svm, 4, classifier=True, C=0.1),
