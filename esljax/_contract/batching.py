@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
@@ -56,6 +56,17 @@ def batched(
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must come from jax.make_mesh, not be {mesh!r}.")
 
+    # Tracing `fn` to find its memory takes milliseconds, which a quick batch feels.
+    sizes: dict[Hashable, int] = {}
+
+    def default_size(one: Any, members: PyTree, shared: PyTree, on_host: bool) -> int:
+        signature = _signature(members, shared) if on_host else None
+        if signature is None:
+            return _affordable(one, members, on_host, progress)
+        if signature not in sizes:
+            sizes[signature] = _affordable(one, members, on_host, progress)
+        return sizes[signature]
+
     @functools.wraps(fn, updated=())
     def batched_fn(*args: Any, **kwargs: Any) -> Any:
         members, shared = _separate(in_axes, args, kwargs)
@@ -67,7 +78,7 @@ def batched(
 
         count = len(jax.tree.leaves(members)[0])
         on_host = mesh is None and not (is_traced(members) or is_staging())
-        chunk = batch_size or _affordable(one, members, on_host, progress)
+        chunk = batch_size or default_size(one, members, shared, on_host)
         chunk = min(chunk, max(count, 1))
         if on_host:
             # A loop on the host leaves `fn` untraced, so a new lambda compiles nothing.
@@ -111,6 +122,14 @@ def _separate(
         )
     others = jax.tree.map(shared, axes, inputs, is_leaf=lambda axis: axis is None)
     return members, others
+
+
+def _signature(members: PyTree, shared: PyTree) -> Hashable:
+    """What sets the memory of a call, or None unless all its arguments are concrete arrays."""
+    leaves, structure = jax.tree.flatten((members, shared))
+    if is_traced(leaves) or not all(map(eqx.is_array, leaves)):
+        return None
+    return structure, is_spread(members), *((x.shape, x.dtype) for x in leaves)
 
 
 def _batch_first(leaf: Any, axis: int) -> Any:

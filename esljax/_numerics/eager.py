@@ -187,6 +187,12 @@ def without_derivatives(leaves: Leaves) -> Leaves:
     return [lax.stop_gradient(x) if isinstance(x, Tracer) else x for x in leaves]
 
 
+@functools.lru_cache(maxsize=256)
+def _unfilled(types: tuple[Any, ...]) -> Callable[..., Leaves]:
+    """A function with outputs of these shapes and dtypes. It is kept, so that its trace is too."""
+    return lambda *_: [lax.empty(shape, dtype) for shape, dtype in types]
+
+
 def _unwrap(leaves: Leaves) -> tuple[Level, Leaves] | None:
     """What the innermost vmap that maps any of these holds, with its axis first."""
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tracer)]
@@ -196,9 +202,9 @@ def _unwrap(leaves: Leaves) -> tuple[Level, Leaves] | None:
         sizes.append(size)
         for i, is_mapped, value in zip(places, batched, values, strict=True):
             mapped[i], inner[i] = is_mapped, value
-        return (), ()
+        return [], []
 
-    look = custom_vmap(lambda *_: ())
+    look = custom_vmap(_unfilled(()))
     look.def_vmap(rule)
     look(*(leaves[i] for i in places))
     return (Level(sizes[0], tuple(mapped)), inner) if sizes else None
@@ -206,9 +212,9 @@ def _unwrap(leaves: Leaves) -> tuple[Level, Leaves] | None:
 
 def _wrap(outputs: Leaves, mapped: tuple[bool, ...], tracer: Any) -> Leaves:
     chosen = [leaf for leaf, keep in zip(outputs, mapped, strict=True) if keep]
-    shapes = [jax.typeof(leaf) for leaf in chosen]
+    types = map(jax.typeof, chosen)
     # Only the shapes of one member are read from this function. Its rule gives the values.
-    put = custom_vmap(lambda _: [lax.empty(s.shape[1:], s.dtype) for s in shapes])
+    put = custom_vmap(_unfilled(tuple((own.shape[1:], own.dtype) for own in types)))
     put.def_vmap(lambda *_: (chosen, [True] * len(chosen)))
     members = iter(put(tracer))
     return [next(members) if m else x for x, m in zip(outputs, mapped, strict=True)]
