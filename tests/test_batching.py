@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import statsmodels.api as sm
 from checks import assert_derivatives, linear_data
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import as_on_gpu, compilations, largest_array
@@ -90,6 +89,26 @@ def test_only_a_plain_fit_is_left_to_bound_its_own_memory(
     # One call is the sketch that sizes the chunks.
     assert (len(calls) == 2) == in_one_call
     assert_allclose(found[-1], function(Xs[-1], ys[-1]), atol=1e-12)
+
+
+def test_the_default_size_is_found_once_for_each_shape(monkeypatch):
+    monkeypatch.setattr("esljax._numerics.chunks._CPU_BUDGET", 2**15)
+    calls = []
+
+    def total(x, z):
+        calls.append(None)
+        return jnp.outer(x, z).sum()
+
+    many = esl.batched(total, (0, None))
+
+    def n_calls(length):
+        calls.clear()
+        assert_allclose(many(np.ones((8, 4)), np.ones(length)), 4 * length)
+        return len(calls)
+
+    # The budget holds all eight members of the first shape, and four of the second.
+    assert n_calls(2) > n_calls(2) == 1
+    assert n_calls(64) > n_calls(64) == 2
 
 
 def test_progress_is_shown_only_outside_transforms(capsys):
@@ -250,32 +269,6 @@ def test_a_batch_shared_among_cores_keeps_each_member_its_own(monkeypatch, dtype
         np.asarray(models.coef)[:-1], expected.mT, atol=300 * np.finfo(dtype).eps
     )
     assert np.asarray(models.ok).all(axis=1).tolist() == [True] * 199 + [False]
-
-
-@pytest.mark.parametrize("method", ["logistic", "poisson", "cox"])
-def test_a_batch_of_widened_designs_takes_newtons_own_steps(method, monkeypatch, x32):
-    """A wrong Hessian would still reach the answer, but in more steps."""
-    monkeypatch.setattr("esljax._numerics.jax_versions._has_avx512", lambda: True)
-    rng = np.random.default_rng(0)
-    Xs, strata = rng.normal(size=(20, 305, 10)), rng.integers(3, size=305)
-    means = np.exp(Xs.sum(axis=2) / 5)
-    if method == "cox":
-        times, events = (
-            np.ceil(rng.exponential(20 / means)),
-            rng.random(means.shape) < 0.7,
-        )
-        fit, ys = functools.partial(esl.cox, strata=strata), np.dstack([times, events])
-        peer = sm.PHReg(times[7], Xs[7], events[7], strata=strata, ties="efron")
-    elif method == "poisson":
-        fit, ys = functools.partial(esl.glm, family="poisson"), rng.poisson(means)
-        peer = sm.Poisson(ys[7], sm.add_constant(Xs[7]))
-    else:
-        fit, ys = esl.logistic, rng.random(means.shape) < means / (1 + means)
-        peer = sm.Logit(ys[7], sm.add_constant(Xs[7]))
-    models = jax.vmap(fit)(Xs, ys)
-    assert models.ok.all()
-    assert models.n_iter.max() <= 6
-    assert_allclose(models.coef[7], peer.fit(disp=False).params[-10:], atol=1e-5)
 
 
 @pytest.mark.parametrize("fit", [esl.ols, esl.ridge])

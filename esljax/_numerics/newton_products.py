@@ -16,7 +16,8 @@ from jaxtyping import Array, Float
 
 from .floats import in_one_kernel, mask_rows, over_batch
 from .jax_versions import fast_width
-from .sums import gram_beside, long_dot, widened
+from .response_sums import gram_beside, widened
+from .sums import long_dot
 from .tiling import on_cpu
 
 _MOST_COPIED = 2**17
@@ -81,7 +82,7 @@ def newton_sums(
     """
     slopes, weight = in_one_kernel(slopes, weight)
     response = mask_rows(slopes != 0, slopes / weight)
-    return gram_beside(design.rows, response, weight)[:2]
+    return gram_beside(design.rows, response, weight, None)[:2]
 
 
 def _move_by_columns(design: Layouts, step: Array) -> Array:

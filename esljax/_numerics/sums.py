@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 # A matmul adds its terms in turn. In float32 that loses 0.5% of a million equal terms.
 LONGEST_SUM = 2**15
-_BLOCK_ROWS = 2**13
+BLOCK_ROWS = 2**13
 # Fewer rows than this at a time leave a matmul short of its full speed.
 GRAM_ROWS = 512
 # For so few, writing out a transpose costs more than it saves.
@@ -55,7 +55,7 @@ def long_dot(a: Array, b: Array) -> Array:
 
 
 def _by_blocks(a: Array, b: Array) -> Array:
-    blocks = split_rows((jnp.moveaxis(a, -1, 0), b), _BLOCK_ROWS)
+    blocks = split_rows((jnp.moveaxis(a, -1, 0), b), BLOCK_ROWS)
     product = jax.vmap(lambda left, right: jnp.tensordot(left, right, (0, 0)))
     return product(*blocks).sum(0)
 
@@ -138,7 +138,7 @@ def weighted_sum(
 
     On a CPU, XLA makes three kernels of a plain one, and one of a product with two rows.
     """
-    if not on_cpu() or not 1 < len(values) <= _BLOCK_ROWS:
+    if not on_cpu() or not 1 < len(values) <= BLOCK_ROWS:
         return long_dot(weight, values)
     return differentiated_as(_short_sum, _by_two_rows)(weight, values)
 
@@ -257,50 +257,6 @@ def _gram_bands_rule(size: int, batched: Any, rows: Array, weight: Array) -> Any
         edges = _band_edges(rows.shape[1], _n_bands(rows))
         bands = [whole[:, start:end, start:] for start, end in edges]
     return bands, [True] * len(bands)
-
-
-def _by_one_product(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:
-    both = gram(jnp.column_stack([rows, y]), weight)
-    return both[:-1, :-1], both[-1, :-1], both[-1, -1]
-
-
-def _by_columns(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:
-    """For a batch of small designs, whose short rows would not fill a CPU's vectors."""
-    p = rows.shape[1]
-    root = jnp.sqrt(weight)
-    columns = lax.optimization_barrier(jnp.vstack([rows.T * root, y * root]))
-    both = columns @ widened(columns.T)
-    return both[:p, :p], both[p, :p], both[p, p]
-
-
-def widened(rows: Float[Array, "n p"]) -> Float[Array, "n w"]:
-    """With columns of zeros added, if that makes it a faster right factor."""
-    p = rows.shape[1]
-    return jnp.pad(rows, ((0, 0), (0, fast_width(p) - p)))
-
-
-@custom_vmap
-def gram_beside(
-    rows: Float[Array, "n p"], y: Float[Array, "n"], weight: Float[Array, "n"]
-) -> tuple[Array, ...]:
-    """XᵀWX, XᵀWy and yᵀWy, for about the cost of the first. They have no derivative."""
-    return _by_one_product(rows, y, weight)
-
-
-@gram_beside.def_vmap
-def _gram_beside_rule(_size: int, batched: Any, *inputs: Array) -> tuple[Any, Any]:
-    def by_two_products(rows: Array, y: Array, weight: Array) -> tuple[Array, ...]:
-        return gram(rows, weight), long_dot(weight * y, rows), long_dot(weight * y, y)
-
-    own_rows, own_y, own_weight = batched
-    # Responses that share their X must not each get a copy of it.
-    sums = by_two_products if own_y and not own_rows else _by_one_product
-    n, p = inputs[0].shape[-2:]
-    if own_rows and on_cpu() and n <= _BLOCK_ROWS and fast_width(p + 1) > p + 1:
-        sums = _by_columns
-    own = own_rows or own_weight
-    found = over_batch(sums, batched, inputs, (0 if own else None, 0, 0))
-    return found, (own, True, True)
 
 
 @in_standard_arithmetic

@@ -1,7 +1,7 @@
 """Weighted Gram matrices of a design."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,6 +19,7 @@ from .._numerics.floats import (
     safe_sqrt,
 )
 from .._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
+from .._numerics.response_sums import copy_by_columns, gram_beside
 from .._numerics.sums import (
     GRAM_ROWS,
     LONGEST_SUM,
@@ -26,7 +27,6 @@ from .._numerics.sums import (
     from_bands,
     gram,
     gram_bands,
-    gram_beside,
     symmetric_product,
     upper_bands,
 )
@@ -136,17 +136,18 @@ class Gram(eqx.Module):
         X, y = data.given_X, data.unmasked_y.ravel()
         origin, y_origin = finite(X[0]) * fit_intercept, y[0] * fit_intercept
 
-        def on_tile(tile: tuple[Array, Array], share: Array) -> tuple[Array, ...]:
-            rows = with_ones(data.unmasked(tile[0]) - origin)
-            return gram_beside(rows, tile[1] - y_origin, share)
+        def on_tile(tile: tuple[Array, Array], share: Array) -> tuple[Any, ...]:
+            own = with_ones(data.unmasked(tile[0]) - origin), tile[1] - y_origin, share
+            columns = copy_by_columns(*own) if len(share) == len(X) else None
+            return *gram_beside(*own, columns), columns
 
-        moments, products, square = reduce_rows(
+        moments, products, square, columns = reduce_rows(
             on_tile, (X, y), data.share, least=GRAM_ROWS
         )
         return (
             cls(moments, fit_intercept),
             origin,
-            ResponseSums(y_origin, products, square),
+            ResponseSums(y_origin, products, square, columns),
         )
 
     @property
@@ -183,6 +184,8 @@ class ResponseSums(NamedTuple):
     origin: Float[Array, ""]
     products: Float[Array, "p+1"]
     square: Float[Array, ""]
+    # The `copy_by_columns` that they came from, if the rows were one tile.
+    columns: Float[Array, "p+2 n"] | None
 
 
 def rough_gram(

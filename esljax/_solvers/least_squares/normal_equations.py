@@ -16,6 +16,7 @@ from ..._numerics.branches import only_if
 from ..._numerics.centering import centered
 from ..._numerics.floats import diagonal_of, eps
 from ..._numerics.linalg import frozen_inverse_root
+from ..._numerics.response_sums import residual_products
 from ..._numerics.sums import GRAM_ROWS, column_sums
 from ..._numerics.tiling import reduce_rows
 from ..._objective.gram import Gram, with_ones
@@ -86,11 +87,11 @@ def primal(
     single = y.shape[1] == 1
     if single:
         gram, origin, response = Gram.with_response(data, fit_intercept)
-        y_origin = response.origin[None]
+        y_origin, columns = response.origin[None], response.columns
     else:
         gram, origin = Gram.about_first_row(data, fit_intercept)
         # The intercept takes up what this mean leaves. A constant leaves exactly zero.
-        y_origin = centered(y, share, fit_intercept).center
+        y_origin, columns = centered(y, share, fit_intercept).center, None
     squares, variances, mean = gram.squares, gram.variances, gram.mean
     unit = jnp.where(squares > 0, variances, 1) if standardize else 1
     penalty = lam * factor * unit
@@ -101,9 +102,9 @@ def primal(
 
         def on_tile(tile: tuple[Array, Array], share: Array) -> Array:
             rows = with_ones(data.unmasked(tile[0]) - origin)
-            residual = tile[1] - y_origin
-            residual = residual if fit is None else residual - rows @ fit
-            return column_sums((share[:, None] * residual).T, rows).T
+            if fit is None:
+                return column_sums(share * (tile[1] - y_origin).T, rows).T
+            return residual_products(rows, tile[1] - y_origin, share, fit, columns)
 
         return reduce_rows(on_tile, (X, y), share, least=GRAM_ROWS)
 
