@@ -21,6 +21,8 @@ ONE_ROW_IS_SLOW = jax.__version_info__ >= (0, 10)
 _SLOW_ENTRIES, _SHORT_ROW = 2**12, 128
 # Seen on 0.12.2, and not on 0.9.2. On a CPU, a Cholesky factorisation uses only one core.
 CHOLESKY_IS_SERIAL = ONE_ROW_IS_SLOW
+# Seen on 0.9.2, and not on 0.12.2. LAPACK runs on SciPy's OpenBLAS, which has threads of its own.
+LAPACK_WAKES_THREADS = not CHOLESKY_IS_SERIAL
 # Seen on 0.9.2, and gone in 0.12.2. On a CPU, a batch of SVDs holds one of XLA's threads while it
 # waits for the others, so one such batch on each core waits for ever.
 SVD_HOLDS_A_THREAD = jax.__version_info__ < (0, 12, 2)

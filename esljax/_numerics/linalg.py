@@ -17,6 +17,7 @@ from .derivatives import with_derivative_of
 from .floats import diagonal_of, divide, eps
 from .jacobi import jacobi_svd
 from .jax_versions import CHOLESKY_IS_SERIAL
+from .serial_lapack import lower_factor, whitened_rows
 from .tiling import on_cpu
 
 # A value this many times its rounding has one good digit.
@@ -48,7 +49,7 @@ def unit_diagonal(
 
 def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     """The lower factor, or NaN if the matrix is not positive definite."""
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return lower_factor(matrix)
 
 
 def large_cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
@@ -71,9 +72,9 @@ def large_cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
 def inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     """The upper triangular W for which Wᵀ·matrix·W is the identity."""
     # A small constant needs no kernel to make it.
-    eye = np.eye if len(matrix) <= _LARGEST_CONSTANT else jnp.eye
+    eye: Any = np.eye if len(matrix) <= _LARGEST_CONSTANT else jnp.eye
     identity = eye(len(matrix), dtype=matrix.dtype)
-    return solve_triangular(cholesky(matrix), identity, lower=True).T
+    return whitened_rows(cholesky(matrix), identity)
 
 
 @custom_vmap

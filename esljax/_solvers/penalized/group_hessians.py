@@ -16,6 +16,7 @@ from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, eps, safe_sqrt
 from ..._numerics.jax_versions import row_times, times_column
 from ..._numerics.linalg import damped_cholesky, unit_diagonal
+from ..._numerics.serial_lapack import whitened_rows
 from ..._numerics.sums import symmetric_product
 from ..._objective.groups import Groups
 from .hessians import Columns, Dense, Hessian, Operator
@@ -120,7 +121,7 @@ def wide_inverse(
     lower = damped_cholesky(unit)
     images = by_group(columns * radial[:, None]) * scale
     # XLA would fold the transpose into the product, which then takes twice as long.
-    images = lax.optimization_barrier(solve_triangular(lower, images.T, lower=True).T)
+    images = lax.optimization_barrier(whitened_rows(lower, images))
     matrix = images @ images.T + jnp.diag(by_group(share**2 * hessian.ridge * inverse))
     unit, factor = unit_diagonal(matrix)
     over_groups = damped_cholesky(unit)
