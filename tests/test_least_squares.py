@@ -91,6 +91,14 @@ def test_dependent_columns_lower_the_rank_and_keep_the_fit(dtype):
     assert_allclose(model.predict(design), expected, atol=3000 * np.finfo(dtype).eps)
 
 
+def test_a_tiny_column_that_is_balanced_about_its_first_row_is_not_constant():
+    levels = np.tile([0, 1, 0, -1], 16)
+    design, units = np.c_[X[:64, 0], levels], np.array([1, 1e-25])
+    model = esl.ols((design * units).astype(np.float32), y[:64] + levels)
+    expected = LinearRegression().fit(design, y[:64] + levels).coef_
+    assert_allclose(model.coef * units, expected, rtol=1e-3)
+
+
 def test_units_do_not_matter_even_where_squares_overflow():
     units = 10.0 ** np.array([-25, -12, -4, 0, 0, 5, 13, 25])
     model = esl.ols((X * units).astype(np.float32), y, sample_weight=w)

@@ -161,7 +161,8 @@ class Gram(eqx.Module):
 
     @property
     def varies(self) -> Bool[Array, "p"]:
-        return (self.squares != 0) | (self._sums != 0)
+        """A tiny column's squares underflow and its sum may cancel, but other products remain."""
+        return (self.moments[:-1] != 0).any(axis=1)
 
     @property
     def variances(self) -> Float[Array, "p"]:

@@ -116,7 +116,8 @@ def primal(
     def refined() -> Array:
         return first + solve(products(first), penalty[:, None] * first[:-1])
 
-    first = solve(response.products[:, None] if single else products(None), 0)
+    cross = response.products[:, None] if single else products(None)
+    first = solve(cross, 0)
     fit = (
         refined()
         if eps(X) > _NEGLIGIBLE
@@ -125,14 +126,15 @@ def primal(
     coef, center = fit[:-1], origin + mean
     level = y_origin + (fit[-1] + (center - origin) @ coef)
     spread = variances if fit_intercept or standardize else squares
-    resolved = (~gram.varies | _is_resolved(spread, squares)).all()
+    varies = gram.varies | (cross[:-1] != 0).any(axis=1)
+    resolved = (~varies | _is_resolved(spread, squares)).all()
     resolved &= jnp.isfinite(level).all()
     if single and fit_intercept:
         square, total = response.square, response.products[-1]
         resolved &= (square + abs(total) == 0) | _is_resolved(square - total**2, square)
     df = (inverse.matrix * gram.matrix).sum()
     estimate = Estimate(Coefficients(coef, center, level), df)
-    attempt = Attempt(estimate, None, inverse.root, gram.varies.sum(dtype=jnp.int32))
+    attempt = Attempt(estimate, None, inverse.root, varies.sum(dtype=jnp.int32))
     return attempt, inverse._replace(reliable=inverse.reliable & resolved)
 
 
