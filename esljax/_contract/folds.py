@@ -64,8 +64,8 @@ class Folds(eqx.Module):
     def lay_out(self, weight: Float[Array, "n"]) -> Layout:
         ids, status = self._assign(weight != 0)
         order = jnp.lexsort((weight != 0, ids))
-        search = "compare_all" if self.count <= _FEW_FOLDS else "scan"
-        edges = jnp.searchsorted(ids[order], jnp.arange(self.count + 1), method=search)
+        few = self.count <= _FEW_FOLDS
+        edges = searchsorted(ids[order], jnp.arange(self.count + 1), few=few)
         share = math.ceil(len(ids) / self.count) if self.ids is None else 0
         places = edges[:-1, None] + jnp.arange(min(share + self.surplus, len(ids)))
         rows = order.at[places].get(mode="clip")

@@ -15,6 +15,12 @@ from .family import Family
 from .multinomial import CLEAR_LEAD
 
 
+def _outcome_shares(
+    y: Float[Array, "n"], share: Float[Array, "n"]
+) -> Float[Array, "2"]:
+    return long_dot(jnp.stack([y, 1 - y]), share)
+
+
 @saved_as("binomial_family")
 class Binomial(Family):
     """A label, or a proportion whose weight is its number of trials.
@@ -74,11 +80,11 @@ class Binomial(Family):
     def null_fit(self, y: Array, share: Array, offset: Array | None) -> Array | None:
         if offset is not None:
             return None
-        return LINKS[self.link].eta(*long_dot(jnp.stack([y, 1 - y]), share))
+        return LINKS[self.link].eta(*_outcome_shares(y, share))
 
     def _rough_null_fit(self, y: Array, share: Array) -> Array | None:
         eta = LINKS[self.link].rough_eta
-        return eta and eta(*long_dot(jnp.stack([y, 1 - y]), share))
+        return eta and eta(*_outcome_shares(y, share))
 
     def in_domain(self, y: Any) -> Any:
         return (y >= 0) & (y <= 1)
