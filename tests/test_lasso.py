@@ -172,14 +172,22 @@ def test_a_wide_path_that_is_screened_in_float32_is_exact():
     assert_allclose(np.abs(gradient).max(axis=1), path.alphas, rtol=0, atol=5e-9)
 
 
+DECADES = np.geomspace(1e-2, 1e-7, 6)
+
+
 @pytest.mark.parametrize(
-    ("n", "p", "right_down_to"), [(30, 120, 1e-4), exhaustive(64, 60, 1e-2)]
+    ("shape", "live", "ratios", "right_down_to"),
+    [
+        ((30, 30, 120), 30, DECADES, 1e-4),
+        ((100, 12, 80), 12, [3e-6, 4e-7], 3e-6),
+        exhaustive((100, 64, 60), 30, [*DECADES, 4.6e-6, 2.2e-6], 1e-2),
+    ],
 )
 def test_a_float32_lasso_that_nearly_interpolates_is_right_or_flagged(
-    n, p, right_down_to
+    shape, live, ratios, right_down_to
 ):
-    rng, live = np.random.default_rng(0), 30
-    X = rng.normal(size=(30, n, p)).astype("f4")
+    rng, n = np.random.default_rng(0), shape[1]
+    X = rng.normal(size=shape).astype("f4")
     y = (X[..., :4].sum(axis=-1) + rng.normal(size=X.shape[:2])).astype("f4")
     Z, response = (
         a[:, :live] - a[:, :live].mean(axis=1, keepdims=True, dtype=float)
@@ -196,7 +204,7 @@ def test_a_float32_lasso_that_nearly_interpolates_is_right_or_flagged(
     def fit(X, y, alpha):
         return esl.lasso(X, y, alpha=alpha, sample_weight=1.0 * (np.arange(n) < live))
 
-    for ratio in np.geomspace(1e-2, 1e-7, 6):
+    for ratio in ratios:
         models = fit(X, y, np.array([ratio * at[0] / 1e6 for at, *_ in knots], "f4"))
         assert ratio < right_down_to / 2 or models.ok.all()
         for i in np.flatnonzero(models.ok):

@@ -274,9 +274,9 @@ def _settled(
     def finish(step: tuple[Array, ...]) -> Settled:
         b, gradient, lasso, ridge, noise = step
         hessian = loss.hessian.plus_diagonal(ridge)
-        return settle(hessian, b, gradient + ridge * b, lasso, noise + 0 * b)
+        return settle(hessian, b, gradient + ridge * b, lasso, noise + 0 * b, n_rows)
 
-    noise = eps(y) * jnp.sqrt(squares) / 2
+    noise, n_rows = eps(y) * jnp.sqrt(squares) / 2, (loss.design.share > 0).sum()
     settled = lax.map(finish, (found.point, gradient, l1, l2, noise))
     b, weakest = settled.b, settled.weakest
     residual = jax.vmap(relative_violation)(

@@ -237,8 +237,7 @@ class Columns:
 
     def is_singular(self, keep: Bool[Array, "d"]) -> Bool[Array, ""]:
         """Whether more kept columns than there are rows have a ridge that is lost to rounding."""
-        faint = keep & (self.ridge < _FAINT_RIDGE * eps(self.ridge) * self.squares)
-        return faint.sum() > self.columns.any(axis=0).sum()
+        return (keep & has_faint_ridge(self)).sum() > self.columns.any(axis=0).sum()
 
     def block(self, index: Int[Array, "m"]) -> Dense:
         chosen = self.columns[index]
@@ -267,3 +266,8 @@ class Columns:
 
 
 Hessian = Dense | Operator | Columns
+
+
+def has_faint_ridge(hessian: Dense | Columns) -> Bool[Array, "d"]:
+    """Which columns have a ridge that is lost to rounding. A column of zeros has not."""
+    return hessian.ridge < _FAINT_RIDGE * eps(hessian.ridge) * hessian.squares

@@ -6,6 +6,7 @@ So this active set method (Osborne, Presnell and Turlach, 2000) starts from one 
 gradient, and updates it by each step before that step is rounded.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,10 +24,10 @@ from ..._numerics.linalg import (
     unit_diagonal,
     weakest_direction,
 )
-from .hessians import Columns, Dense, Hessian
+from .hessians import Columns, Dense, Hessian, has_faint_ridge
 from .support_steps import NEWTON_ACCURACY
 
-_MAX_STEPS = 100
+_MAX_STEPS, _MAX_ROUNDS = 100, 20
 # With no smaller eigenvalue, coefficients are good to 1e-4 in float32 and 1e-9 in float64.
 _WELL_CONDITIONED = {"float32": 0.01, "float64": 1e-6}
 # Below this many roundings, a curvature is that of columns which are exactly dependent.
@@ -55,21 +56,24 @@ def has_enough_ridge(hessian: Dense | Columns, l2: Float[Array, "steps p"]) -> A
 class Settled(NamedTuple):
     """`weakest` is the unit direction of least curvature on the support.
 
-    The Hessian's own rounding amounts to a curvature of `resolution`.
+    The Hessian's own rounding amounts to a curvature of `resolution`. A `saturated` support has
+    as many distinct columns as there are rows.
     """
 
     b: Float[Array, "d"]
     finished: Bool[Array, ""]
     weakest: Float[Array, "d"]
     resolution: Float[Array, ""]
+    saturated: Bool[Array, ""]
 
     def undecided(self, curvature: Array) -> Bool[Array, "..."]:
         """Whether rounding decides the solution, given the data's curvature along `weakest`.
 
-        Exactly dependent columns are no failure: any split between them is a minimum.
+        Exactly dependent columns are no failure: any split between them is a minimum. But a
+        saturated support is dependent only because a near tie has kept a column from leaving.
         """
-        weak = (curvature > _DEPENDENT * eps(curvature)) & (curvature < self.resolution)
-        return weak | ~self.finished
+        tied = (curvature <= _DEPENDENT * eps(curvature)) & ~self.saturated
+        return (~tied & (curvature < self.resolution)) | ~self.finished
 
 
 class _State(NamedTuple):
@@ -81,6 +85,8 @@ class _State(NamedTuple):
     # Whether the last step left a gradient that it should have removed.
     stalled: Bool[Array, ""]
     n_steps: Int[Array, ""]
+    # The sum of the steps, which keeps digits that `b` loses.
+    move: Float[Array, "d"]
 
 
 def settle(
@@ -89,36 +95,82 @@ def settle(
     gradient: Float[Array, "d"],
     l1: Float[Array, "d"],
     noise: Float[Array, "d"],
+    n_rows: Int[Array, ""],
 ) -> Settled:
-    """Finish from a near solution `b`, whose `gradient` is right to within `noise`."""
-    if not isinstance(hessian, Columns):
-        return _active_set(hessian, b, gradient, l1, noise)
-    capacity, active = hessian.capacities[-1], (b != 0) | (l1 == 0)
+    """Finish from a near solution `b`, whose `gradient` is right to within `noise`.
 
-    def on_block() -> Settled:
-        nearness = jnp.where(active, jnp.inf, divide(jnp.abs(gradient), l1))
-        _, index = lax.top_k(nearness, capacity)
-        parts = (values[index] for values in (b, gradient, l1, noise))
-        times = hessian.subset(index).times
-        found = _active_set(hessian.block(index), *parts, exact_times=times)
-        zeros = jnp.zeros_like(b)
-        after = zeros.at[index].set(found.b, unique_indices=True)
-        # The columns that were left out must still not enter, beyond any doubt from rounding.
-        doubt = eps(b) * jnp.sqrt(hessian.diagonal * (after**2 @ hessian.diagonal))
-        excess = jnp.abs(gradient + hessian.times(after - b)) - l1
-        missed = (excess > doubt) | (l1 < doubt)
-        return found._replace(
-            b=after,
-            finished=found.finished & ~missed.at[index].set(False).any(),
-            weakest=zeros.at[index].set(found.weakest, unique_indices=True),
-        )
+    The loss has `n_rows` terms with any weight.
+    """
+    noise = noise + 2 * eps(b) * l1
+    if not isinstance(hessian, Columns):
+        return _active_set(hessian, b, gradient, l1, noise, n_rows)[0]
 
     def on_all() -> Settled:
-        found = _active_set(hessian.whole(), b, gradient, l1, noise)
+        found, _ = _active_set(hessian.whole(), b, gradient, l1, noise, n_rows)
         singular = hessian.is_singular((found.b != 0) & (hessian.ridge > 0))
         return found._replace(finished=found.finished & ~singular)
 
-    return lax.cond(batch_max(active.sum() > capacity), on_all, on_block)
+    too_many = ((b != 0) | (l1 == 0)).sum() > hessian.capacities[-1]
+    by_blocks = functools.partial(_by_blocks, hessian, b, gradient, l1, noise, n_rows)
+    return lax.cond(batch_max(too_many), on_all, by_blocks)
+
+
+class _Round(NamedTuple):
+    found: Settled
+    gradient: Float[Array, "d"]
+    # Whether a column outside the block might enter.
+    missed: Bool[Array, ""]
+    count: Int[Array, ""]
+
+
+def _by_blocks(
+    hessian: Columns, b: Array, gradient: Array, l1: Array, noise: Array, n_rows: Array
+) -> Settled:
+    """Settle the columns that are nearest to entering, until none of the others would."""
+    zeros = jnp.zeros_like(b)
+
+    def advance(last: _Round) -> _Round:
+        b, gradient = last.found.b, last.gradient
+        nearness = jnp.where(
+            (b != 0) | (l1 == 0), jnp.inf, divide(jnp.abs(gradient), l1)
+        )
+        _, index = lax.top_k(nearness, hessian.capacities[-1])
+        parts = (values[index] for values in (b, gradient, l1, noise))
+        block, times = hessian.block(index), hessian.subset(index).times
+        found, move = _active_set(block, *parts, n_rows, exact_times=times)
+        b, weakest, move = (
+            zeros.at[index].set(values, unique_indices=True)
+            for values in (found.b, found.weakest, move)
+        )
+        gradient += hessian.times(move)
+        # A long move rounds the gradient, so that only a further round can clear a column.
+        missed = jnp.abs(gradient) - l1 + _rounding(hessian, move) > _CLEAR * noise
+        found = found._replace(b=b, weakest=weakest)
+        return _Round(
+            found, gradient, missed.at[index].set(False).any(), last.count + 1
+        )
+
+    count = jnp.zeros_like(b[0], jnp.int32)
+    first = _Round(
+        Settled(b, count == 0, zeros, zeros[0], count != 0), gradient, count == 0, count
+    )
+    last = lax.while_loop(
+        lambda last: last.missed & last.found.finished & (last.count < _MAX_ROUNDS),
+        advance,
+        first,
+    )
+    return last.found._replace(finished=last.found.finished & ~last.missed)
+
+
+def _rounding(hessian: Hessian, move: Float[Array, "d"]) -> Float[Array, "d"]:
+    """What a product with the Hessian leaves in a gradient."""
+    return eps(move) * jnp.sqrt(hessian.diagonal * (move**2 @ hessian.diagonal))
+
+
+def _n_distinct(unit: Float[Array, "d d"], keep: Bool[Array, "d"]) -> Int[Array, ""]:
+    """How many kept columns are not a multiple of an earlier one, given their correlations."""
+    copies = jnp.tril(jnp.abs(unit) > 1 - rounding_level(unit), -1).any(axis=1)
+    return (keep & ~copies).sum()
 
 
 def _active_set(
@@ -127,19 +179,19 @@ def _active_set(
     gradient: Array,
     l1: Array,
     noise: Array,
+    n_rows: Array,
     *,
     exact_times: Callable[[Array], Array] | None = None,
-) -> Settled:
-    """Newton steps on the support, which columns enter and leave.
+) -> tuple[Settled, Float[Array, "d"]]:
+    """Newton steps on the support, which columns enter and leave. Also gives their sum.
 
     On a support of dependent columns the loss has a flat direction, along which the penalty may
     fall until one leaves. Following it takes `exact_times`, a product that is free of the Gram
     matrix's rounding.
     """
-    noise = noise + 2 * eps(b) * l1
 
     def advance(state: _State) -> _State:
-        b, gradient, signs, quiet, _, n_steps = state
+        b, gradient, signs, quiet, _, n_steps, move = state
         active = (signs != 0) | (l1 == 0)
         step = -hessian.step(active, gradient + l1 * signs, NEWTON_ACCURACY)
         change = (exact_times or hessian.times)(step)
@@ -170,17 +222,28 @@ def _active_set(
             jnp.where(changed, 0, quiet + settled),
             flat | unbalanced.any(),
             n_steps + 1,
+            move + step,
         )
 
     zero = jnp.zeros_like(b[0], jnp.int32)
     last = lax.while_loop(
         lambda state: (state.quiet < 2) & (state.n_steps < _MAX_STEPS),
         advance,
-        _State(b, gradient, jnp.sign(b), zero, zero != 0, zero),
+        _State(b, gradient, jnp.sign(b), zero, zero != 0, zero, jnp.zeros_like(b)),
     )
-    weakest, resolution = jnp.zeros_like(b), jnp.zeros_like(b[0])
+    weakest, resolution, saturated = jnp.zeros_like(b), jnp.zeros_like(b[0]), zero != 0
+    finished = (last.quiet >= 2) & ~last.stalled
     if isinstance(hessian, Dense):
         unit, factor = unit_diagonal(hessian.matrix, (last.b != 0) | (l1 == 0))
         weakest = factor * weakest_direction(damped_cholesky(unit), factor > 0)
         resolution = 3 * (rounding_level(b) + eps(b) * jnp.linalg.norm(unit))
-    return Settled(last.b, (last.quiet >= 2) & ~last.stalled, weakest, resolution)
+        saturated = _n_distinct(unit, factor > 0) >= n_rows
+        # Among more columns than rows, a penalty that is lost to rounding decides nothing.
+        doubt = noise + (0 if exact_times else _rounding(hessian, last.move))
+        lost = (
+            (l1 > 0)
+            & (_MOST_UNBALANCED * l1 < _CLEAR * doubt)
+            & has_faint_ridge(hessian)
+        )
+        finished &= lost.sum() < n_rows
+    return Settled(last.b, finished, weakest, resolution, saturated), last.move
