@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._numerics.binary_search import searchsorted
 from .arrays import as_array, category_ranks, require
 from .compiling import program
 from .labels import NO_CLASS, as_labels, distinct_codes, encode, name_classes

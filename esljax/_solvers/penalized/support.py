@@ -120,7 +120,7 @@ class _Round(NamedTuple):
     gradient: Float[Array, "d"]
     # Whether a column outside the block might enter.
     missed: Bool[Array, ""]
-    count: Int[Array, ""]
+    n_rounds: Int[Array, ""]
 
 
 def _by_blocks(
@@ -135,7 +135,7 @@ def _by_blocks(
             (b != 0) | (l1 == 0), jnp.inf, divide(jnp.abs(gradient), l1)
         )
         _, index = lax.top_k(nearness, hessian.capacities[-1])
-        parts = (values[index] for values in (b, gradient, l1, noise))
+        parts = b[index], gradient[index], l1[index], noise[index]
         block, times = hessian.block(index), hessian.subset(index).times
         found, move = _active_set(block, *parts, n_rows, exact_times=times)
         b, weakest, move = (
@@ -147,7 +147,7 @@ def _by_blocks(
         missed = jnp.abs(gradient) - l1 + _rounding(hessian, move) > _CLEAR * noise
         found = found._replace(b=b, weakest=weakest)
         return _Round(
-            found, gradient, missed.at[index].set(False).any(), last.count + 1
+            found, gradient, missed.at[index].set(False).any(), last.n_rounds + 1
         )
 
     count = jnp.zeros_like(b[0], jnp.int32)
@@ -155,7 +155,7 @@ def _by_blocks(
         Settled(b, count == 0, zeros, zeros[0], count != 0), gradient, count == 0, count
     )
     last = lax.while_loop(
-        lambda last: last.missed & last.found.finished & (last.count < _MAX_ROUNDS),
+        lambda last: last.missed & last.found.finished & (last.n_rounds < _MAX_ROUNDS),
         advance,
         first,
     )
