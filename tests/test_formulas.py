@@ -146,6 +146,19 @@ def test_strata_reach_the_fits_of_groups_and_resamples(tmp_path):
         esl.by_group(esl.ols, "hours ~ age + strata(site)", data, "half")
 
 
+def test_a_groups_summary_drops_the_rows_whose_strata_were_null():
+    data = DATA.assign(event=DATA.insured == "yes", half=np.arange(len(DATA)) % 2)
+    data["site"] = data.site.mask(np.arange(len(data)) % 25 == 1)
+    formula, odd = "Surv(hours, event) ~ age + strata(site)", data[data.half == 1]
+    whole = odd[odd.site.notna()]
+    expected = sm.PHReg(
+        whole.hours, whole[["age"]], whole.event, strata=whole.site
+    ).fit()
+    model = esl.by_group(esl.cox, formula, data, "half", missing="drop")[1]
+    assert_allclose(esl.summary(model, odd).std_error, expected.bse, rtol=1e-6)
+    assert_allclose(model.concordance(odd), model.concordance(whole))
+
+
 def test_strata_reach_influence_and_permutations():
     data = DATA.assign(event=DATA.insured == "yes")
     formula = "Surv(hours, event) ~ age + strata(site)"

@@ -107,7 +107,15 @@ def as_fitted(schema: Schema, arguments: Arguments, *wanted: str) -> Arguments:
     table, arguments = Table.of("X", X), dict(arguments)
     if table is not None and encoding is not None and encoding.response:
         _read_columns(table, arguments)
-        arguments = schema.arguments(X, arguments, *wanted)
+        # Coded strata are integers, which cannot show their gaps below.
+        read = "strata" in wanted and arguments.get("strata") is None
+        known = (
+            ~encoding.null_strata(table)
+            if read and schema.n_dropped
+            else np.array(True)
+        )
+        arguments = schema.arguments(X, arguments, *wanted, live=known)
+        _keep_rows(arguments, known)
         y = arguments["y"] = encoding.y(table) if y is None else y
     _warn_if_misaligned(arguments)
     if schema.n_dropped:

@@ -219,6 +219,11 @@ class Encoding:
             found[name] = found[name] + values if name in found else values
         return found
 
+    def null_strata(self, table: Table) -> Mask:
+        """The rows in which a column of coded strata has a gap."""
+        coded = (v.text for _, v in self.per_row if v.is_column and v.levels)
+        return np.any([table.is_missing(column) for column in coded], axis=0)
+
     def with_coded_strata(self, table: Table) -> "Encoding":
         """A batch cannot hold labels, so a column of them is read as integers."""
 

@@ -131,7 +131,9 @@ class Schema:
             return {key: [value] for key, value in x.items()}
         return as_row(x, self.feature_names)
 
-    def arguments(self, X: Any, given: dict[str, Any], *wanted: str) -> dict[str, Any]:
+    def arguments(
+        self, X: Any, given: dict[str, Any], *wanted: str, live: Any = True
+    ) -> dict[str, Any]:
         """`given`, and whichever of those `wanted` it lacks and the formula reads from `X`."""
         if self.encoding is None or not self.encoding.per_row:
             return given
@@ -139,7 +141,7 @@ class Schema:
         lacking = [(k, v) for k, v in lacking if k in wanted]
         if not lacking or (table := Table.of("X", X)) is None:
             return given
-        return given | Encoding((), (), tuple(lacking)).arguments(table)
+        return given | Encoding((), (), tuple(lacking)).arguments(table, live)
 
 
 NO_SCHEMA = Schema()
