@@ -278,9 +278,9 @@ def test_a_bad_entry_fails_its_member_of_a_large_batch(fit, responses, shape):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(100, *shape)), rng.normal(size=(100, shape[0], *responses))
     X[1, 0, 0], X[2, -1, -1], X[3, 5, 3], X[4, :, 2] = np.nan, np.nan, -np.inf, np.inf
+    y[6].flat[0], y[7].flat[-1], y[8].flat[9], y[9] = np.nan, np.nan, np.inf, -np.inf
     models = jax.vmap(fit)(X, y)
-    assert_array_equal(
-        models.status[:6], np.array([0, 1, 1, 1, 1, 0]) * esl.Status.BAD_INPUT
-    )
-    assert np.isnan(models.coef[1:5]).all()
+    bad = np.isin(np.arange(100), [1, 2, 3, 4, 6, 7, 8, 9])
+    assert_array_equal(models.status, bad * esl.Status.BAD_INPUT)
+    assert np.isnan(models.coef[bad]).all()
     assert_allclose(models.coef[5], fit(X[5], y[5]).coef, atol=1e-10)

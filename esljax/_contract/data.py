@@ -44,7 +44,7 @@ class Data:
     unpadded_columns: Int[Array, ""] | None = None
     # These columns are zero too, and are left out of the fit.
     redundant: Bool[Array, "p"] | None = None
-    # No row is hidden, and the body will notice by itself if X is not finite.
+    # No row is hidden, and the body will notice by itself if X or a numeric y is not finite.
     unchecked: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
@@ -156,7 +156,7 @@ def clean(
     live = usable & (weight >= jnp.finfo(weight.dtype).tiny)
     known = finite_rows((live if unchecked else X, per_row))
     bad = (~usable | (live & ~known)).any()
-    if y is not None:
+    if y is not None and not (unchecked and n_classes is None):
         valid = jnp.isfinite(y) if n_classes is None else y >= 0
         y, bad = jnp.where(valid, y, 0), bad | (live & ~valid.T).any()
     status = worst(flag(Status.BAD_INPUT, bad), flag(Status.TOO_FEW_ROWS, ~live.any()))

@@ -47,7 +47,7 @@ class Runner(NamedTuple):
     """`run`, for a body of the library's, of which more is known. See `Plan`.
 
     A batch that has a core to itself takes chunks `one_core_factor` times smaller. A body that
-    `notices_nan` calls its quick route unreliable if X is not finite, which spares a pass over X.
+    `notices_nan` calls its quick route unreliable if X or y is not finite, which spares a check.
     """
 
     padded: str = ""

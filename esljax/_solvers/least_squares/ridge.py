@@ -57,6 +57,10 @@ def solve_ridge(
 
     if wide:
         quick, solver = dual(RidgeProblem.of(frozen, frozen_factor, *options), at)
+        if data.unchecked:
+            # The factor shows a bad value in X, but not one in y.
+            known = jnp.isfinite(frozen.y).all()
+            solver = solver._replace(reliable=solver.reliable & known)
     else:
         # Without a penalty, `standardize` only chooses among equally good solutions.
         scaled = standardize and lam is not None
