@@ -274,9 +274,10 @@ def _settled(
     def finish(step: tuple[Array, ...]) -> Settled:
         b, gradient, lasso, ridge, noise = step
         hessian = loss.hessian.plus_diagonal(ridge)
-        return settle(hessian, b, gradient + ridge * b, lasso, noise + 0 * b, n_rows)
+        return settle(hessian, b, gradient + ridge * b, lasso, noise + 0 * b, most_rank)
 
-    noise, n_rows = eps(y) * jnp.sqrt(squares) / 2, (loss.design.share > 0).sum()
+    noise = eps(y) * jnp.sqrt(squares) / 2
+    most_rank = (loss.design.share > 0).sum() - loss.design.fit_intercept
     settled = lax.map(finish, (found.point, gradient, l1, l2, noise))
     b, weakest = settled.b, settled.weakest
     residual = jax.vmap(relative_violation)(

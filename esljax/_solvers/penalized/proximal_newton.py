@@ -272,8 +272,8 @@ def _settled(loss: RowLoss, found: Solution, kept: KeptHessian | None) -> Soluti
         # A wide fit may leave tiny residuals, whose products have less rounding still.
         squares = long_dot(loss.slopes(scores)[:, 0] ** 2, loss.A**2)
         noise = jnp.minimum(noise, eps(theta) * jnp.sqrt(len(scores) * squares) / 2)
-    n_rows = (loss.share > 0).sum() * theta.shape[1]
-    settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss), noise, n_rows)
+    most_rank = (loss.share > 0).sum() * theta.shape[1]
+    settled = settle(hessian, theta.ravel(), gradient, _flat_l1(loss), noise, most_rank)
     weakest = settled.weakest.reshape(theta.shape)
     curvature = loss.curvature_along(scores, weakest, loss.move(weakest))
     found = found._replace(point=loss.admissible(settled.b.reshape(theta.shape)))

@@ -57,7 +57,7 @@ class Settled(NamedTuple):
     """`weakest` is the unit direction of least curvature on the support.
 
     The Hessian's own rounding amounts to a curvature of `resolution`. A `saturated` support has
-    as many distinct columns as there are rows.
+    more distinct columns than the rows can tell apart.
     """
 
     b: Float[Array, "d"]
@@ -95,23 +95,25 @@ def settle(
     gradient: Float[Array, "d"],
     l1: Float[Array, "d"],
     noise: Float[Array, "d"],
-    n_rows: Int[Array, ""],
+    most_rank: Int[Array, ""],
 ) -> Settled:
     """Finish from a near solution `b`, whose `gradient` is right to within `noise`.
 
-    The loss has `n_rows` terms with any weight.
+    `most_rank` is the rank that the loss's Hessian would have if its live rows were independent.
     """
     noise = noise + 2 * eps(b) * l1
     if not isinstance(hessian, Columns):
-        return _active_set(hessian, b, gradient, l1, noise, n_rows)[0]
+        return _active_set(hessian, b, gradient, l1, noise, most_rank)[0]
 
     def on_all() -> Settled:
-        found, _ = _active_set(hessian.whole(), b, gradient, l1, noise, n_rows)
+        found, _ = _active_set(hessian.whole(), b, gradient, l1, noise, most_rank)
         singular = hessian.is_singular((found.b != 0) & (hessian.ridge > 0))
         return found._replace(finished=found.finished & ~singular)
 
     too_many = ((b != 0) | (l1 == 0)).sum() > hessian.capacities[-1]
-    by_blocks = functools.partial(_by_blocks, hessian, b, gradient, l1, noise, n_rows)
+    by_blocks = functools.partial(
+        _by_blocks, hessian, b, gradient, l1, noise, most_rank
+    )
     return lax.cond(batch_max(too_many), on_all, by_blocks)
 
 
@@ -124,7 +126,12 @@ class _Round(NamedTuple):
 
 
 def _by_blocks(
-    hessian: Columns, b: Array, gradient: Array, l1: Array, noise: Array, n_rows: Array
+    hessian: Columns,
+    b: Array,
+    gradient: Array,
+    l1: Array,
+    noise: Array,
+    most_rank: Array,
 ) -> Settled:
     """Settle the columns that are nearest to entering, until none of the others would."""
     zeros = jnp.zeros_like(b)
@@ -137,14 +144,17 @@ def _by_blocks(
         _, index = lax.top_k(nearness, hessian.capacities[-1])
         parts = b[index], gradient[index], l1[index], noise[index]
         block, times = hessian.block(index), hessian.subset(index).times
-        found, move = _active_set(block, *parts, n_rows, exact_times=times)
+        found, move = _active_set(block, *parts, most_rank, exact_times=times)
         b, weakest, move = (
             zeros.at[index].set(values, unique_indices=True)
             for values in (found.b, found.weakest, move)
         )
         gradient += hessian.times(move)
+        # Copies can fill a block, and then what the rounding of `b` would hide has to pass.
+        hidden = jnp.minimum(_rounding(hessian, b), _MOST_UNBALANCED * l1)
+        allowed = _CLEAR * noise + (found.b != 0).all() * hidden
         # A long move rounds the gradient, so that only a further round can clear a column.
-        missed = jnp.abs(gradient) - l1 + _rounding(hessian, move) > _CLEAR * noise
+        missed = jnp.abs(gradient) - l1 + _rounding(hessian, move) > allowed
         found = found._replace(b=b, weakest=weakest)
         return _Round(
             found, gradient, missed.at[index].set(False).any(), last.n_rounds + 1
@@ -164,13 +174,14 @@ def _by_blocks(
 
 def _rounding(hessian: Hessian, move: Float[Array, "d"]) -> Float[Array, "d"]:
     """What a product with the Hessian leaves in a gradient."""
-    return eps(move) * jnp.sqrt(hessian.diagonal * (move**2 @ hessian.diagonal))
+    diagonal = hessian.diagonal
+    return eps(move) * jnp.sqrt(diagonal * (move**2 @ diagonal))
 
 
 def _n_distinct(unit: Float[Array, "d d"], keep: Bool[Array, "d"]) -> Int[Array, ""]:
     """How many kept columns are not a multiple of an earlier one, given their correlations."""
-    copies = jnp.tril(jnp.abs(unit) > 1 - rounding_level(unit), -1).any(axis=1)
-    return (keep & ~copies).sum()
+    first = lax.argmax(jnp.abs(unit) > 1 - rounding_level(unit), 1, jnp.int32)
+    return (keep & (first == lax.iota(jnp.int32, len(unit)))).sum()
 
 
 def _active_set(
@@ -179,7 +190,7 @@ def _active_set(
     gradient: Array,
     l1: Array,
     noise: Array,
-    n_rows: Array,
+    most_rank: Array,
     *,
     exact_times: Callable[[Array], Array] | None = None,
 ) -> tuple[Settled, Float[Array, "d"]]:
@@ -206,14 +217,15 @@ def _active_set(
             length = jnp.where(flat, fall / jnp.maximum(rise, eps(b) * fall), 1)
         crosses = (l1 > 0) & (signs * (b + length * step) < 0)
         reach = jnp.where(crosses, divide(-b, step), length)
-        step, leaving = reach.min() * step, crosses & (reach <= reach.min())
-        gradient = gradient + reach.min() * change
+        taken = reach.min()
+        step, leaving = taken * step, crosses & (reach <= taken)
+        gradient = gradient + taken * change
         slope = jnp.where(active, jnp.abs(gradient + l1 * signs), 0)
         # A copy of an active column shares its slope, and must not enter by that.
         entering = ~active & (jnp.abs(gradient) - l1 > noise + 2 * slope.max())
         entering &= ~crosses.any()
         settled = 1 + (slope <= noise).all().astype(quiet.dtype)
-        changed = (leaving | entering).any() | (reach.min() > 1)
+        changed = (leaving | entering).any() | (taken > 1)
         unbalanced = (l1 > 0) & (slope > _CLEAR * noise + _MOST_UNBALANCED * l1)
         return _State(
             jnp.where(leaving, 0, b + step),
@@ -225,25 +237,23 @@ def _active_set(
             move + step,
         )
 
-    zero = jnp.zeros_like(b[0], jnp.int32)
+    zeros, zero = jnp.zeros_like(b), jnp.zeros_like(b[0], jnp.int32)
+    never = zero != 0
     last = lax.while_loop(
         lambda state: (state.quiet < 2) & (state.n_steps < _MAX_STEPS),
         advance,
-        _State(b, gradient, jnp.sign(b), zero, zero != 0, zero, jnp.zeros_like(b)),
+        _State(b, gradient, jnp.sign(b), zero, never, zero, zeros),
     )
-    weakest, resolution, saturated = jnp.zeros_like(b), jnp.zeros_like(b[0]), zero != 0
     finished = (last.quiet >= 2) & ~last.stalled
-    if isinstance(hessian, Dense):
-        unit, factor = unit_diagonal(hessian.matrix, (last.b != 0) | (l1 == 0))
-        weakest = factor * weakest_direction(damped_cholesky(unit), factor > 0)
-        resolution = 3 * (rounding_level(b) + eps(b) * jnp.linalg.norm(unit))
-        saturated = _n_distinct(unit, factor > 0) >= n_rows
-        # Among more columns than rows, a penalty that is lost to rounding decides nothing.
-        doubt = noise + (0 if exact_times else _rounding(hessian, last.move))
-        lost = (
-            (l1 > 0)
-            & (_MOST_UNBALANCED * l1 < _CLEAR * doubt)
-            & has_faint_ridge(hessian)
-        )
-        finished &= lost.sum() < n_rows
+    if not isinstance(hessian, Dense):
+        return Settled(last.b, finished, zeros, zeros[0], never), last.move
+    unit, factor = unit_diagonal(hessian.matrix, (last.b != 0) | (l1 == 0))
+    kept = factor > 0
+    weakest = factor * weakest_direction(damped_cholesky(unit), kept)
+    resolution = 3 * (rounding_level(b) + eps(b) * jnp.linalg.norm(unit))
+    saturated = _n_distinct(unit, kept) > most_rank
+    # Among more columns than rows, a penalty that is lost to rounding decides nothing.
+    doubt = noise if exact_times else noise + _rounding(hessian, last.move)
+    lost = (l1 > 0) & (l1 < _CLEAR / _MOST_UNBALANCED * doubt)
+    finished &= (lost & has_faint_ridge(hessian)).sum() <= most_rank
     return Settled(last.b, finished, weakest, resolution, saturated), last.move
