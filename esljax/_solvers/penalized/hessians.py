@@ -112,8 +112,13 @@ class Dense:
 
     def step(self, keep: Array | bool, rhs: Array, accuracy: Array | float) -> Array:
         """A Newton step. Along a flat direction it is long, and the caller cuts it."""
+        return self.step_and_factor(keep, rhs)[0]
+
+    def step_and_factor(self, keep: Array | bool, rhs: Array) -> tuple[Array, Array]:
+        """`step`, and the Cholesky factor of the kept part with a unit diagonal."""
         unit, factor = unit_diagonal(self.matrix, keep)
-        return factor * cho_solve((damped_cholesky(unit), True), factor * rhs)
+        lower = damped_cholesky(unit)
+        return factor * cho_solve((lower, True), factor * rhs), lower
 
     def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
         """The solution to working precision, as derivatives need it."""

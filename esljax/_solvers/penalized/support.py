@@ -18,7 +18,6 @@ from ..._numerics.branches import batch_max
 from ..._numerics.floats import divide, eps
 from ..._numerics.linalg import (
     cholesky,
-    damped_cholesky,
     rounding_level,
     smallest_eigenvalue,
     unit_diagonal,
@@ -87,6 +86,8 @@ class _State(NamedTuple):
     n_steps: Int[Array, ""]
     # The sum of the steps, which keeps digits that `b` loses.
     move: Float[Array, "d"]
+    # The last step's Cholesky factor, which is that of the final support.
+    lower: Float[Array, "d d"] | None
 
 
 def settle(
@@ -202,9 +203,13 @@ def _active_set(
     """
 
     def advance(state: _State) -> _State:
-        b, gradient, signs, quiet, _, n_steps, move = state
+        b, gradient, signs, quiet, _, n_steps, move, lower = state
         active = (signs != 0) | (l1 == 0)
-        step = -hessian.step(active, gradient + l1 * signs, NEWTON_ACCURACY)
+        downhill = -(gradient + l1 * signs)
+        if isinstance(hessian, Dense):
+            step, lower = hessian.step_and_factor(active, downhill)
+        else:
+            step = hessian.step(active, downhill, NEWTON_ACCURACY)
         change = (exact_times or hessian.times)(step)
         terms = -gradient, -l1 * signs, change, noise * jnp.sign(step)
         gain, saving, rise, doubt = (jnp.stack(terms) * step).sum(axis=1)
@@ -235,21 +240,23 @@ def _active_set(
             flat | unbalanced.any(),
             n_steps + 1,
             move + step,
+            lower,
         )
 
     zeros, zero = jnp.zeros_like(b), jnp.zeros_like(b[0], jnp.int32)
     never = zero != 0
+    blank = jnp.zeros_like(b, shape=2 * b.shape) if isinstance(hessian, Dense) else None
     last = lax.while_loop(
         lambda state: (state.quiet < 2) & (state.n_steps < _MAX_STEPS),
         advance,
-        _State(b, gradient, jnp.sign(b), zero, never, zero, zeros),
+        _State(b, gradient, jnp.sign(b), zero, never, zero, zeros, blank),
     )
     finished = (last.quiet >= 2) & ~last.stalled
-    if not isinstance(hessian, Dense):
+    if not isinstance(hessian, Dense) or last.lower is None:
         return Settled(last.b, finished, zeros, zeros[0], never), last.move
-    unit, factor = unit_diagonal(hessian.matrix, (last.b != 0) | (l1 == 0))
+    unit, factor = unit_diagonal(hessian.matrix, (last.signs != 0) | (l1 == 0))
     kept = factor > 0
-    weakest = factor * weakest_direction(damped_cholesky(unit), kept)
+    weakest = factor * weakest_direction(last.lower, kept)
     resolution = 3 * (rounding_level(b) + eps(b) * jnp.linalg.norm(unit))
     saturated = _n_distinct(unit, kept) > most_rank
     # Among more columns than rows, a penalty that is lost to rounding decides nothing.
