@@ -31,7 +31,7 @@ OVER_DESIGNS, OVER_THE_REST = (0, None, None), (None, 0, 0)
 def test_correlated_columns_are_refined_to_working_precision(
     dtype, distinct, atol, order
 ):
-    """One solve from the Gram matrix would leave at least ten times this error."""
+    """One solve from the Gram matrix would leave at least eight times this error."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(203, 1)) + distinct * rng.normal(size=(203, 9))
     X[0] = X.mean(axis=0)

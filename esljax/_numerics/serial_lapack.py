@@ -16,7 +16,7 @@ from .tiling import on_cpu
 
 # One thread factors a matrix with this many bytes in a row, or solves for this many entries.
 _SERIAL_BYTES, _SERIAL_ENTRIES = 1023, 1023
-# Past this size, the pieces cost more than the threads.
+# The most that two such blocks hold in float64.
 _LARGEST = 254
 
 
