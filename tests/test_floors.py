@@ -4,6 +4,9 @@ import ast
 import graphlib
 import importlib.util
 import inspect
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,3 +76,11 @@ def test_every_public_fit_has_a_row_in_the_battery():
     public = {name for name, value in vars(esl).items() if inspect.isfunction(value)}
     fits = {name for name in public if not name.startswith("_")} - {*NOT_FITS, *STEPS}
     assert fits - {row.name for row in all_rows()} - set(CASES) == set()
+
+
+def test_a_copy_inside_another_package_trims_its_padding(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "vendor" / "statistics")
+    fit = "esl.ols([[0.0, 1], [1, 0], [1, 1], [2, 3]], [2.0, 1, 3, 8])"
+    script = f"import vendor.statistics as esl; print(*{fit}.coef.round(3))"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    assert [*map(float, printed.split())] == [1, 2]

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from esljax._numerics.linalg import cholesky, inverse_root
+from esljax._numerics.linalg import inverse_root
+from esljax._numerics.serial_lapack import cholesky
 
 
 @pytest.fixture(autouse=True)

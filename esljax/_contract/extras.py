@@ -13,7 +13,7 @@ def import_extra(name: str) -> ModuleType:
     """The package's `__getattr__`, so that `import esljax` pays for no extra."""
     if name not in _MODULES:
         raise AttributeError(f"module 'esljax' has no attribute {name!r}")
-    return importlib.import_module(f"esljax.{name}")
+    return importlib.import_module(f"..{name}", __package__)
 
 
 @contextlib.contextmanager

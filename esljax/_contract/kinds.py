@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 
@@ -17,6 +17,12 @@ class_of, kind_of = collections.ChainMap(KINDS, _REGISTERED).get, _NAMES.get
 
 # The metadata of a field that the first files of its kind lack. They get its default.
 ADDED = {"added": True}
+
+
+def is_ours(definition: Any) -> bool:
+    """Whether a class or function is the library's, under whatever name that was imported."""
+    package = __name__.rsplit(".", 2)[0]
+    return getattr(definition, "__module__", "").startswith(f"{package}.")
 
 
 def saved_as(kind: str) -> Callable[[ClassT], ClassT]:

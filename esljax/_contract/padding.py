@@ -18,6 +18,7 @@ from jax import lax
 
 from .._numerics.eager import Leaves, aligned_zeros, constant
 from .._numerics.jax_versions import compiler_options
+from .kinds import is_ours
 from .status import Result
 
 # Each axis that is padded, and by how much.
@@ -77,7 +78,7 @@ def _fields(cls: type) -> dict[Any, Any]:
 
     A saved format fixes a field's annotation. Where that names no axes, `_shapes` does.
     """
-    own = (c for c in reversed(cls.__mro__) if c.__module__.startswith("esljax."))
+    own = filter(is_ours, reversed(cls.__mro__))
     return {
         name: kind for c in own for name, kind in inspect.get_annotations(c).items()
     } | getattr(cls, "_shapes", {})

@@ -104,18 +104,13 @@ def takes_model_data(function: Callable[..., T]) -> Callable[..., T]:
 def as_fitted(schema: Schema, arguments: Arguments, *wanted: str) -> Arguments:
     """With `X` as numbers, `y` and those `wanted` from any formula, and the same rows dropped."""
     X, y, encoding = arguments["X"], arguments.get("y"), schema.encoding
-    table, arguments = Table.of("X", X), dict(arguments)
+    table, arguments, complete = Table.of("X", X), dict(arguments), np.array(True)
     if table is not None and encoding is not None and encoding.response:
         _read_columns(table, arguments)
         # Coded strata are integers, which cannot show their gaps below.
-        read = "strata" in wanted and arguments.get("strata") is None
-        known = (
-            ~encoding.null_strata(table)
-            if read and schema.n_dropped
-            else np.array(True)
-        )
-        arguments = schema.arguments(X, arguments, *wanted, live=known)
-        _keep_rows(arguments, known)
+        if schema.n_dropped and "strata" in wanted and arguments.get("strata") is None:
+            complete = ~encoding.null_strata(table)
+        arguments = schema.arguments(X, arguments, *wanted, live=complete)
         y = arguments["y"] = encoding.y(table) if y is None else y
     _warn_if_misaligned(arguments)
     if schema.n_dropped:
@@ -123,7 +118,8 @@ def as_fitted(schema: Schema, arguments: Arguments, *wanted: str) -> Arguments:
         unchecked = schema.rows("X", X, np.array(False))
         columns = unchecked, y, arguments.get("offset"), arguments.get("strata")
         if not is_traced(unchecked):
-            _keep_rows(arguments, ~_has_gaps(*(c for c in columns if not is_traced(c))))
+            complete = complete & ~_has_gaps(*(c for c in columns if not is_traced(c)))
+        _keep_rows(arguments, complete)
     n = len(schema.rows("X", X) if table is None else table)
     live = live_rows(_weight(arguments), n)
     return arguments | {"X": schema.rows("X", X, live)}

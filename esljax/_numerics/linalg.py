@@ -17,7 +17,7 @@ from .derivatives import with_derivative_of
 from .floats import diagonal_of, divide, eps
 from .jacobi import jacobi_svd
 from .jax_versions import CHOLESKY_IS_SERIAL
-from .serial_lapack import lower_factor, whitened_rows
+from .serial_lapack import cholesky, whitened_rows
 from .tiling import on_cpu
 
 # A value this many times its rounding has one good digit.
@@ -45,11 +45,6 @@ def unit_diagonal(
     factor = lax.rsqrt(jnp.where(keep & ~(diagonal <= 0), diagonal, jnp.inf))
     scaled = matrix * factor[:, None] * factor
     return jnp.where(jnp.eye(len(matrix), dtype=bool), 1, scaled), factor
-
-
-def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
-    """The lower factor, or NaN if the matrix is not positive definite."""
-    return lower_factor(matrix)
 
 
 def large_cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:

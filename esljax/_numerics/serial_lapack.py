@@ -40,13 +40,14 @@ def whitened_rows(
     return lax.map(solve, pieces).reshape(-1, p)[:m]
 
 
-def lower_factor(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
-    """`cholesky`, as two blocks on the diagonal if one would be too large."""
+def cholesky(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """The lower factor, or NaN if the matrix is not positive definite."""
     k = len(matrix) - _SERIAL_BYTES // matrix.itemsize
     if k <= 0 or not _goes_in_pieces(matrix):
         return lax.linalg.cholesky(matrix, symmetrize_input=False)
-    first = lower_factor(matrix[:k, :k])
+    # Two blocks on the diagonal are each small enough.
+    first = cholesky(matrix[:k, :k])
     below = whitened_rows(first, matrix[k:, :k])
-    second = lower_factor(matrix[k:, k:] - below @ below.T)
+    second = cholesky(matrix[k:, k:] - below @ below.T)
     lower = jnp.block([[first, jnp.zeros_like(below.T)], [below, second]])
     return jnp.where(jnp.isnan(second[-1, -1]), jnp.nan, lower)

@@ -18,8 +18,9 @@ from .._numerics.floats import (
     mask_rows,
     safe_sqrt,
 )
-from .._numerics.linalg import cholesky, smallest_eigenvalue, unit_diagonal
+from .._numerics.linalg import smallest_eigenvalue, unit_diagonal
 from .._numerics.response_sums import copy_by_columns, gram_beside
+from .._numerics.serial_lapack import cholesky
 from .._numerics.sums import (
     GRAM_ROWS,
     LONGEST_SUM,

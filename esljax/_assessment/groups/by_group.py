@@ -15,6 +15,7 @@ from ..._contract.arrays import on_device
 from ..._contract.batching import batched
 from ..._contract.compiling import program, several_shapes
 from ..._contract.folds import row_labels
+from ..._contract.kinds import is_ours
 from ..._contract.labels import Labels, as_successes
 from ..._contract.linear import Linear
 from ..._contract.model import map_schemas
@@ -127,9 +128,8 @@ def _with_response(refits: Refits) -> tuple[Fit, Sample]:
         keywords = getattr(last, "keywords", {}) | keywords
         last = last.fit if isinstance(last, Pipeline) else last.func
     classifies = "n_classes" in inspect.signature(last).parameters
-    is_ours = getattr(last, "__module__", "").startswith("esljax.")
     with described(sample.X, sample.schema):
-        if not classifies and (is_ours or not _is_text(y)):
+        if not classifies and (is_ours(last) or not _is_text(y)):
             family = keywords.get("family")
             y = (
                 as_successes(y)

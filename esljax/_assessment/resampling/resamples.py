@@ -16,7 +16,8 @@ from ..._numerics.branches import batch_max, only_if
 from ..._numerics.centering import centered
 from ..._numerics.floats import divide, mask_rows, safe_sqrt, standard_arithmetic
 from ..._numerics.jaxprs import is_self_tuned
-from ..._numerics.linalg import cholesky, rounding_level
+from ..._numerics.linalg import rounding_level
+from ..._numerics.serial_lapack import cholesky
 from ..._numerics.sums import long_dot
 from ..losses import (
     Scored,

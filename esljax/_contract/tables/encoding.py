@@ -34,6 +34,11 @@ class Variable:
     learned: tuple[Any, ...] = ()
     width: int = 1
 
+    @property
+    def is_coded(self) -> bool:
+        """Whether it is a column whose labels are read as their `levels`."""
+        return self.is_column and bool(self.levels)
+
     def columns(self, table: Table) -> list[str]:
         return (
             [self.text]
@@ -210,10 +215,9 @@ class Encoding:
         """Several offsets are added up. Only `live` rows need have known strata."""
         found: dict[str, Any] = {}
         for name, variable in self.per_row:
-            coded = variable.is_column and variable.levels
             values = (
                 variable.as_strata(table, live)
-                if coded
+                if variable.is_coded
                 else _as_argument(variable, table)
             )
             found[name] = found[name] + values if name in found else values
@@ -221,7 +225,7 @@ class Encoding:
 
     def null_strata(self, table: Table) -> Mask:
         """The rows in which a column of coded strata has a gap."""
-        coded = (v.text for _, v in self.per_row if v.is_column and v.levels)
+        coded = (v.text for _, v in self.per_row if v.is_coded)
         return np.any([table.is_missing(column) for column in coded], axis=0)
 
     def with_coded_strata(self, table: Table) -> "Encoding":

@@ -22,7 +22,8 @@ from ..._contract.status import ok_status
 from ..._numerics.binary_search import searchsorted
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import with_live_stand_in
-from ..._numerics.linalg import cholesky, svd
+from ..._numerics.linalg import svd
+from ..._numerics.serial_lapack import cholesky
 from ..._numerics.sums import long_dot
 from ..._solvers.orthogonal.principal_axes import Axes, gram_times, moving_axes
 from ..bases.splines import SplineBasis

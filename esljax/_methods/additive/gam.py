@@ -16,12 +16,8 @@ from ..._contract.table_calls import takes_formula
 from ..._contract.tables.terms import Levels
 from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
 from ..._numerics.gaussians import log_weights
-from ..._numerics.linalg import (
-    cholesky,
-    inverse_root,
-    rounding_level,
-    smallest_eigenvalue,
-)
+from ..._numerics.linalg import inverse_root, rounding_level, smallest_eigenvalue
+from ..._numerics.serial_lapack import cholesky
 from ..._objective.family import Family
 from ..._objective.objective import Objective
 from ..._solvers.smooth.restricted import Bounds, Restricted, Theta, regular

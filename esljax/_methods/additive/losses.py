@@ -17,7 +17,7 @@ from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._contract.status import ok_status
 from ..._numerics.floats import divide, eps, mask_rows
-from ..._numerics.linalg import cholesky
+from ..._numerics.serial_lapack import cholesky
 from ..._numerics.sums import long_dot, tall_times_column
 from ..._objective.design import Design, Response
 from ..._objective.family import Family

@@ -19,11 +19,11 @@ from ..._numerics.floats import diagonal_of, divide, eps
 from ..._numerics.gaussians import diagonals, log_gaussians, rounded_sum, whitening_of
 from ..._numerics.linalg import (
     RESOLVED,
-    cholesky,
     rounding_level,
     smallest_eigenvalue,
     unit_diagonal,
 )
+from ..._numerics.serial_lapack import cholesky
 from .bayes import BayesClassifier, class_priors, prior_setting
 from .class_moments import ClassMoments
 

@@ -19,7 +19,8 @@ from ..._contract.routes import Routes
 from ..._contract.status import ok_status
 from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, eps, mask_rows, safe_sqrt
-from ..._numerics.linalg import RESOLVED, cholesky, inverse_root
+from ..._numerics.linalg import RESOLVED, inverse_root
+from ..._numerics.serial_lapack import cholesky
 from ..._numerics.sums import long_dot
 from ..._objective.gram import Gram, with_ones
 from ..._solvers.least_squares.ridge_problem import RidgeProblem

@@ -10,7 +10,8 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float
 
 from ..._numerics.floats import diagonal_of, divide
-from ..._numerics.linalg import cholesky, rounding_level
+from ..._numerics.linalg import rounding_level
+from ..._numerics.serial_lapack import cholesky
 from ..._numerics.tiling import map_tiles, sum_tiles
 from .nystrom import Features
 from .ridge_model import KernelRidgeModel, UnitSolution, left_out_squares

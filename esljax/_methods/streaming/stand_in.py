@@ -12,7 +12,8 @@ from ..._contract.compiling import program
 from ..._contract.linear import LinearRegressor
 from ..._contract.status import Status, flag
 from ..._numerics.floats import diagonal_of, divide, eps, mask_rows, safe_sqrt
-from ..._numerics.linalg import RESOLVED, cholesky, rounding_level, unit_diagonal
+from ..._numerics.linalg import RESOLVED, rounding_level, unit_diagonal
+from ..._numerics.serial_lapack import cholesky
 from ..._solvers.penalized.elastic_net import cancels
 from .totals import Totals
 

@@ -144,13 +144,23 @@ def _is_resolved(spread: Array, squares: Array) -> Array:
     return spread > _REFINABLE * eps(spread) ** 0.5 * squares + least
 
 
-def dual(problem: RidgeProblem, lam: Array) -> tuple[Attempt, Factor]:
+def dual(
+    data: Data,
+    lam: Array,
+    factor: Float[Array, "p"],
+    fit_intercept: bool,
+    standardize: bool,
+) -> tuple[Attempt, Factor]:
     """Solve (A·penalty⁻¹·Aᵀ + λI)a = y. An unpenalised column makes it unreliable."""
+    problem = RidgeProblem.of(data, factor, fit_intercept, standardize)
     A = problem.A
     kernel, identity = (A / problem.penalty) @ A.T, jnp.eye(len(A), dtype=A.dtype)
     held = problem.dual_scale * problem.unreachable(identity)
     matrix = kernel + lam * identity + held
     solver, _ = _invert(matrix, diagonal_of(matrix))
+    if data.unchecked:
+        # The factor shows a bad value in X, but not one in y.
+        solver = solver._replace(reliable=solver.reliable & jnp.isfinite(data.y).all())
     zeros = jnp.zeros((A.shape[1], problem.y.shape[1]), A.dtype)
     a, b = solver.inverse(problem, lam)((problem.y, zeros))
     estimate = problem.estimate(b, (solver.matrix * kernel).sum())

@@ -56,11 +56,7 @@ def solve_ridge(
         return Attempt(problem.estimate(b, df), a, root, spectrum.rank)
 
     if wide:
-        quick, solver = dual(RidgeProblem.of(frozen, frozen_factor, *options), at)
-        if data.unchecked:
-            # The factor shows a bad value in X, but not one in y.
-            known = jnp.isfinite(frozen.y).all()
-            solver = solver._replace(reliable=solver.reliable & known)
+        quick, solver = dual(frozen, at, frozen_factor, *options)
     else:
         # Without a penalty, `standardize` only chooses among equally good solutions.
         scaled = standardize and lam is not None

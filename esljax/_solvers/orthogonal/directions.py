@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.routes import Routes
 from ..._numerics.floats import divide, eps, safe_sqrt
-from ..._numerics.linalg import cholesky
+from ..._numerics.serial_lapack import cholesky
 from ..._numerics.sums import long_dot
 from .principal_axes import (
     Axes,

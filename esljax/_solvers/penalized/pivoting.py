@@ -13,7 +13,8 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.floats import eps
-from ..._numerics.linalg import cholesky, unit_diagonal
+from ..._numerics.linalg import unit_diagonal
+from ..._numerics.serial_lapack import cholesky
 from ..._objective.penalty import ScaledPenalty
 from .hessians import Dense
 from .quadratic_problem import Iterate

@@ -17,12 +17,12 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._numerics.branches import batch_max
 from ..._numerics.floats import divide, eps
 from ..._numerics.linalg import (
-    cholesky,
     rounding_level,
     smallest_eigenvalue,
     unit_diagonal,
     weakest_direction,
 )
+from ..._numerics.serial_lapack import cholesky
 from .hessians import Columns, Dense, Hessian, has_faint_ridge
 from .support_steps import NEWTON_ACCURACY
 
@@ -252,8 +252,9 @@ def _active_set(
         _State(b, gradient, jnp.sign(b), zero, never, zero, zeros, blank),
     )
     finished = (last.quiet >= 2) & ~last.stalled
-    if not isinstance(hessian, Dense) or last.lower is None:
+    if not isinstance(hessian, Dense):
         return Settled(last.b, finished, zeros, zeros[0], never), last.move
+    assert last.lower is not None
     unit, factor = unit_diagonal(hessian.matrix, (last.signs != 0) | (l1 == 0))
     kept = factor > 0
     weakest = factor * weakest_direction(last.lower, kept)

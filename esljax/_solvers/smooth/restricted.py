@@ -25,12 +25,12 @@ from ..._numerics.branches import select
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import diagonal_of, divide, eps, finite, safe_sqrt
 from ..._numerics.linalg import (
-    cholesky,
     frozen_inverse_root,
     rounding_level,
     symmetric_eigen,
     unit_diagonal,
 )
+from ..._numerics.serial_lapack import cholesky
 from ..._numerics.sharding import varying_alike
 from ..solution import Solution
 
