@@ -125,14 +125,14 @@ def over_queries(choice: Choice, leaves: Leaves) -> Any:
 def _in_parts(task: Task, form: Form, parts: Parts) -> tuple[Program, Leaves]:
     parts = parts.on_host()
     chosen = program_for(task, form._replace(one_core=parts.fill_cores), parts.at(0))
-    return chosen, parts.map(chosen.jitted.lower(parts.at(0)).compile())
+    return chosen, parts.map(chosen.compiled(parts.at(0)))
 
 
 def side_by_side(task: Task, form: Form, calls: Sequence[Leaves]) -> list[Any]:
     """The results of calls with the same shapes, each from its own thread, on the host."""
     with standard_arithmetic():
         program = program_for(task, form, calls[0])
-        compiled = program.jitted.lower(calls[0]).compile()
+        compiled = program.compiled(calls[0])
     found = in_threads(lambda i: compiled(calls[i]), range(len(calls)), len(calls))
     return [*map(program.tree, found)]
 

@@ -15,7 +15,7 @@ from .._numerics.jax_versions import SVD_HOLDS_A_THREAD, compiler_options
 from .._numerics.jaxprs import has_svd, n_equations
 from .._numerics.program_cache import Cached, ProgramCache
 from .._numerics.sharding import partitioned
-from .._numerics.threads import threads_for
+from .._numerics.threads import in_pool, threads_for
 from .padding import axes_of
 from .routes import Routes
 from .status import Result
@@ -34,8 +34,7 @@ class Plan(NamedTuple):
     `padded` names the axes that may be padded. A `light` function does so little for each entry
     that small input need not be optimised, unless it is so `tight` that it would then fall
     behind scikit-learn. A `brief` one trims its results on the device. On large input, a
-    `gram_bound` one spends its time on products of matrices, as any batch of small fits does. A
-    `newton` one forms a Hessian at each step.
+    `gram_bound` one spends its time on products of matrices, as any batch of small fits does.
 
     Up to `quick_entries` in an array, the quick route is tried alone. Small arguments that pass a
     `screen` get a program that checks nothing. The screen is made once, from arguments that hold
@@ -51,7 +50,6 @@ class Plan(NamedTuple):
     brief: bool = False
     tight: bool = False
     gram_bound: bool = False
-    newton: bool = False
     chunk_size: Callable[[Members, Any], int] | None = None
     partitioned: bool = False
     screen: Callable[..., Screen] | None = None
@@ -85,6 +83,11 @@ class Form(NamedTuple):
     innermost: Level | None = None
     one_core: bool = False
 
+    @property
+    def is_long_part(self) -> bool:
+        """Whether one call does all of a core's work. Otherwise the host may loop over chunks."""
+        return self.one_core and self.effort is None
+
 
 class Program(Cached):
     """A jitted function of leaves, with what was learned of its outputs by tracing it."""
@@ -97,6 +100,16 @@ class Program(Cached):
         function: Any = functools.partial(body, self.outputs)
         function.__name__ = name
         self.jitted = jax.jit(function, compiler_options=options)
+        self._latest: tuple[Any, Any] = None, None
+
+    def compiled(self, leaves: Leaves) -> Callable[[Leaves], Leaves]:
+        """For other threads, which lack the caller's settings and so would trace it anew."""
+        traced, (jaxpr, compiled) = self.jitted.trace(leaves), self._latest
+        # A new one would spend a millisecond on its first calls.
+        if traced.jaxpr is not jaxpr:
+            compiled = traced.lower().compile()
+            self._latest = traced.jaxpr, compiled
+        return compiled
 
     @property
     def n_equations(self) -> int:
@@ -113,9 +126,10 @@ def program_for(task: Task, form: Form, leaves: Leaves) -> Program:
     def make() -> Program:
         concrete = form.levels is not None
         options = compiler_options(
-            form.effort, concrete, form.gram_bound, form.one_core, task.plan.newton
+            form.effort, concrete, form.gram_bound, form.one_core
         )
-        return Program(_name(task), functools.partial(_whole, task, form), options)
+        body = _whole_in_pool if form.is_long_part else _whole
+        return Program(_name(task), functools.partial(body, task, form), options)
 
     return _cache.get((task, form), shapes_of(leaves), make)
 
@@ -171,8 +185,7 @@ def _chunk_size(task: Task, form: Form, members: Members) -> int:
     assert task.plan.chunk_size is not None
     mapped = task.structure.unflatten(members.mapped[: task.structure.num_leaves])
     # Where the host loops over chunks, it has chosen their size already.
-    one_core = form.one_core and form.effort is None
-    return task.plan.chunk_size(members._replace(one_core=one_core), mapped)
+    return task.plan.chunk_size(members._replace(one_core=form.is_long_part), mapped)
 
 
 def _name(task: Task) -> str:
@@ -202,6 +215,12 @@ def _member(
     names = {name for axes in outputs.get("axes", ()) for _, name in axes.names}
     outputs["by_row"] = bool(names & {"m", "n"})
     return found
+
+
+def _whole_in_pool(
+    task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves
+) -> Leaves:
+    return in_pool(functools.partial(_whole, task, form, outputs), leaves)
 
 
 def _whole(task: Task, form: Form, outputs: dict[str, Any], leaves: Leaves) -> Leaves:

@@ -56,7 +56,6 @@ class Runner(NamedTuple):
     brief: bool = False
     tight: bool = False
     gram_bound: bool = False
-    newton: bool = False
     one_core_factor: int = _ITERATIVE_FACTOR
     notices_nan: bool = False
 

@@ -64,11 +64,9 @@ _DEFAULT_PRODUCTS_ARE_SLOW = ONE_ROW_IS_SLOW and not _has_avx512()
 # Seen on 0.12.2. One Gram matrix takes longer than a batch of its two halves.
 HALVES_ARE_FASTER = ONE_ROW_IS_SLOW
 _OLDER_PRODUCTS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-# Seen on 0.12.2, and not on 0.9.2. In one call of four, a core's loop over Newton fits stays
-# outside XLA's thread pool. Each product then wakes the pool, and the batch takes a third longer.
-# With its kernels in this order the loop moves into the pool, though the lasso's would leave it.
-_NEWTON_SCHEDULE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-_NEWTON_MISSES_POOL = ONE_ROW_IS_SLOW
+# Seen on 0.12.2, and not on 0.9.2. On a CPU, a program can run to its end outside XLA's thread
+# pool, while each of its products wakes the pool for help.
+RUNS_OUTSIDE_POOL = jax.__version_info__ >= (0, 12, 2)
 # XLA's own kernels otherwise use half of AVX-512's width, and take up to a tenth longer.
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
@@ -97,15 +95,13 @@ def compiler_options(
     outermost: bool = False,
     gram_bound: bool = False,
     one_core: bool = False,
-    newton: bool = False,
 ) -> dict[str, Any] | None:
     """For LLVM's optimisation level 0 or 1, or with None for XLA's own choice.
 
     Level 0 compiles in 60% of the time, and runs up to four times as long. Level 1 compiles
     in 80%, and runs small arrays as fast. A `gram_bound` program may get the older products.
-    One that has `one_core` to itself divides no kernel among threads, and may get another
-    order of kernels if it takes `newton` steps. One that is sure to be the `outermost` jit,
-    where alone options are always allowed, uses the widest vectors.
+    One that has `one_core` to itself divides no kernel among threads. One that is sure to be the
+    `outermost` jit, where alone options are always allowed, uses the widest vectors.
     """
     if jax.default_backend() != "cpu":
         return None
@@ -113,8 +109,6 @@ def compiler_options(
     skipped = ["cpu-parallel-task-assigner"] if one_core else []
     if gram_bound and _DEFAULT_PRODUCTS_ARE_SLOW and _xla_knows(**_OLDER_PRODUCTS):
         options |= _OLDER_PRODUCTS
-    if one_core and newton and _NEWTON_MISSES_POOL and _xla_knows(**_NEWTON_SCHEDULE):
-        options |= _NEWTON_SCHEDULE
     if outermost and effort is None and _has_avx512() and _xla_knows(**_WIDE_VECTORS):
         options |= _WIDE_VECTORS
     if effort is not None:

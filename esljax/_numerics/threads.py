@@ -12,13 +12,18 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from .eager import Leaves, Level, on_numpy
+from .jax_versions import RUNS_OUTSIDE_POOL
 
 # A thread has at least this many entries and members, which outweigh starting it.
 _LEAST_ENTRIES, _LEAST_MEMBERS = 2**21, 64
 # Each thread has its own working memory.
 _MOST_THREADS = 16
+# A complex product of this size is handed to the pool. Whichever thread ends it carries on, and
+# that is nearly always one of the pool's within this many tries.
+_POOLED_SIZE, _POOLED_TRIES = 96, 6
 
 
 def _n_cores() -> int:
@@ -57,6 +62,26 @@ def in_threads(
 
     with ThreadPoolExecutor(n_threads) as pool:
         return [*pool.map(run, starts)]
+
+
+def in_pool(function: Callable[[Leaves], Leaves], leaves: Leaves) -> Leaves:
+    """`function`, run by a thread of XLA's pool, for a program that has one core to itself.
+
+    If every core's program runs there, no idle thread is left for their products to wake. Such
+    helpers only interrupt the other cores, and add a third to the time of a batch. XLA has no
+    option for this, so the program first waits for products that take under a millisecond.
+    """
+    if not RUNS_OUTSIDE_POOL:
+        return function(leaves)
+    function = jax.jit(function)
+    outputs = jax.eval_shape(function, leaves)
+    zeros = lax.optimization_barrier(lax.full((_POOLED_SIZE,) * 2, 0, np.complex64))
+    zeros = lax.fori_loop(0, _POOLED_TRIES, lambda _, zeros: zeros @ zeros, zeros)
+
+    def never(_: Leaves) -> Leaves:
+        return [lax.empty(leaf.shape, leaf.dtype) for leaf in outputs]
+
+    return lax.cond(zeros[0, 0] == 0, function, never, leaves)
 
 
 class Parts(NamedTuple):

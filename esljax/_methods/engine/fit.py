@@ -68,7 +68,6 @@ def fit_at(
         brief=True,
         tight=is_lasso,
         gram_bound=run.gram_bound or forms_gram,
-        newton=forms_gram and not objective.has_closed_form,
         notices_nan=by_cholesky and objective.levels is None,
     )
     found: Any = run.unreported(fit_model, sample, objective, alpha, start, model=model)
