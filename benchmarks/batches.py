@@ -48,6 +48,17 @@ def ridge_loop(rng):
     )
 
 
+@benchmark("9,973 ridge fits, 203×10, from NumPy's arrays", "`Ridge` loop")
+def ridge_from_host(rng):
+    """Neither size divides into even chunks, and the data must first be copied."""
+    X = correlated(rng, 9973, 203, 10)
+    y = X @ rng.normal(size=10) + rng.normal(size=X.shape[:2])
+    ours = functools.partial(esl.batched(esl.ridge), X, y)
+    return loop_race(
+        ours, lambda i: linear_model.Ridge().fit(X[i], y[i]), len(X), 1e-10
+    )
+
+
 @benchmark("10,000 ridge fits, 200×10", "NumPy, batched normal equations", 1.5)
 def ridge_numpy(rng):
     X, y, ours = ridge_batch(rng)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from .._numerics.aligned import needs_copy, readable
 from .printing import first_few
 from .status import is_traced, warn
 
@@ -331,6 +332,8 @@ def cast(array: AnyArray, dtype: np.dtype) -> AnyArray:
     """Convert on the host where possible: JAX would wrap 64-bit integers first."""
     if array.dtype == dtype:
         return array
+    if needs_copy(array, dtype):
+        return readable(array, dtype)
     with np.errstate(over="ignore"):
         return array.astype(dtype)
 
@@ -346,7 +349,7 @@ def are_finite_on_host(arrays: Iterable[AnyArray]) -> bool:
 
 def on_device(array: AnyArray) -> jax.Array:
     """`jnp.asarray`, without the program that it compiles for each shape."""
-    return array if isinstance(array, jax.Array) else jax.device_put(array)
+    return array if isinstance(array, jax.Array) else jax.device_put(readable(array))
 
 
 def require(

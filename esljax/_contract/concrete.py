@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from .._numerics.aligned import readable
 from .._numerics.chunks import affordable
 from .._numerics.eager import Batch, Leaves, Level, on_numpy, shapes_of
 from .._numerics.floats import standard_arithmetic
@@ -93,6 +94,8 @@ def _one_member(
     choice: Choice, leaves: Leaves, finish: Callable[[Program, Leaves], T]
 ) -> T:
     padded = choice.padding.padded(leaves)
+    # Screened input is small, and its calls are too brief for even this check.
+    padded = padded if choice.screen else [*map(readable, padded)]
     if choice.screen is None or choice.screen(leaves):
         program = choice.program(padded)
         found = program.jitted(padded)
@@ -133,7 +136,9 @@ def side_by_side(task: Task, form: Form, calls: Sequence[Leaves]) -> list[Any]:
     with standard_arithmetic():
         program = program_for(task, form, calls[0])
         compiled = program.compiled(calls[0])
-    found = in_threads(lambda i: compiled(calls[i]), range(len(calls)), len(calls))
+    found = in_threads(
+        lambda i: compiled([*map(readable, calls[i])]), range(len(calls)), len(calls)
+    )
     return [*map(program.tree, found)]
 
 
@@ -198,7 +203,7 @@ def _over_cores(task: Task, form: Form, batch: Batch) -> tuple[Program, Leaves]:
             levels = (*inner, outer._replace(size=parts.size))
             return _in_parts(task, form._replace(levels=levels), parts)
     chosen = program_for(task, form, batch.values)
-    return chosen, chosen.jitted(batch.values)
+    return chosen, chosen.jitted([*map(readable, batch.values)])
 
 
 def _with_care(

@@ -16,7 +16,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from .._numerics.eager import Leaves, aligned_zeros, constant
+from .._numerics.aligned import aligned_zeros, constant
+from .._numerics.eager import Leaves
 from .._numerics.jax_versions import compiler_options
 from .kinds import is_ours
 from .status import Result

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from .._numerics.aligned import readable
 from .._numerics.chunks import Members, within_memory
 from .._numerics.eager import Leaves
 from .._numerics.floats import all_finite, fill
@@ -86,7 +87,7 @@ class Runner(NamedTuple):
     ) -> list[ResultT]:
         """`unreported(body, sample, *shared, own)` for `each` own argument, all concrete."""
         inputs, options = self._arguments(body, sample, (*shared, None), {})
-        X, y, per_row, args, weight = jax.device_put(inputs)
+        X, y, per_row, args, weight = jax.device_put(jax.tree.map(readable, inputs))
         calls = [(X, y, per_row, (*args[:-1], own), weight) for own in each]
         structure = jax.tree.structure(calls[0])
         task = Task(_guarded, _plan(self), tuple(options.items()), structure)

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool
 
-from .._numerics.eager import constant
+from .._numerics.aligned import constant
 from .arrays import AnyArray, Names, as_numbers, by_label, cast, index_labels, require
 from .compiling import program
 from .status import is_traced

@@ -13,7 +13,7 @@ from .derivatives import differentiated_as
 from .floats import in_standard_arithmetic
 from .jaxprs import largest_array
 from .sharding import is_spread
-from .tiling import on_cpu, tiled_vmap
+from .tiling import on_cpu, tiled_vmap, uncopied_vmap
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ def over_chunks(
     members = Members(function, size, mapped, shared, differentiated)
     # A loop over a sharded batch would gather it onto one device.
     chunk = size if size < 2 or is_spread(mapped) else chunk_size(members)
-    return tiled_vmap(members.one, mapped, chunk)
+    return (tiled_vmap if differentiated else uncopied_vmap)(members.one, mapped, chunk)
 
 
 def in_chunks(function: Callable[..., T], chunk_size: ChunkSize) -> Callable[..., T]:

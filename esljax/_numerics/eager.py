@@ -4,7 +4,6 @@ Outside `jit`, a `vmap` only wraps concrete arrays. A batching rule is handed th
 so through one they can be taken out, worked on by the host, and put back.
 """
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -19,8 +18,6 @@ from jax.custom_batching import custom_vmap
 from .jax_versions import current_trace
 
 Leaves = list[Any]
-
-_ALIGNMENT = 64
 
 
 class Level(NamedTuple):
@@ -167,20 +164,6 @@ def on_numpy(leaf: Any) -> Any:
         return leaf
     is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return leaf if is_key else np.asarray(leaf)
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An array that XLA on a CPU can read where it lies, with no copy."""
-    room = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(room.data)) % _ALIGNMENT
-    return np.ndarray(shape, dtype, room, start)
-
-
-def constant(value: float, dtype: type) -> np.ndarray:
-    """A scalar for many calls to share."""
-    array = aligned_zeros((), np.dtype(dtype))
-    array[()], array.flags.writeable = value, False
-    return array
 
 
 def without_derivatives(leaves: Leaves) -> Leaves:

@@ -4,6 +4,7 @@ XLA divides each kernel among the cores, but a cacheful of small fits makes kern
 that to pay. Members are independent, so each core can take parts of its own.
 """
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from .aligned import ALIGNMENT, needs_copy, readable
 from .eager import Leaves, Level, on_numpy
 from .jax_versions import RUNS_OUTSIDE_POOL
 
@@ -21,6 +23,10 @@ from .jax_versions import RUNS_OUTSIDE_POOL
 _LEAST_ENTRIES, _LEAST_MEMBERS = 2**21, 64
 # Each thread has its own working memory.
 _MOST_THREADS = 16
+# A part is aligned only if it is this many times the members that doing so may repeat.
+_LEAST_STEPS = 16
+# Copies up to this size reuse each other's memory, where larger ones get fresh pages.
+_COPIED_BYTES = 30 * 2**20
 # A complex product of this size is handed to the pool. Whichever thread ends it carries on, and
 # that is nearly always one of the pool's within this many tries.
 _POOLED_SIZE, _POOLED_TRIES = 96, 6
@@ -85,17 +91,28 @@ def in_pool(function: Callable[[Leaves], Leaves], leaves: Leaves) -> Leaves:
 
 
 class Parts(NamedTuple):
-    """The members of `level`, `size` at a time. The last part overlaps, so all have one shape."""
+    """The members of `level`, `size` at a time. The parts overlap, so that all have one shape."""
 
     level: Level
     values: Leaves
     size: int
+    stride: int
     n_threads: int
 
     @classmethod
     def of(cls, level: Level, values: Leaves, largest: int, n_threads: int) -> "Parts":
+        own = max(itertools.compress(values, level.mapped), key=lambda x: x.nbytes)
+        member_bytes = own.nbytes // level.size
+        if needs_copy(own):
+            largest = min(largest, max(_COPIED_BYTES // member_bytes, 1))
         count = n_threads * math.ceil(level.size / (n_threads * largest))
-        return cls(level, values, math.ceil(level.size / count), n_threads)
+        size = math.ceil(level.size / count)
+        # A part needs no copy if it starts at a multiple of this many members.
+        step = ALIGNMENT // math.gcd(ALIGNMENT, member_bytes)
+        if count == 1 or size < _LEAST_STEPS * step:
+            return cls(level, values, size, size, n_threads)
+        stride = math.ceil(level.size // step / count) * step
+        return cls(level, values, stride + level.size % step, stride, n_threads)
 
     @property
     def fill_cores(self) -> bool:
@@ -104,21 +121,25 @@ class Parts(NamedTuple):
     def on_host(self) -> "Parts":
         """Slices of NumPy's arrays copy nothing. What the members share is moved once."""
         pairs = zip(self.values, self.level.mapped, strict=True)
-        values = [on_numpy(x) if own else jax.device_put(x) for x, own in pairs]
+        values = [
+            on_numpy(x) if own else jax.device_put(readable(x)) for x, own in pairs
+        ]
         return self._replace(values=values)
 
     def at(self, start: int) -> Leaves:
-        start = min(start, self.level.size - self.size)
         pairs = zip(self.values, self.level.mapped, strict=True)
         return [leaf[start : start + self.size] if own else leaf for leaf, own in pairs]
 
     def map(self, compiled: Callable[[Leaves], Leaves]) -> Leaves:
         """The outputs for all the members, on the host."""
+        last = self.level.size - self.size
+        starts = [*range(0, last, self.stride), last]
 
         def joined(*leaves: np.ndarray) -> np.ndarray:
-            overlap = sum(map(len, leaves)) - self.level.size
-            return np.concatenate([*leaves[:-1], leaves[-1][overlap:]])
+            unseen = np.diff([*starts, self.level.size])
+            return np.concatenate([x[:n] for x, n in zip(leaves, unseen, strict=True)])
 
-        starts = range(0, self.level.size, self.size)
-        parts = in_threads(lambda at: compiled(self.at(at)), starts, self.n_threads)
-        return jax.tree.map(joined, *parts)
+        def part(start: int) -> Leaves:
+            return compiled([*map(readable, self.at(start))])
+
+        return jax.tree.map(joined, *in_threads(part, starts, self.n_threads))

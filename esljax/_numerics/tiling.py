@@ -106,6 +106,24 @@ def tiled_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
     return map_tiles(jax.vmap(function), items, size)
 
 
+def uncopied_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
+    """`tiled_vmap`, whose last tile overlaps and so needs no padding. Its reverse mode is slow."""
+    length = len(jax.tree.leaves(items)[0])
+    count, even = _even_tiles(length, size)
+    if count * even == length:
+        return tiled_vmap(function, items, size)
+
+    def on_tile(start: Array) -> T:
+        tile = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, even), items)
+        return jax.vmap(function)(tile)
+
+    def joined(tiles: Array) -> Array:
+        return jnp.concatenate([lax.collapse(tiles, 0, 2)[: length - even], tiles[-1]])
+
+    starts = jnp.minimum(jnp.arange(count) * even, length - even)
+    return jax.tree.map(joined, lax.map(on_tile, starts))
+
+
 def _over_columns(function: Callable[[Any, int], T], m: int, size: int) -> T:
     """Join `function(start, size)` along its last axis. The last tile overlaps the one before."""
     count = math.ceil(m / size)

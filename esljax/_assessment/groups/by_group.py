@@ -104,11 +104,10 @@ def by_group(
             )
         return model, table, lost
 
-    parts, members, arrays = [], [], jax.tree.map(on_device, sample.arrays)
+    parts, members = [], []
+    arrays = jax.tree.map(on_device, (refits.X, sample.y, sample.per_row))
     for pack in packs(codes):
-        rows, response, weight, extra = pack.take(arrays)
-        weight = np.ones((), sample.dtype) if weight is None else weight
-        weight = (jnp if is_traced(weight) else np).where(pack.real, weight, 0)
+        (rows, response, extra), weight = pack.take(arrays, sample.weight)
         with several_shapes():
             parts.append(batched(one, 0, batch_size)(rows, response, weight, extra))
         members.append(pack.groups)

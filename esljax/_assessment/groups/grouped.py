@@ -128,7 +128,7 @@ class Grouped(Result, kind="grouped"):
         for batch in self.batches:
             for pack in packs(np.where(places < len(batch.status), places, -1)):
                 models = jax.tree.map(lambda leaf: leaf[pack.groups], batch)  # noqa: B023
-                found = batched(query)(models, *pack.take((rows, per_row)))
+                found = batched(query)(models, *pack.take((rows, per_row))[0])
                 parts.append(
                     (found if is_traced(found) else np.asarray(found))[pack.real]
                 )

@@ -1,30 +1,70 @@
 """The rows of groups of uneven size, laid out as a few rectangular batches."""
 
+import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._contract.compiling import program
 
+# XLA reads a part of a batch with no copy if each group has a multiple of this many rows.
+_ALIGNED_ROWS = 16
+_LEAST_ALIGNED = 16 * _ALIGNED_ROWS
+
 
 class Pack(NamedTuple):
-    """Some `groups`, with the `rows` of each. Where those are not `real`, they repeat its last."""
+    """Some `groups`, each of `counts` rows, which lie in `order` from its place in `starts`.
+
+    A group is padded to `size` by repeating its last row.
+    """
 
     groups: Int[np.ndarray, "G"]
-    rows: Int[np.ndarray, "G size"]
-    real: Bool[np.ndarray, "G size"]
+    starts: Int[np.ndarray, "G"]
+    counts: Int[np.ndarray, "G"]
+    order: Int[np.ndarray, "n"]
+    size: int
 
-    def take(self, arrays: PyTree) -> PyTree:
-        return _gathered(arrays, self.rows)
+    @property
+    def real(self) -> Bool[np.ndarray, "G size"]:
+        return np.arange(self.size) < self.counts[:, None]
+
+    @property
+    def rows(self) -> Int[np.ndarray, "G size"]:
+        return self.order[_places(self.starts, self.counts, np.arange(self.size))]
+
+    def take(self, arrays: PyTree, weight: Any = None) -> tuple[PyTree, Array]:
+        """The rows of each group, and their weights, which are zero in the padding."""
+        layout = self.starts, self.counts, self.order
+        return _gathered(arrays, weight, *layout, size=self.size)
+
+
+def _places(starts: Any, counts: Any, steps: Any) -> Any:
+    return starts[:, None] + steps.clip(max=counts[:, None] - 1)
 
 
 @program(light=False)
-def _gathered(arrays: PyTree, rows: Int[Array, "G size"]) -> PyTree:
-    return jax.tree.map(
-        lambda values: values.at[rows].get(mode="promise_in_bounds"), arrays
+def _gathered(
+    arrays: PyTree,
+    weight: Float[Array, "n"] | None,
+    starts: Int[Array, "G"],
+    counts: Int[Array, "G"],
+    order: Int[Array, "n"],
+    *,
+    size: int,
+) -> tuple[PyTree, Float[Array, "G size"]]:
+    def take(index: Array, values: Array) -> Array:
+        return values.at[index].get(mode="promise_in_bounds")
+
+    steps = jnp.arange(size, dtype=counts.dtype)
+    rows = take(_places(starts, counts, steps), order)
+    arrays, weight = jax.tree.map(functools.partial(take, rows), (arrays, weight))
+    one = jnp.ones((), jax.tree.leaves(arrays)[0].dtype)
+    return arrays, jnp.where(
+        steps < counts[:, None], one if weight is None else weight, 0
     )
 
 
@@ -37,13 +77,13 @@ def packs(codes: Int[np.ndarray, "n"]) -> Iterator[Pack]:
     sizes = np.bincount(codes[codes >= 0])
     # NumPy sorts narrow integers in linear time.
     narrow = codes.astype(np.min_scalar_type(-len(sizes) - 1))
-    by_group = np.argsort(narrow, stable=True)[np.count_nonzero(codes < 0) :]
-    starts = sizes.cumsum() - sizes
+    order = np.argsort(narrow, stable=True)
+    order = order.astype(np.promote_types(np.int32, np.min_scalar_type(-len(codes))))
+    starts = np.count_nonzero(codes < 0) + sizes.cumsum() - sizes
     left = np.argsort(-sizes, stable=True)[: np.count_nonzero(sizes)]
     while len(left):
-        size = sizes[left[0]]
+        size = int(sizes[left[0]])
+        size += -size % _ALIGNED_ROWS * (size >= _LEAST_ALIGNED)
         fits = size * np.arange(1, len(left) + 1) <= 2 * sizes[left].cumsum()
         groups, left = np.split(left, [np.count_nonzero(fits)])
-        places, own = np.arange(size), sizes[groups, None]
-        rows = by_group[starts[groups, None] + np.minimum(places, own - 1)]
-        yield Pack(groups, rows, places < own)
+        yield Pack(groups, starts[groups], sizes[groups], order, size)

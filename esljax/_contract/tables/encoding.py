@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from ..._numerics.aligned import aligned_zeros
 from ..kinds import saved_as
 from ..labels import NO_CLASS
 from ..printing import first_few
@@ -188,7 +189,7 @@ class Encoding:
         n, p = len(table), require_room(len(table), terms)
         blocks = {v.text: v.block(table, live, nulls) for v in self.variables}
         single = table.is_single_precision(self.columns(table))
-        matrix = np.empty((n, p), np.float32 if single else float)
+        matrix = aligned_zeros((n, p), np.dtype(np.float32 if single else float))
 
         def times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
             width = left.shape[1] * right.shape[1]

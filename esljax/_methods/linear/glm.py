@@ -139,6 +139,8 @@ def family_sample(
 
 
 def within_domain(sample: Sample, family: Family) -> Sample:
+    if type(family).in_domain is Family.in_domain:
+        return sample
     return sample.within(family.in_domain, f"{family.domain} for this family")
 
 
