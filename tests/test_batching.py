@@ -91,6 +91,23 @@ def test_only_a_plain_fit_is_left_to_bound_its_own_memory(
     assert_allclose(found[-1], function(Xs[-1], ys[-1]), atol=1e-12)
 
 
+def test_fits_that_share_their_rows_are_left_to_bound_their_own_memory(monkeypatch):
+    rng = np.random.default_rng(0)
+    rows, target = rng.normal(size=(256, 16)), rng.normal(size=256)
+    weights = rng.exponential(size=(400, 256))
+    monkeypatch.setattr("esljax._numerics.chunks._CPU_BUDGET", 5 * weights.nbytes)
+    calls = []
+
+    def weighted(weight):
+        calls.append(None)
+        return esl.ridge(rows, target, sample_weight=weight).coef
+
+    found = esl.batched(weighted)(weights)
+    assert len(calls) == 2
+    expected = Ridge().fit(rows, target, weights[-1]).coef_
+    assert_allclose(found[-1], expected, atol=1e-12)
+
+
 def test_the_default_size_is_found_once_for_each_shape(monkeypatch):
     monkeypatch.setattr("esljax._numerics.chunks._CPU_BUDGET", 2**15)
     calls = []

@@ -224,14 +224,15 @@ def _affordable(
     own, given = largest_array(program.jaxpr), n_bytes(shapes())
     if count <= affordable(own) or not on_host or is_traced(program.consts):
         return affordable(own)
-    if own <= _GROWTH * given:
-        if progress or not on_cpu() or is_spread(members):
-            return affordable(own)
-        # A fit takes a cacheful of such members at a time, so it needs room only for its input.
+    size = affordable(own)
+    if on_cpu() and not (progress or is_spread(members)):
+        # A fit takes a cacheful of members at a time, so it needs room only for its input.
         outside = largest_unchunked(program.jaxpr)
-        return max(affordable(own), min(affordable(given, 1), affordable(outside)))
+        size = max(size, min(affordable(given, 1), affordable(outside)))
+    if own <= _GROWTH * given or count <= size:
+        return size
     # With no derivative to keep room for, what the members share need not be counted.
     together = largest_array(
         sketch(jax.vmap(one), shapes(count), n_members=count).jaxpr
     )
-    return max(affordable(own), affordable(member_bytes(count, together, own)))
+    return max(size, affordable(member_bytes(count, together, own)))

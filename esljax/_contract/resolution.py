@@ -72,16 +72,18 @@ def warn_if_members_collapsed(
     rows = batch.reshape(*batch.shape[:2], -1)
     live = live if live is not None and live.shape == rows.shape[:2] else None
     if live is None:
-        head = rows[:, :_ROWS_SCREENED].astype(float)
+        head = rows[:, :_ROWS_SCREENED]
     else:
         first = np.argsort(~live, axis=1, stable=True)[:, :_ROWS_SCREENED]
         first = np.where(np.take_along_axis(live, first, 1), first, first[:, :1])
-        head = rows[np.arange(len(rows))[:, None], first].astype(float)
+        head = rows[np.arange(len(rows))[:, None], first]
+    # NumPy reduces the first axis several times as fast as a short inner one.
+    head = np.ascontiguousarray(head.swapaxes(0, 1), float)
     with np.errstate(invalid="ignore", over="ignore"):
-        rounding = np.fmax.reduce(np.abs(head.astype(np.float32) - head), axis=1)
-        extent = np.fmax.reduce(head, axis=1) - np.fmin.reduce(head, axis=1)
+        rounding = np.fmax.reduce(np.abs(head.astype(np.float32) - head))
+        extent = np.fmax.reduce(head) - np.fmin.reduce(head)
         # Past 2²⁴ even whole numbers are rounded, though the first few may happen not to be.
-        size = np.fmax.reduce(np.abs(head), axis=1)
+        size = np.fmax.reduce(np.abs(head))
         rounding = np.where(_EPS * size > 2, _EPS * size, rounding)
         suspects = np.flatnonzero((rounding > _VISIBLE_ROUNDING * extent).any(axis=1))
     for i in suspects:
