@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from own_fits import class_shares, record, regression
 from scipy import stats
 from sklearn.datasets import load_iris
+from sklearn.linear_model import LinearRegression
 
 import esljax as esl
 
@@ -220,3 +221,21 @@ def test_losses_that_tie_only_by_rounding_are_flagged(x32):
     with pytest.warns(esl.FitWarning, match="p-value too large"):
         esl.permutation_test(esl.ols, x, noise, KEY, 19)
     assert esl.permutation_test(esl.ols, x, noise + x / 50, KEY, 19).p_value == 0.05
+
+
+@pytest.mark.parametrize("by_formula", [False, True])
+def test_a_fit_that_assigns_to_its_arguments_changes_no_other_refit(by_formula):
+    def rescaled(X, y, sample_weight):
+        X *= 2
+        y *= 6
+        sample_weight /= 10
+        return esl.ols(X, y, sample_weight=sample_weight)
+
+    rows, target, weight = X.copy(), Y.copy(), np.ones(len(X))
+    table = dict(zip("abc", rows.T, strict=True), y=target)
+    data = ("y ~ a + b + c", table) if by_formula else (rows, target)
+    boot = esl.bootstrap(rescaled, *data, KEY, 20, sample_weight=weight)
+    drawn = counts(np.ones(len(X)), 20)
+    for coef, own in zip(boot.samples, drawn, strict=True):
+        assert_allclose(coef, 3 * LinearRegression().fit(X, Y, own).coef_)
+    assert_array_equal(np.c_[rows, target, weight], np.c_[X, Y, np.ones(len(X))])

@@ -82,8 +82,10 @@ class Refits:
 
     def on(self, *data: Any, weight: Any) -> Any:
         """The model of any rows."""
-        with described(data[0], self.sample.schema):
-            model = self.fit(*data, sample_weight=weight, **self.sample.per_row)
+        rows = [*map(_unshared, data)]
+        per_row = {name: _unshared(own) for name, own in self.sample.per_row.items()}
+        with described(rows[0], self.sample.schema):
+            model = self.fit(*rows, sample_weight=_unshared(weight), **per_row)
         if not hasattr(model, "status"):
             raise ValueError(
                 f"fit gave a {type(model).__name__}, but must give a model with a status, "
@@ -119,6 +121,11 @@ class Refits:
         if not is_traced(result.status) and int(result.status) >= Status.NOT_FINITE:
             self.on_all_rows()
         return report(result)
+
+
+def _unshared(values: Any) -> Any:
+    """A fit's `y -= 1` leaves a JAX array alone, but would change NumPy's for every other refit."""
+    return values.copy(order="K") if isinstance(values, np.ndarray) else values
 
 
 def supervised(
