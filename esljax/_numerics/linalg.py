@@ -213,7 +213,9 @@ def pseudo_solve(
             product = matrix @ (factor * x) if times is None else times(factor * x)
             return x + vectors @ divide(vectors.T @ (factor * (rhs - product)), kept)
 
-        return lax.fori_loop(0, 3, refine, jnp.zeros_like(factor * rhs))
+        # A loop is the quicker to compile, but a GPU pays for each of its steps.
+        start = jnp.zeros_like(factor * rhs)
+        return lax.fori_loop(0, 3, refine, start, unroll=not on_cpu())
 
     singular = ~(smallest_eigenvalue(lower) > RESOLVED * level)
     quick = cho_solve((lower, True), factor * rhs)
