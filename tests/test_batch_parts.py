@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -68,12 +69,13 @@ def test_a_prime_number_of_members_needs_no_padded_copy():
 
 
 @pytest.mark.parametrize(("x64", "atol"), [(True, 1e-12), (False, 1e-5)])
-def test_one_large_fit_reads_an_unaligned_array(x64, atol):
+@pytest.mark.parametrize("stored", [np.asarray, np.asfortranarray, pd.DataFrame])
+def test_one_large_fit_reads_an_array_in_any_layout(x64, atol, stored):
     rng = np.random.default_rng(0)
     X, y = at_offset(rng.normal(size=(60_001, 10)), 1), rng.normal(size=60_001)
     with jax.enable_x64(x64):
-        model = esl.ridge(X, y)
-        predicted = model.predict(X)
+        model = esl.ridge(stored(X), y)
+        predicted = model.predict(stored(X))
     coef = ridge_coefficients(X, y)
     assert_allclose(model.coef, coef, rtol=0, atol=atol)
     assert_allclose(predicted, y.mean() + (X - X.mean(axis=0)) @ coef, atol=10 * atol)

@@ -32,12 +32,12 @@ def constant(value: float, dtype: type) -> np.ndarray:
 
 
 def needs_copy(leaf: Any, dtype: np.dtype | None = None) -> bool:
-    """Whether `readable` would make one. XLA is the faster at reordering an array's axes."""
+    """Whether `readable` would make one."""
     if type(leaf) is not np.ndarray or leaf.nbytes < _HUGE_BYTES:
         return False
     wanted = jax.dtypes.canonicalize_dtype(leaf.dtype) if dtype is None else dtype
-    in_place = leaf.dtype == wanted and leaf.ctypes.data % ALIGNMENT == 0
-    return not in_place and leaf.flags.c_contiguous and on_cpu()
+    laid_out = leaf.flags.c_contiguous and leaf.ctypes.data % ALIGNMENT == 0
+    return not (laid_out and leaf.dtype == wanted) and on_cpu()
 
 
 def readable(leaf: Any, dtype: np.dtype | None = None) -> Any:
