@@ -27,6 +27,8 @@ _MOST_THREADS = 16
 _LEAST_STEPS = 16
 # Copies up to this size reuse each other's memory, where larger ones get fresh pages.
 _COPIED_BYTES = 30 * 2**20
+# Fewer members than this might be too few to share the work on their common design.
+_LEAST_COPIED = 256
 # A complex product of this size is handed to the pool. Whichever thread ends it carries on, and
 # that is nearly always one of the pool's within this many tries.
 _POOLED_SIZE, _POOLED_TRIES = 96, 6
@@ -104,7 +106,7 @@ class Parts(NamedTuple):
         own = max(itertools.compress(values, level.mapped), key=lambda x: x.nbytes)
         member_bytes = own.nbytes // level.size
         if needs_copy(own):
-            largest = min(largest, max(_COPIED_BYTES // member_bytes, 1))
+            largest = min(largest, max(_COPIED_BYTES // member_bytes, _LEAST_COPIED))
         count = n_threads * math.ceil(level.size / (n_threads * largest))
         size = math.ceil(level.size / count)
         # A part needs no copy if it starts at a multiple of this many members.
