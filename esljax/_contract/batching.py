@@ -222,9 +222,9 @@ def _affordable(
     count = len(jax.tree.leaves(members)[0])
     program = sketch(one, shapes(), n_members=count)
     own, given = largest_array(program.jaxpr), n_bytes(shapes())
-    if count <= affordable(own) or not on_host or is_traced(program.consts):
-        return affordable(own)
     size = affordable(own)
+    if count <= size or not on_host or is_traced(program.consts):
+        return size
     if on_cpu() and not (progress or is_spread(members)):
         # A fit takes a cacheful of members at a time, so it needs room only for its input.
         outside = largest_unchunked(program.jaxpr)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from .._numerics.aligned import ALIGNED_ROWS
 from .._numerics.threads import threads_for
 from .._numerics.tiling import row_tile
 from .compiling import is_plain
@@ -20,9 +21,6 @@ from .run import are_good_weights
 from .sample import Sample
 
 T = TypeVar("T")
-
-# A block that starts at a multiple of this many rows is aligned, so XLA reads it with no copy.
-_ALIGNED_ROWS = 16
 
 
 class RowBlocks(NamedTuple):
@@ -37,7 +35,7 @@ class RowBlocks(NamedTuple):
     def of(cls, sample: Sample) -> "RowBlocks | None":
         """None unless the sample is tall, large and concrete, and its weights are good."""
         X, (n, p) = sample.X, sample.X.shape
-        n_blocks = threads_for(n * p, n // max(p, _ALIGNED_ROWS))
+        n_blocks = threads_for(n * p, n // max(p, ALIGNED_ROWS))
         plain = n_blocks > 1 and is_plain(jax.tree.leaves(sample.arrays))
         if not plain or row_tile(X) == n:
             return None
@@ -50,7 +48,7 @@ class RowBlocks(NamedTuple):
 
     def map(self, function: Callable[..., T], *shared: Any) -> list[T]:
         """`function(rows, share, *shared)` for each block, compiled once."""
-        step = len(self.X) // (self.n_blocks * _ALIGNED_ROWS) * _ALIGNED_ROWS
+        step = len(self.X) // (self.n_blocks * ALIGNED_ROWS) * ALIGNED_ROWS
         last = (self.n_blocks - 1) * step
         size = len(self.X) - last
 

@@ -10,6 +10,8 @@ import numpy as np
 from .tiling import on_cpu
 
 ALIGNMENT = 64
+# So many rows of floats, of any width, take a multiple of that many bytes.
+ALIGNED_ROWS = ALIGNMENT // np.dtype(np.float32).itemsize
 # From this size NumPy asks Linux for huge pages. XLA never does, so its copies are the slower.
 _HUGE_BYTES = 2**22
 

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._contract.compiling import program
+from ..._numerics.aligned import ALIGNED_ROWS
 
-# XLA reads a part of a batch with no copy if each group has a multiple of this many rows.
-_ALIGNED_ROWS = 16
-_LEAST_ALIGNED = 16 * _ALIGNED_ROWS
+# From this size, groups are padded so that XLA reads any part of their batch with no copy.
+_LEAST_ALIGNED = 16 * ALIGNED_ROWS
 
 
 class Pack(NamedTuple):
@@ -83,7 +83,7 @@ def packs(codes: Int[np.ndarray, "n"]) -> Iterator[Pack]:
     left = np.argsort(-sizes, stable=True)[: np.count_nonzero(sizes)]
     while len(left):
         size = int(sizes[left[0]])
-        size += -size % _ALIGNED_ROWS * (size >= _LEAST_ALIGNED)
+        size += -size % ALIGNED_ROWS * (size >= _LEAST_ALIGNED)
         fits = size * np.arange(1, len(left) + 1) <= 2 * sizes[left].cumsum()
         groups, left = np.split(left, [np.count_nonzero(fits)])
         yield Pack(groups, starts[groups], sizes[groups], order, size)

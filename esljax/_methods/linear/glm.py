@@ -139,6 +139,7 @@ def family_sample(
 
 
 def within_domain(sample: Sample, family: Family) -> Sample:
+    # The default rules out only NaN, which is bad input anyway, so it is not worth a pass over y.
     if type(family).in_domain is Family.in_domain:
         return sample
     return sample.within(family.in_domain, f"{family.domain} for this family")
