@@ -136,9 +136,7 @@ def side_by_side(task: Task, form: Form, calls: Sequence[Leaves]) -> list[Any]:
     with standard_arithmetic():
         program = program_for(task, form, calls[0])
         compiled = program.compiled(calls[0])
-    found = in_threads(
-        lambda i: compiled([*map(readable, calls[i])]), range(len(calls)), len(calls)
-    )
+    found = in_threads(lambda i: compiled(calls[i]), range(len(calls)), len(calls))
     return [*map(program.tree, found)]
 
 

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from .._numerics.aligned import readable
 from .._numerics.chunks import Members, in_chunks, over_chunks, vmap_in_chunks
 from .._numerics.eager import Leaves, Level, over_levels, shapes_of
 from .._numerics.jax_versions import SVD_HOLDS_A_THREAD, compiler_options
@@ -109,7 +110,7 @@ class Program(Cached):
         if traced.jaxpr is not jaxpr:
             compiled = traced.lower().compile()
             self._latest = traced.jaxpr, compiled
-        return compiled
+        return lambda leaves: compiled([*map(readable, leaves)])
 
     @property
     def n_equations(self) -> int:

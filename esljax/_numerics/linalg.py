@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -28,7 +27,7 @@ _DAMPING_GROWTH = 30
 _LARGEST_UNDIVIDED = 25
 _LARGEST_CONSTANT = 64
 _LEAST_IN_PANELS, _PANELS = 3000, 14
-_LARGEST_ELIMINATED, _LEAST_ELIMINATED, _MANY_MATRICES = 24, 4, 32
+_MANY_MATRICES = 32
 # CUDA decomposes larger matrices one at a time, and up to 128 columns Jacobi takes few steps.
 _LARGEST_BATCHED_SVD, _LARGEST_JACOBI = 32, 128
 
@@ -70,34 +69,6 @@ def inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     eye: Any = np.eye if len(matrix) <= _LARGEST_CONSTANT else jnp.eye
     identity = eye(len(matrix), dtype=matrix.dtype)
     return whitened_rows(cholesky(matrix), identity)
-
-
-@custom_vmap
-def frozen_inverse_root(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
-    """`inverse_root` for solvers, faster in a batch. It has no reverse derivative."""
-    return inverse_root(matrix)
-
-
-@frozen_inverse_root.def_vmap
-def _inverse_root_rule(size: int, _batched: Any, matrices: Array) -> tuple[Array, bool]:
-    p = matrices.shape[-1]
-    if not (on_cpu() and p <= _LARGEST_ELIMINATED and size >= _LEAST_ELIMINATED):
-        return jax.vmap(inverse_root)(matrices), True
-    # LAPACK spends longer on each call than on the arithmetic. This is Gaussian elimination
-    # along the batch, which turns the matrix into the inverse of its factor, row by row.
-    row, column = jnp.arange(p)[:, None, None], jnp.arange(p)[:, None]
-
-    # The last pivot row is carried apart from the matrix, so that XLA updates that in place.
-    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        S, last = state
-        reduced = jnp.where(column == k - 1, 0, S) - last[:, None] * last
-        S = jnp.where(row >= k, reduced, jnp.where(row == k - 1, last, S))
-        return S, jnp.where(column == k, 1, S[k]) * lax.rsqrt(S[k, k])
-
-    S = matrices.transpose(1, 2, 0)
-    S, last = lax.fori_loop(0, p, eliminate, (S, jnp.zeros_like(S[0])))
-    lower = jnp.where(row >= column, jnp.where(row == p - 1, last, S), 0)
-    return lower.transpose(2, 1, 0), True
 
 
 def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:

@@ -7,7 +7,7 @@ that to pay. Members are independent, so each core can take parts of its own.
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def deal_out(n_jobs: int, most_threads: int) -> np.ndarray:
 
 
 def in_threads(
-    compiled: Callable[[int], Leaves], starts: Iterable[int], n_threads: int
+    compiled: Callable[[int], Leaves], starts: Sequence[int], n_threads: int
 ) -> list[Leaves]:
     """The outputs of each call, on the host."""
     # A new thread does not inherit the caller's settings.
@@ -68,8 +68,19 @@ def in_threads(
         with jax.enable_x64(x64):
             return [np.asarray(leaf) for leaf in compiled(start)]
 
-    with ThreadPoolExecutor(n_threads) as pool:
-        return [*pool.map(run, starts)]
+    if n_threads == 1:
+        return [*map(run, starts)]
+    # The caller is one of the threads. Starting and joining one more would take a millisecond.
+    pool = ThreadPoolExecutor(n_threads - 1)
+    try:
+        handed = [pool.submit(run, start) for start in starts[:-1]]
+        own = [run(starts[-1])]
+        while handed and handed[-1].cancel():
+            handed.pop()
+            own.append(run(starts[len(handed)]))
+        return [job.result() for job in handed] + own[::-1]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def in_pool(function: Callable[[Leaves], Leaves], leaves: Leaves) -> Leaves:
@@ -141,7 +152,5 @@ class Parts(NamedTuple):
             unseen = np.diff([*starts, self.level.size])
             return np.concatenate([x[:n] for x, n in zip(leaves, unseen, strict=True)])
 
-        def part(start: int) -> Leaves:
-            return compiled([*map(readable, self.at(start))])
-
-        return jax.tree.map(joined, *in_threads(part, starts, self.n_threads))
+        parts = in_threads(lambda at: compiled(self.at(at)), starts, self.n_threads)
+        return jax.tree.map(joined, *parts)

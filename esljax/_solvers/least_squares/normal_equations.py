@@ -7,7 +7,6 @@ is small. Nothing here is differentiated.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
@@ -15,7 +14,7 @@ from ..._contract.linear import Coefficients
 from ..._numerics.branches import only_if
 from ..._numerics.centering import centered
 from ..._numerics.floats import diagonal_of, eps
-from ..._numerics.linalg import frozen_inverse_root
+from ..._numerics.inverses import scaled_inverse
 from ..._numerics.response_sums import residual_products
 from ..._numerics.sums import GRAM_ROWS, column_sums
 from ..._numerics.tiling import reduce_rows
@@ -62,15 +61,10 @@ def _invert(
     matrix: Float[Array, "m m"], size: Float[Array, "m"]
 ) -> tuple[Factor, Array]:
     """Invert a matrix whose entries carry rounding errors of eps·√(sizeᵢ·sizeⱼ)."""
-    factor = jnp.where(size == 0, 0, lax.rsqrt(size))
-    empty = jnp.diag(size == 0)
-    root = frozen_inverse_root(matrix * factor[:, None] * factor + empty)
-    inverse = root @ root.T
-    error = eps(matrix) * jnp.linalg.norm(inverse)
+    inverse, root, norm = scaled_inverse(matrix, size)
+    error = eps(matrix) * norm
     reliable = error < _REFINABLE * eps(matrix) ** 0.5
-    return Factor(
-        inverse * factor[:, None] * factor, root * factor[:, None], reliable
-    ), error
+    return Factor(inverse, root, reliable), error
 
 
 def primal(

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.status import ok_status
 from ..._numerics.floats import fill, mask_rows
-from ..._numerics.linalg import frozen_inverse_root, rounding_level, unit_diagonal
+from ..._numerics.inverses import frozen_inverse_root
+from ..._numerics.linalg import rounding_level, unit_diagonal
 from ..._numerics.newton_products import Layouts, score_change
 from ..._numerics.sharding import varying_alike
 from ..solution import Solution

@@ -24,8 +24,8 @@ from ..._contract.status import Status, flag, worst
 from ..._numerics.branches import select
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import diagonal_of, divide, eps, finite, safe_sqrt
+from ..._numerics.inverses import frozen_inverse_root
 from ..._numerics.linalg import (
-    frozen_inverse_root,
     rounding_level,
     symmetric_eigen,
     unit_diagonal,
