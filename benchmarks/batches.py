@@ -30,19 +30,15 @@ def loop_race(ours, fit_member, count, atol):
     )
 
 
-def ridge_batch(rng):
-    X = correlated(rng, 10_000, 200, 10)
+def ridge_batch(rng, count=10_000, n=200, placed=jnp.asarray):
+    X = correlated(rng, count, n, 10)
     y = X @ rng.normal(size=10) + rng.normal(size=X.shape[:2])
-    return (
-        X,
-        y,
-        functools.partial(esl.batched(esl.ridge), jnp.asarray(X), jnp.asarray(y)),
-    )
+    return X, y, functools.partial(esl.batched(esl.ridge), placed(X), placed(y))
 
 
 @benchmark("10,000 ridge fits, 200×10", "`Ridge` loop", 120)
-def ridge_loop(rng):
-    X, y, ours = ridge_batch(rng)
+def ridge_loop(rng, **batch):
+    X, y, ours = ridge_batch(rng, **batch)
     return loop_race(
         ours, lambda i: linear_model.Ridge().fit(X[i], y[i]), len(X), 1e-10
     )
@@ -51,12 +47,7 @@ def ridge_loop(rng):
 @benchmark("9,973 ridge fits, 203×10, from NumPy's arrays", "`Ridge` loop")
 def ridge_from_host(rng):
     """Neither size divides into even chunks, and the data must first be copied."""
-    X = correlated(rng, 9973, 203, 10)
-    y = X @ rng.normal(size=10) + rng.normal(size=X.shape[:2])
-    ours = functools.partial(esl.batched(esl.ridge), X, y)
-    return loop_race(
-        ours, lambda i: linear_model.Ridge().fit(X[i], y[i]), len(X), 1e-10
-    )
+    return ridge_loop(rng, count=9973, n=203, placed=np.asarray)
 
 
 @benchmark("10,000 ridge fits, 200×10", "NumPy, batched normal equations", 1.5)

@@ -1,6 +1,7 @@
 """Batches of awkward size, and arrays at awkward addresses, are cut up without loss or copies."""
 
 import itertools
+import threading
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import esljax as esl
 from esljax._numerics.aligned import aligned_zeros
 from esljax._numerics.eager import Level
-from esljax._numerics.threads import Parts
+from esljax._numerics.threads import Parts, in_threads
 
 pytestmark = pytest.mark.quick
 
@@ -36,6 +37,42 @@ def test_parts_give_each_member_once_and_in_order():
         parts = Parts.of(Level(count, (True,)), [values], largest, n_threads)
         assert parts.size <= 1.125 * largest
         assert_array_equal(parts.map(lambda leaves: leaves)[0], values)
+
+
+def test_the_caller_takes_the_jobs_that_a_busy_thread_leaves():
+    others_done, seen = threading.Event(), []
+
+    def job(number):
+        assert number or others_done.wait(60)
+        seen.append(number)
+        if number == 1:
+            others_done.set()
+        return [number]
+
+    assert_array_equal(in_threads(job, range(6), 2), np.arange(6)[:, None])
+    assert seen == [5, 4, 3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("failing", [0, 3])
+def test_an_error_in_any_thread_reaches_the_caller(failing):
+    with pytest.raises(ZeroDivisionError):
+        in_threads(lambda number: [1 / (number - failing)], range(4), 2)
+
+
+@pytest.mark.parametrize(
+    ("stored", "n"), [(np.asarray, 40), (np.asarray, 2**18), (pd.DataFrame, 40)]
+)
+def test_a_function_that_assigns_to_a_shared_argument_changes_no_other_chunk(stored, n):
+    def doubled(X, y):
+        X *= 2
+        return esl.ridge(X, y)
+
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(n, 3)), rng.normal(size=(5, n))
+    given = stored(at_offset(X, 1))
+    models = esl.batched(doubled, (None, 0), 2)(given, y)
+    assert_allclose(models.coef, ridge_coefficients(2 * X, y), rtol=0, atol=1e-12)
+    assert_array_equal(given, X)
 
 
 def test_long_parts_of_an_aligned_array_are_aligned():

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from own_fits import class_shares, record, regression
@@ -223,8 +224,8 @@ def test_losses_that_tie_only_by_rounding_are_flagged(x32):
     assert esl.permutation_test(esl.ols, x, noise + x / 50, KEY, 19).p_value == 0.05
 
 
-@pytest.mark.parametrize("by_formula", [False, True])
-def test_a_fit_that_assigns_to_its_arguments_changes_no_other_refit(by_formula):
+@pytest.mark.parametrize("held_as", ["arrays", "formula", "frame"])
+def test_a_fit_that_assigns_to_its_arguments_changes_no_other_refit(held_as):
     def rescaled(X, y, sample_weight):
         X *= 2
         y *= 6
@@ -233,7 +234,9 @@ def test_a_fit_that_assigns_to_its_arguments_changes_no_other_refit(by_formula):
 
     rows, target, weight = X.copy(), Y.copy(), np.ones(len(X))
     table = dict(zip("abc", rows.T, strict=True), y=target)
-    data = ("y ~ a + b + c", table) if by_formula else (rows, target)
+    if held_as == "frame":
+        rows, target = pd.DataFrame(rows, columns=[*"abc"]), pd.Series(target)
+    data = ("y ~ a + b + c", table) if held_as == "formula" else (rows, target)
     boot = esl.bootstrap(rescaled, *data, KEY, 20, sample_weight=weight)
     drawn = counts(np.ones(len(X)), 20)
     for coef, own in zip(boot.samples, drawn, strict=True):

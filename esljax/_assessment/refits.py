@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._contract.arrays import as_array, on_device
+from .._contract.arrays import as_array, on_device, unshared
 from .._contract.path import Path
 from .._contract.sample import Sample, require_rows, unlabelled_sample
 from .._contract.status import Result, ResultT, Status, explain, is_traced, report, warn
@@ -59,15 +59,16 @@ class Refits:
             raise ValueError('per_row must be a dict, such as {"stratum": codes}.')
         sample = unlabelled_sample(X, sample_weight).carrying(offset=offset)
         sample = sample.carrying(**per_row or {})
+        rows = on_device(sample.X)
         # A table is encoded once, for all the refits.
-        X = X if sample.schema.encoding is None else sample.X
+        X = X if sample.schema.encoding is None else rows
         given = (X,) if y is None else (X, y)
         if y is not None:
             sample, y = sample.beside("y", y), as_array("y", y)
             require_rows("y", y, sample.X)
             y = y if is_traced(y) else np.asarray(y)
         weight = on_device(sample.weight_or_ones)
-        return cls(fit, sample, on_device(sample.X), y, weight, given)
+        return cls(fit, sample, rows, y, weight, given)
 
     def __call__(self, weight: Float[Array, "n"], y: Any = None) -> Any:
         """The model under these weights, on another response if one is given."""
@@ -82,10 +83,10 @@ class Refits:
 
     def on(self, *data: Any, weight: Any) -> Any:
         """The model of any rows."""
-        rows = [*map(_unshared, data)]
-        per_row = {name: _unshared(own) for name, own in self.sample.per_row.items()}
+        rows = [*map(unshared, data)]
+        per_row = {name: unshared(own) for name, own in self.sample.per_row.items()}
         with described(rows[0], self.sample.schema):
-            model = self.fit(*rows, sample_weight=_unshared(weight), **per_row)
+            model = self.fit(*rows, sample_weight=unshared(weight), **per_row)
         if not hasattr(model, "status"):
             raise ValueError(
                 f"fit gave a {type(model).__name__}, but must give a model with a status, "
@@ -121,11 +122,6 @@ class Refits:
         if not is_traced(result.status) and int(result.status) >= Status.NOT_FINITE:
             self.on_all_rows()
         return report(result)
-
-
-def _unshared(values: Any) -> Any:
-    """A fit's `y -= 1` leaves a JAX array alone, but would change NumPy's for every other refit."""
-    return values.copy(order="K") if isinstance(values, np.ndarray) else values
 
 
 def supervised(

@@ -1,5 +1,6 @@
 """From what users hold (lists, frames, arrays of any type) to floating arrays."""
 
+import copy
 import itertools
 import math
 from collections import Counter
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.dependencies import is_into_dataframe, is_into_series
 
 from .._numerics.aligned import needs_copy, readable
 from .printing import first_few
@@ -350,6 +352,19 @@ def are_finite_on_host(arrays: Iterable[AnyArray]) -> bool:
 def on_device(array: AnyArray) -> jax.Array:
     """`jnp.asarray`, without the program that it compiles for each shape."""
     return array if isinstance(array, jax.Array) else jax.device_put(readable(array))
+
+
+def unshared(values: Any) -> Any:
+    """For a user's function that is called many times, whose `y -= 1` would change the next call's.
+
+    A JAX array cannot be changed, and so needs no copy.
+    """
+    if not isinstance(values, np.ndarray):
+        is_table = is_into_dataframe(values) or is_into_series(values)
+        return copy.copy(values) if is_table else values
+    # A large array may need a copy anyway, before XLA can read it.
+    aligned = values.dtype.kind == "f" and needs_copy(values, values.dtype)
+    return readable(values, values.dtype) if aligned else copy.copy(values)
 
 
 def require(

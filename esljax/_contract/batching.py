@@ -18,7 +18,7 @@ from .._numerics.eager import is_staging
 from .._numerics.jaxprs import largest_array, largest_unchunked
 from .._numerics.sharding import is_spread, over_devices
 from .._numerics.tiling import n_bytes, on_cpu, tiled_vmap
-from .arrays import as_array, is_whole, working_dtype
+from .arrays import as_array, is_whole, unshared, working_dtype
 from .compiling import sketch
 from .resolution import warn_if_members_collapsed
 from .settings import size, switch
@@ -73,7 +73,7 @@ def batched(
         _warn_of_rounding(members)
 
         def one(member: PyTree) -> Any:
-            args, kwargs = eqx.combine(member, shared)
+            args, kwargs = eqx.combine(member, jax.tree.map(unshared, shared))
             return fn(*args, **kwargs)
 
         count = len(jax.tree.leaves(members)[0])

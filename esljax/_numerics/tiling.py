@@ -113,37 +113,36 @@ def uncopied_vmap(function: Callable[[Any], T], items: PyTree, size: int) -> T:
     if count * even == length:
         return tiled_vmap(function, items, size)
 
-    def on_tile(start: Array) -> T:
-        tile = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, even), items)
+    def on_tile(start: Array, size: int) -> T:
+        tile = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), items)
         return jax.vmap(function)(tile)
 
-    def joined(tiles: Array) -> Array:
-        return jnp.concatenate([lax.collapse(tiles, 0, 2)[: length - even], tiles[-1]])
-
-    starts = jnp.minimum(jnp.arange(count) * even, length - even)
-    return jax.tree.map(joined, lax.map(on_tile, starts))
+    return _overlapping_tiles(on_tile, length, even, axis=0)
 
 
-def _over_columns(function: Callable[[Any, int], T], m: int, size: int) -> T:
-    """Join `function(start, size)` along its last axis. The last tile overlaps the one before."""
-    count = math.ceil(m / size)
-    size = math.ceil(m / count)
+def _overlapping_tiles(
+    function: Callable[[Any, int], T], length: int, size: int, axis: int = -1
+) -> T:
+    """Join `function(start, size)` along an axis. The last tile overlaps the one before."""
+    count = math.ceil(length / size)
+    size = math.ceil(length / count)
     one = jax.checkpoint(lambda start: function(start, size), prevent_cse=False)
 
     def joined(tiles: Array) -> Array:
-        first = lax.collapse(jnp.moveaxis(tiles[:-1], 0, -2), tiles.ndim - 2)
-        return jnp.concatenate([first[..., : m - size], tiles[-1]], axis=-1)
+        own = axis % (tiles.ndim - 1)
+        first = lax.collapse(jnp.moveaxis(tiles[:-1], 0, own), own, own + 2)
+        unseen = lax.slice_in_dim(first, 0, length - size, axis=own)
+        return jnp.concatenate([unseen, tiles[-1]], axis=own)
 
-    return jax.tree.map(
-        joined, lax.map(one, jnp.minimum(jnp.arange(count) * size, m - size))
-    )
+    starts = jnp.minimum(jnp.arange(count) * size, length - size)
+    return jax.tree.map(joined, lax.map(one, starts))
 
 
 def map_columns(function: Callable[[Array], T], matrix: Array, size: int) -> T:
     """`map_tiles` over the columns of a matrix, with no transposed or padded copy of it."""
     if (m := matrix.shape[1]) <= size:
         return function(matrix)
-    return _over_columns(
+    return _overlapping_tiles(
         lambda at, size: function(lax.dynamic_slice_in_dim(matrix, at, size, 1)),
         m,
         size,
@@ -179,7 +178,7 @@ def column_sums_by_tiles(
 
         return _accumulate(term, jnp.arange(0, n, height), jnp.add, by_row)
 
-    return _over_columns(of_columns, m, width)
+    return _overlapping_tiles(of_columns, m, width)
 
 
 def row_tile(rows: PyTree, least: int = 1) -> int:

@@ -106,8 +106,9 @@ def by_group(
 
     parts, members = [], []
     arrays = jax.tree.map(on_device, (refits.X, sample.y, sample.per_row))
+    given = np.ones((), refits.X.dtype) if sample.weight is None else sample.weight
     for pack in packs(codes):
-        (rows, response, extra), weight = pack.take(arrays, sample.weight)
+        (rows, response, extra), weight = pack.take(arrays, given)
         with several_shapes():
             parts.append(batched(one, 0, batch_size)(rows, response, weight, extra))
         members.append(pack.groups)

@@ -36,8 +36,13 @@ class Pack(NamedTuple):
     def rows(self) -> Int[np.ndarray, "G size"]:
         return self.order[_places(self.starts, self.counts, np.arange(self.size))]
 
-    def take(self, arrays: PyTree, weight: Any = None) -> tuple[PyTree, Array]:
-        """The rows of each group, and their weights, which are zero in the padding."""
+    def take(
+        self, arrays: PyTree, weight: Any = None
+    ) -> tuple[PyTree, Float[Array, "G size"] | None]:
+        """The rows of each group, and any weights, which are zero in the padding.
+
+        A scalar weight stands for that of every row.
+        """
         layout = self.starts, self.counts, self.order
         return _gathered(arrays, weight, *layout, size=self.size)
 
@@ -49,23 +54,22 @@ def _places(starts: Any, counts: Any, steps: Any) -> Any:
 @program(light=False)
 def _gathered(
     arrays: PyTree,
-    weight: Float[Array, "n"] | None,
+    weight: Float[Array, "*n"] | None,
     starts: Int[Array, "G"],
     counts: Int[Array, "G"],
     order: Int[Array, "n"],
     *,
     size: int,
-) -> tuple[PyTree, Float[Array, "G size"]]:
+) -> tuple[PyTree, Float[Array, "G size"] | None]:
     def take(index: Array, values: Array) -> Array:
         return values.at[index].get(mode="promise_in_bounds")
 
     steps = jnp.arange(size, dtype=counts.dtype)
     rows = take(_places(starts, counts, steps), order)
-    arrays, weight = jax.tree.map(functools.partial(take, rows), (arrays, weight))
-    one = jnp.ones((), jax.tree.leaves(arrays)[0].dtype)
-    return arrays, jnp.where(
-        steps < counts[:, None], one if weight is None else weight, 0
-    )
+    if weight is not None:
+        own = take(rows, weight) if weight.ndim else weight
+        weight = jnp.where(steps < counts[:, None], own, 0)
+    return jax.tree.map(functools.partial(take, rows), arrays), weight
 
 
 def packs(codes: Int[np.ndarray, "n"]) -> Iterator[Pack]:
