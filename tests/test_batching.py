@@ -210,6 +210,13 @@ def test_memory_of_a_penalty_for_each_of_many_targets(x32):
     assert planned_gigabytes(tuned, (3600, 10_000), (3600, 80_000)) < 6
 
 
+@pytest.mark.parametrize("fit", [esl.kmeans, esl.gaussian_mixture])
+def test_memory_of_ten_starts_is_far_from_a_copy_of_the_rows_for_each(fit, x32):
+    clusters = functools.partial(fit, key=jax.random.key(0), n_starts=10)
+    # The rows take 0.16 GB, and their number is prime.
+    assert planned_gigabytes(lambda X: clusters(X, 3), (1_000_003, 40)) < 1
+
+
 def test_memory_of_the_gradient_of_a_plain_vmap(x32):
     gradient = jax.grad(
         lambda *data: reweighted(esl.ridge)(*data).coef.sum(), (0, 1, 2)

@@ -53,6 +53,16 @@ def test_mixture_matches_scikit_learn_and_samples_from_itself(covariance):
     assert_allclose(peer.score(drawn), peer.score(peer.sample(40_000)[0]), atol=0.03)
 
 
+def test_a_prime_number_of_rows_is_fitted_in_tiles():
+    n = 70_001
+    X = np.random.default_rng(0).normal(size=(n, 10))
+    X[:, 0] += 30 * (np.arange(n) % 2)
+    model = esl.gaussian_mixture(X, 2, key=KEY, variance_floor=1e-12)
+    peer, order = peer_fit(X, 2)
+    assert_allclose(model.covariances, peer.covariances_[order], rtol=0, atol=1e-8)
+    assert_allclose(model.bic, peer.bic(X))
+
+
 def test_units_change_only_the_jacobian():
     X = clusters()
     plain, scaled = (

@@ -196,3 +196,22 @@ def test_no_cluster_is_left_empty_while_rows_differ():
         esl.kmeans(X[np.arange(50) % 2], 3, init=start)
     with pytest.raises(ValueError, match="key must be one JAX key"):
         esl.kmeans(X, 3)
+
+
+def test_a_prime_number_of_rows_is_clustered_in_tiles_and_an_empty_cluster_refilled():
+    n = 70_001
+    rows = np.random.default_rng(0).normal(size=(n, 10))
+    labels = np.arange(n) % 2
+    rows[:, 0] += 30 * labels
+    rows[-1, 1], labels[-1] = 200, 2
+    start = np.vstack([rows[:2], np.full(10, 1e3)])
+
+    def inertia(rows):
+        model = esl.kmeans(rows, 3, init=start)
+        return model.inertia, model
+
+    gradient, model = jax.grad(inertia, has_aux=True)(rows)
+    means = np.stack([rows[labels == k].mean(axis=0) for k in range(3)])
+    assert_allclose(model.centers, means, rtol=0, atol=1e-10)
+    assert_allclose(model.sizes, np.bincount(labels))
+    assert_allclose(gradient, 2 * (rows - means[labels]), rtol=0, atol=1e-9)

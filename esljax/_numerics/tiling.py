@@ -1,5 +1,6 @@
 """Loops over tiles, in bounded memory."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -39,6 +40,27 @@ def _even_tiles(length: int, size: int) -> tuple[int, int]:
     fewest = math.ceil(length / size)
     count = next((c for c in range(fewest, 2 * fewest) if length % c == 0), fewest)
     return count, math.ceil(length / count)
+
+
+def _divides_into_any_tiles(length: int) -> bool:
+    """Whether `_even_tiles` needs no padding, for any size that is not short."""
+    most = length // _SHORT_TILE
+    counts = [count for count in range(1, most) if length % count == 0]
+    return all(more <= 2 * fewer for fewer, more in itertools.pairwise([*counts, most]))
+
+
+def padded_for_tiles(rows: T) -> T:
+    """With up to 2% more rows, of zeros, so that no loop over tiles need pad a copy of its own."""
+    n = len(jax.tree.leaves(rows)[0])
+    if row_tile(rows) == n or _divides_into_any_tiles(n):
+        return rows
+    # The number of tiles can then be a power of two.
+    extra = -n % 2 ** (n // _SHORT_TILE).bit_length()
+    padded = jax.tree.map(
+        lambda leaf: jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1)), rows
+    )
+    # XLA would otherwise write it out again for each size of tile.
+    return lax.optimization_barrier(padded)
 
 
 def _split(items: PyTree, size: int, mode: str) -> PyTree:

@@ -21,7 +21,13 @@ from ..._numerics.centering import rough_mean
 from ..._numerics.floats import divide, mask_rows, safe_sqrt
 from ..._numerics.gaussians import rounded_sum
 from ..._numerics.sums import column_sums
-from ..._numerics.tiling import map_tiles, n_bytes, reduce_rows, tile_size
+from ..._numerics.tiling import (
+    map_tiles,
+    n_bytes,
+    padded_for_tiles,
+    reduce_rows,
+    tile_size,
+)
 from ..._solvers.clusters.kmeans import Clustering, nearest
 from ..bases.step import Step
 
@@ -148,8 +154,9 @@ def _fit(
     origin = rough_mean(*given)
     deviations = mask_rows(data.share > 0, data.given_X - origin)
     unit = _common_unit(*given, origin)
+    Z, share = padded_for_tiles((deviations * (1 / unit), data.share))
     # XLA would otherwise write the rows out twice, once whole and once as tiles.
-    rows = Clustering(lax.optimization_barrier(deviations * (1 / unit)), data.share)
+    rows = Clustering(lax.optimization_barrier(Z), share)
     frozen, tol, max_iter = lax.stop_gradient((rows, tol, max_iter))
     squares = reduce_rows(lambda Z, share: column_sums(share, Z**2), *frozen)
     spread = jnp.sqrt(squares.mean())

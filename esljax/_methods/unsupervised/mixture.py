@@ -26,6 +26,7 @@ from ..._numerics.floats import divide
 from ..._numerics.gaussians import log_gaussians, rounded_sum, whitening_of
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
+from ..._numerics.tiling import padded_for_tiles
 from ..._objective.design import Design
 from ..._solvers.clusters.em import Components, Mixture
 
@@ -242,7 +243,9 @@ def fit_mixture(
 ) -> GaussianMixture:
     n, scale = weight.sum(), design.scale
     share = jnp.where(n > 0, divide(weight, n), 1 / len(weight))
-    problem = Mixture(design.Z, share, settings.floor * variances, covariance)
+    problem = Mixture(
+        *padded_for_tiles((design.Z, share)), settings.floor * variances, covariance
+    )
     frozen, tol, max_iter = lax.stop_gradient(
         (problem, settings.tol, settings.max_iter)
     )

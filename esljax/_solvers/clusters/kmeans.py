@@ -120,7 +120,7 @@ def nearest(Z: Float[Array, "n p"], centers: Centers) -> Int[Array, "n"]:
         def on_tile(rows: Array) -> Array:
             return _nearest_by_product(rows.T, centers)
 
-        return map_tiles(on_tile, Z, _tile(n_bytes(centers[:, 0])))
+        return map_tiles(on_tile, Z, _tile(sum(centers.shape) * centers.itemsize))
 
     return _either(centers, lambda: _nearest_by_differences(Z, centers), by_product)
 
@@ -166,7 +166,12 @@ class Clustering(NamedTuple):
             running = jnp.cumsum(odds)
             reached = running >= draw * jnp.where(odds > 0, running, 0).max()
             center = Z[jnp.argmax(reached & (odds > 0))]
-            return jnp.minimum(least, ((Z - center) ** 2).sum(axis=1)), center
+            squares = map_tiles(
+                lambda rows: ((rows - center) ** 2).sum(axis=1),
+                Z,
+                self._tile_rows(count),
+            )
+            return jnp.minimum(least, squares), center
 
         # Drawn in float32, so that a key gives the same start in either precision.
         draws = jax.random.uniform(key, (count,), jnp.float32).astype(Z.dtype)
@@ -237,13 +242,15 @@ class Clustering(NamedTuple):
         empty: Bool[Array, "K"] = mass == 0
         new = jnp.where(empty[:, None], old, divide(totals, mass[:, None]))
 
-        def refilled() -> Centers:
-            labels = _nearest_by_differences(self.Z, old)
-            squares = mask_rows(
-                self.share > 0, ((self.Z - new[labels]) ** 2).sum(axis=1)
-            )
+        def from_own_center(rows: Array) -> Array:
+            labels = _nearest_by_differences(rows, old)
+            squares = ((rows - new[labels]) ** 2).sum(axis=1)
             # Within its rounding of a centre, a row is a copy of the others there.
-            squares *= squares > (4 * eps(new)) ** 2 * (self.Z**2).sum(axis=1)
+            return squares * (squares > (4 * eps(new)) ** 2 * (rows**2).sum(axis=1))
+
+        def refilled() -> Centers:
+            squares = map_tiles(from_own_center, self.Z, _tile(n_bytes(old)))
+            squares = mask_rows(self.share > 0, squares)
             farthest = jnp.where(
                 squares.any(), self.Z[squares.argmax()], new[empty.argmax()]
             )
