@@ -56,6 +56,13 @@ def over_batch(
         return jax.vmap(function, axes, out_axes)(*inputs)
 
 
+def on_only_member(function: Callable[..., Array], batched: Any, inputs: Any) -> Array:
+    """`over_batch` for a batch of one, which needs no vmap."""
+    alone = (x[0] if own else x for x, own in zip(inputs, batched, strict=True))
+    with standard_arithmetic():
+        return function(*alone)[None]
+
+
 def eps(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 

@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, PyTree
 
 from .derivatives import differentiated_as
-from .floats import in_standard_arithmetic, over_batch
+from .floats import in_standard_arithmetic, on_only_member, over_batch
 from .jax_versions import (
     HALVES_ARE_FASTER,
     ONE_ROW_IS_SLOW,
@@ -74,8 +74,7 @@ _with_vector = custom_vmap(_by_reduction)
 @_with_vector.def_vmap
 def _with_vector_rule(size: int, batched: Any, a: Array, b: Array) -> Any:
     if size == 1:
-        alone = (x[0] if own else x for x, own in zip((a, b), batched, strict=True))
-        return _with_vector(*alone)[None], True
+        return on_only_member(_with_vector, batched, (a, b)), True
     # Many members with one factor in common are a product of matrices.
     product = _by_reduction if all(batched) else _by_blocks
     return over_batch(product, batched, (a, b)), True

@@ -21,6 +21,7 @@ from ..._numerics.linalg import (
     pseudo_solve,
     unit_diagonal,
 )
+from ..._numerics.sparse_products import sparse_times
 from ..._numerics.sums import frozen_times_column
 from ..._numerics.tiling import n_bytes
 
@@ -52,7 +53,8 @@ def is_tall(X: Float[Array | np.ndarray, "n p"]) -> bool:
 class Dense:
     """`gram + diag(ridge)`, small enough to factor.
 
-    `rough` is `gram` in single precision, if there is such a copy.
+    `rough` is `gram` in single precision. Only a large lasso has that copy, so with it
+    vectors are taken to be sparse.
     """
 
     gram: Float[Array, "d d"]
@@ -75,13 +77,15 @@ class Dense:
         return self.squares + self.ridge
 
     def times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
-        return row_times(vector, self.gram) + self.ridge * vector
+        if self.rough is None:
+            return row_times(vector, self.gram) + self.ridge * vector
+        return sparse_times(self.gram, vector) + self.ridge * vector
 
     def roughly_times(self, vector: Float[Array, "d"]) -> Float[Array, "d"]:
         """`times`, to single precision: enough for a small change to a gradient."""
         if self.rough is None:
             return self.times(vector)
-        product = frozen_times_column(self.rough, vector.astype(self.rough.dtype))
+        product = sparse_times(self.rough, vector.astype(self.rough.dtype))
         return product + self.ridge * vector
 
     @property
