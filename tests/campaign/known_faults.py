@@ -18,6 +18,8 @@ from .generalized import group_lasso
 from .table import ENTRIES
 from .trial import judge
 
+NAMED = {entry.name: entry for entry in ENTRIES}
+
 
 def problem(X, y, weight, setting, queries=None):
     X, weight, setting = map(problems.rounded, (X, weight, setting))
@@ -129,26 +131,29 @@ def test_penalised_logistic_with_a_class_that_is_all_but_separated():
 
 
 def test_gradient_in_the_penalty_of_a_bridge_fit_that_nearly_interpolates():
-    (entry,) = (entry for entry in ENTRIES if entry.name == "bridge")
-    assert judge(entry, 132).gradient_error < 1e-3
+    assert judge(NAMED["bridge"], 132).gradient_error < 1e-3
 
 
 @pytest.mark.parametrize(
     ("name", "seed"), [("gam:poisson", 160), ("gam:gaussian", 226)]
 )
 def test_gradient_of_an_additive_model_with_an_almost_linear_term(name, seed):
-    (entry,) = (entry for entry in ENTRIES if entry.name == name)
-    assert judge(entry, seed).verdict == "right"
+    assert judge(NAMED[name], seed).verdict == "right"
+
+
+@pytest.mark.parametrize("seed", [3214, 3903, 3966])
+def test_gradient_of_an_additive_model_with_a_far_knot_or_two_close_values(seed):
+    assert judge(NAMED["gam:gaussian"], seed).verdict == "right"
 
 
 def test_kernel_svm_that_ignores_a_rare_class_has_the_right_gradient_or_says_not():
-    (entry,) = (entry for entry in ENTRIES if entry.name == "kernel_svm")
+    entry = NAMED["kernel_svm"]
     verdicts = [judge(entry, seed).verdict for seed in (68, 132, 275, 347, 40, 41)]
     assert verdicts == ["flagged"] * 4 + ["right"] * 2
 
 
 def test_gradient_of_a_group_lasso_with_a_very_short_group():
-    (entry,) = (entry for entry in ENTRIES if entry.name == "glm:groups")
+    entry = NAMED["glm:groups"]
     # The default tolerance is too loose to be sure of finding the group.
     tight = dataclasses.replace(entry, fit=call(group_lasso, "alpha", tol=1e-7))
     assert judge(tight, 99).gradient_error < 2e-3

@@ -31,15 +31,17 @@ from .layout import Layout, Smooth
 
 
 def _knots(
-    x: Float[Array, "n"], count: int
+    x: Float[Array, "n"], origin: Float[Array, ""], count: int
 ) -> tuple[Float[Array, "k"], Float[Array, ""]]:
-    """Also gives the range, which is zero for a constant.
+    """Measured from `origin`. Also gives the range, which is zero for a constant.
 
     If there are too few distinct values, each is a knot, and the spare knots lie beyond them.
     There the penalty keeps the fit linear, so it is the fit with fewer knots.
     """
     x = jnp.sort(x)
     rank = jnp.cumsum(x != jnp.append(x[:1], x[:-1]), dtype=jnp.int32)
+    # Only now, since rounding may make two distinct values equal.
+    x -= origin
     gaps, places = jnp.clip(rank[-1], 1, count - 1), jnp.arange(count, dtype=jnp.int32)
     # In two parts, since places·rank could overflow.
     whole, extra = jnp.divmod(rank[-1], gaps)
@@ -83,9 +85,18 @@ def _eigenfunctions(
 
 
 def _moving(knots: Float[Array, "k"], axes: Axes) -> tuple[Array, Array]:
-    E = _roughness_root(knots)
-    curves = moving_axes(gram_times(E), axes, False, each=True)
-    return curves, ((E @ curves) ** 2).sum(axis=0)
+    """The curves move in a frame that stays orthogonal to the line.
+
+    Left to `moving_axes`, that part would divide the rounding of the greatest roughness by the
+    least. One outlier among the knots puts those seven digits apart.
+    """
+    flat = _flat(knots)
+    frame = axes.V - flat @ (flat.T @ axes.V)
+    frame = solve_triangular(cholesky(frame.T @ frame), frame.T, lower=True).T
+    E = _roughness_root(knots) @ frame
+    own = axes._replace(V=jnp.eye(len(E), dtype=E.dtype))
+    turn = moving_axes(gram_times(E), own, True, each=True)
+    return frame @ turn, ((E @ turn) ** 2).sum(axis=0)
 
 
 @saved_as("additive_margins")
@@ -112,7 +123,7 @@ def _margins(
     """Also gives the roughness of each function, (c, k), in units of each column's range."""
     # The point of the range that is nearest zero rounds no row more than it already is.
     origin = lax.stop_gradient(jnp.clip(0, X.min(axis=0), X.max(axis=0)))
-    knots, width = jax.vmap(lambda x: _knots(x, count), 1)(X - origin)
+    knots, width = jax.vmap(_knots, (1, 0, None))(X, origin, count)
     unit = lax.stop_gradient(knots[:, -1] - knots[:, 0])
     values, roughness = jax.vmap(_eigenfunctions)(
         (knots - knots[:, :1]) / unit[:, None]
