@@ -47,10 +47,10 @@ def test_a_slice_of_the_campaign(name):
     assert int(right) >= 70
 
 
-@pytest.mark.quick
 @pytest.mark.timeout(900)
-def test_problems_that_once_went_wrong():
+@pytest.mark.parametrize(
+    "file", [pytest.param("known_faults.py", marks=pytest.mark.quick), "large_units.py"]
+)
+def test_problems_that_once_went_wrong(file):
     options = "--noconftest", "-q", "-p", "no:cacheprovider"
-    assert " passed" in run(
-        "pytest", str(TESTS / "campaign" / "known_faults.py"), *options
-    )
+    assert " passed" in run("pytest", str(TESTS / "campaign" / file), *options)

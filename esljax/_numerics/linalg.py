@@ -17,6 +17,7 @@ from .floats import diagonal_of, divide, eps
 from .jacobi import jacobi_svd
 from .jax_versions import CHOLESKY_IS_SERIAL
 from .serial_lapack import cholesky, whitened_rows
+from .sharding import varying_alike
 from .tiling import on_cpu
 
 # A value this many times its rounding has one good digit.
@@ -28,6 +29,8 @@ _LARGEST_UNDIVIDED = 25
 _LARGEST_CONSTANT = 64
 _LEAST_IN_PANELS, _PANELS = 3000, 14
 _MANY_MATRICES = 32
+# A projection leaves a rounding's share of what it removes. This many span float32's range.
+_PROJECTIONS = 6
 # CUDA decomposes larger matrices one at a time, and up to 128 columns Jacobi takes few steps.
 _LARGEST_BATCHED_SVD, _LARGEST_JACOBI = 32, 128
 
@@ -76,11 +79,14 @@ def cholesky_inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
     return root @ root.T
 
 
-def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
+def svd(
+    matrix: Float[Array, "n p"], exact: Bool[Array, "k"] | None = None
+) -> tuple[Array, Array, Array]:
     """The thin SVD, without derivatives.
 
-    LAPACK's divide and conquer can fail, with NaN, on clustered singular values. QR
-    iteration is slower, and takes over.
+    LAPACK's divide and conquer can fail, with NaN, on clustered singular values. It also loses
+    those below the rounding of the largest, which a graded matrix does determine. If that befalls
+    a leading value that is marked `exact`, or if it fails, the slower QR iteration takes over.
     """
     matrix = lax.stop_gradient(matrix)
 
@@ -92,8 +98,38 @@ def svd(matrix: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
     quick = by(None)
     if min(matrix.shape) <= _LARGEST_UNDIVIDED:
         return quick
-    failed = jnp.isnan(quick[1][0])
+    values = quick[1]
+    failed = jnp.isnan(values[0])
+    if exact is not None:
+        lost = values[: len(exact)] < RESOLVED * eps(values) * values[0]
+        failed |= (exact & lost).any()
     return only_if(failed, lambda: by(lax.linalg.SvdAlgorithm.QR), quick)
+
+
+def graded_basis(
+    columns: Float[Array, "p m"], sizes: Float[Array, "p"]
+) -> Float[Array, "p m"]:
+    """An orthonormal basis for `columns`, whose rows have about these `sizes`.
+
+    Householder QR keeps small rows accurate if the large ones come first, and its first columns
+    take those up. A rotation sees to that, since a GPU has no QR with pivots.
+    """
+    order = jnp.argsort(-sizes)
+    ordered = columns[order]
+    rotation, _ = jnp.linalg.qr(ordered[: columns.shape[1]].T)
+    Q, _ = jnp.linalg.qr(ordered @ rotation)
+    return jnp.zeros_like(Q).at[order].set(Q, unique_indices=True)
+
+
+def unspanned(
+    basis: Float[Array, "p m"], vectors: Float[Array, "p *t"]
+) -> Float[Array, "p *t"]:
+    """The part of `vectors` outside an orthonormal `basis`, even where the rest dwarfs it."""
+
+    def project(_: Array, part: Array) -> Array:
+        return part - basis @ (basis.T @ part)
+
+    return lax.fori_loop(0, _PROJECTIONS, project, varying_alike((vectors, basis))[0])
 
 
 def symmetric_eigen(matrix: Float[Array, "p p"]) -> tuple[Array, Array]:
@@ -143,7 +179,7 @@ def damped_cholesky(unit: Float[Array, "p p"]) -> Float[Array, "p p"]:
 
 def smallest_eigenvalue(lower: Float[Array, "p p"]) -> Float[Array, ""]:
     """An estimate, from above, by inverse iteration on a Cholesky factor."""
-    once = cho_solve((lower, True), _arbitrary(lower))
+    once = cho_solve((lower, True), arbitrary_vector(lower))
     twice = cho_solve((lower, True), once)
     return jnp.sqrt((once @ once) / (twice @ twice))
 
@@ -152,15 +188,15 @@ def weakest_direction(
     lower: Float[Array, "p p"], keep: Bool[Array, "p"]
 ) -> Float[Array, "p"]:
     """A unit vector near the last eigenvector of the kept coordinates, by inverse iteration."""
-    vector = jnp.where(keep, _arbitrary(lower), 0)
+    vector = jnp.where(keep, arbitrary_vector(lower), 0)
     for _ in range(4):
         vector = cho_solve((lower, True), vector)
         vector = divide(vector, jnp.linalg.norm(vector))
     return vector
 
 
-def _arbitrary(matrix: Float[Array, "p p"]) -> Float[Array, "p"]:
-    return jnp.asarray(np.cos(np.arange(len(matrix), dtype=float) ** 2), matrix.dtype)
+def arbitrary_vector(like: Float[Array, "p ..."]) -> Float[Array, "p"]:
+    return jnp.asarray(np.cos(np.arange(len(like), dtype=float) ** 2), like.dtype)
 
 
 def pseudo_solve(

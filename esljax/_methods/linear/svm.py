@@ -49,7 +49,8 @@ class SVMModel(Hyperplanes, kind="svm"):
     _remedies = {
         Status.NOT_CONVERGED: (
             "not converged. If n_iter reached max_iter, raise that. Otherwise the margin is "
-            "too thin for this precision: lower C, standardise the columns, or use float64."
+            "too thin, or a column too large, for this precision: lower C, standardise the "
+            "columns, or use float64."
         ),
     }
 
@@ -184,12 +185,19 @@ def one_against_rest(
 
 
 def _design(data: Data) -> Design:
-    """Scaled columns. Those of a wide design share one unit, so that they can be rotated."""
+    """Scaled columns. Those of a wide design share one unit, so that they can be rotated.
+
+    That is the least of the n largest spreads, since n columns can separate any rows.
+    """
     columns = centered(data.given_X, data.share)
     spread = root_mean_square(*lax.stop_gradient((columns.values, data.share)))
-    largest = jnp.where(spread.any(), spread.max(), 1)
     n, p = data.given_X.shape
-    return Design(columns, jnp.where((spread > 0) & (p <= n), spread, largest))
+    shared = spread.max()
+    if p > n:
+        largest = lax.top_k(spread, n)[0]
+        shared = jnp.where(largest > 0, largest, shared).min()
+    shared = jnp.where(shared > 0, shared, 1)
+    return Design(columns, jnp.where((spread > 0) & (p <= n), spread, shared))
 
 
 def _penalty(scale: Array, strength: Array, live: Array) -> Float[Array, "q"]:

@@ -16,12 +16,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._numerics.branches import only_if, select
+from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import implicit
 from ..._numerics.floats import divide, eps, take_rows
 from ..._numerics.linalg import (
+    arbitrary_vector,
+    graded_basis,
     pseudo_solve,
     rounding_level,
     svd,
+    unspanned,
 )
 from ..._numerics.sums import long_dot
 from .interior_point import InteriorPoint, Margin, Products
@@ -32,6 +36,8 @@ _ROUNDINGS = 8
 _LEAST_TERM = 0.05
 # So large a share of the rows is not within `tol` of the margin by chance.
 _CROWD = 0.01
+# Rounding may move a score by this share of its size.
+_MOST_DRIFT = 5e-3
 # Ties apart, no more rows lie on the margin than there are columns. Among many rows, picking out
 # those few saves most of an SVD.
 _ROWS_PER_COLUMN, _MANY_ROWS = 2, 2**11
@@ -43,6 +49,16 @@ Unknowns = tuple[Float[Array, "q"], Float[Array, "n"]]
 def slopes_of(theta: Float[Array, "q"]) -> Float[Array, "q"]:
     """With zero for the intercept. Leaving out its column would copy all the others."""
     return theta.at[-1].set(0)
+
+
+def _doubted(
+    found: Margin, scores: Float[Array, "n"], expected: Float[Array, "n"]
+) -> Margin:
+    """Not converged, if two ways to find the scores disagree."""
+    drift = (jnp.abs(scores - expected) / (1 + jnp.abs(expected))).max()
+    return found._replace(
+        residual=jnp.maximum(found.residual, drift * (drift > _MOST_DRIFT))
+    )
 
 
 class Hinge(NamedTuple):
@@ -116,7 +132,7 @@ class Hinge(NamedTuple):
         Gives the solution for these places, the next places, and whether these are optimal.
         """
         on, inside, live = places.on, places.inside, self.cost > 0
-        theta, target = self._on_margin(places)
+        theta, target, moved = self._on_margin(places)
         (shortfall, size), rounding = self._depths(theta, on), _ROUNDINGS * eps(theta)
         misplaced = jnp.where(inside, -shortfall, shortfall)
         misplaced = jnp.where(on, jnp.abs(shortfall), misplaced) / size
@@ -154,21 +170,35 @@ class Hinge(NamedTuple):
             inside=inside,
         )
         solved = places._replace(theta=theta, dual=dual, residual=residual)
+        solved = _doubted(solved, self.A @ moved, self.A @ theta)
         return solved, following, ~(leaves | joins).any()
 
-    def _on_margin(self, places: Margin) -> tuple[Array, Array]:
-        """θ and each row's `dual`, if every row keeps its place."""
+    def _on_margin(self, places: Margin) -> tuple[Array, Array, Array]:
+        """θ and each row's `dual`, if every row keeps its place, and θ as rounding could move it.
+
+        A column in huge units has a penalty below rounding. Unless rows on the margin hold its
+        slope, any value looks optimal. A second solution, from no slopes, shows that.
+        """
         root = jnp.where(places.on, jnp.sqrt(self.cost), 0)
         inverse = self._inverse(places.on)
 
-        def refine(_: Array, unknowns: Unknowns) -> Unknowns:
-            step = inverse(self._equations(places, root, unknowns))
-            return jax.tree.map(jnp.subtract, unknowns, step)
+        def solution(start: Array, error: Array) -> Unknowns:
+            def refine(_: Array, unknowns: Unknowns) -> Unknowns:
+                gradient, offset = self._equations(places, root, unknowns)
+                step = inverse((gradient + error, offset))
+                return jax.tree.map(jnp.subtract, unknowns, step)
 
-        theta, multipliers = lax.fori_loop(
-            0, 3, refine, (places.theta, root * places.dual)
+            return lax.fori_loop(0, 3, refine, (start, root * places.dual))
+
+        # The mean rounding error is a quarter of eps.
+        rounding = eps(root) / 4 * jnp.linalg.norm(self.cost * places.dual)
+        error = rounding * arbitrary_vector(places.theta)
+        (theta, moved), (multipliers, _) = jax.vmap(solution)(
+            jnp.stack([places.theta, places.theta - slopes_of(places.theta)]),
+            jnp.stack([0 * error, error]),
         )
-        return theta, jnp.where(places.on, divide(multipliers, root), places.inside)
+        dual = jnp.where(places.on, divide(multipliers, root), places.inside)
+        return theta, dual, moved
 
     def _equations(self, found: Margin, root: Array, unknowns: Unknowns) -> Unknowns:
         """What is zero at the solution, if every row keeps its place."""
@@ -219,34 +249,49 @@ class Hinge(NamedTuple):
         the span of the rows, and is found there.
         """
         frozen, start, tol, max_iter = lax.stop_gradient((self, start, tol, max_iter))
-        n, q = self.A.shape
-        basis = jnp.linalg.qr(frozen.A[:, :-1].T)[0] if q - 1 > n else None
+        if self.A.shape[1] - 1 > len(self.A):
+            found, inverse = frozen._in_row_space(start, tol, max_iter)
+        else:
+            found = frozen.solve(start, tol, max_iter)
 
-        def reduce(values: Array) -> Array:
-            if basis is None:
-                return values
-            return jnp.concatenate(
-                [values[..., :-1] @ basis, values[..., -1:]], axis=-1
-            )
-
-        def expand(values: Array) -> Array:
-            return (
-                values if basis is None else jnp.append(basis @ values[:-1], values[-1])
-            )
-
-        small = Hinge(reduce(frozen.A), frozen.cost, frozen.penalty[-min(q, n + 1) :])
-        found = small.solve(reduce(start), tol, max_iter)
-
-        def inverse(rhs: Unknowns) -> Unknowns:
-            gradient, offset = rhs
-            theta, multipliers = small._inverse(found.on)((reduce(gradient), offset))
-            unspanned = divide(gradient - expand(reduce(gradient)), frozen.penalty)
-            return expand(theta) + unspanned, multipliers
+            def inverse(rhs: Unknowns) -> Unknowns:
+                return frozen._inverse(found.on)(rhs)
 
         root = jnp.where(found.on, jnp.sqrt(frozen.cost), 0)
         theta, _ = implicit(
-            (expand(found.theta), root * found.dual),
+            (found.theta, root * found.dual),
             lambda unknowns: self._equations(found, root, unknowns),
             inverse,
         )
         return found._replace(theta=theta)
+
+    def _in_row_space(
+        self, start: Float[Array, "q"], tol: Array, max_iter: Array
+    ) -> tuple[Margin, Callable[[Unknowns], Unknowns]]:
+        """`solve` and `_inverse`, along axes that span the rows and give them one size."""
+        rows = self.A[:, :-1]
+        basis = graded_basis(rows.T, jnp.abs(rows).max(axis=0))
+        share = divide(self.cost, self.cost.sum())
+        sizes = jnp.append(jnp.maximum(root_mean_square(rows @ basis, share), 1), 1)
+
+        def rotate(values: Array) -> Array:
+            return jnp.concatenate([values[..., :-1] @ basis, values[..., -1:]], -1)
+
+        def expand(theta: Array) -> Array:
+            return jnp.append(basis @ (theta / sizes)[:-1], theta[-1])
+
+        penalty = self.penalty[-len(sizes) :] / sizes**2
+        small = Hinge(rotate(self.A) / sizes, self.cost, penalty)
+        found = small.solve(rotate(start) * sizes, tol, max_iter)
+
+        def inverse(rhs: Unknowns) -> Unknowns:
+            gradient, offset = rhs
+            reduced = rotate(gradient) / sizes, offset
+            theta, multipliers = small._inverse(found.on)(reduced)
+            outside = jnp.append(unspanned(basis, gradient[:-1]), 0)
+            return expand(theta) + divide(outside, self.penalty), multipliers
+
+        # Among huge columns that depend on each other, the rotation can lose the small ones.
+        theta = expand(found.theta)
+        found = _doubted(found, self.A @ theta, small.A @ found.theta)
+        return found._replace(theta=theta), inverse

@@ -18,7 +18,7 @@ from ..._contract.status import Status, flag, worst
 from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import implicit, with_derivative_of
 from ..._numerics.floats import divide, eps, mask_rows, take_rows
-from ..._numerics.linalg import inverse_root
+from ..._numerics.linalg import inverse_root, unspanned
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from .normal_equations import Attempt, Factor, dual, primal
@@ -133,12 +133,8 @@ def _least_norm(problem: RidgeProblem, b: Float[Array, "p t"], found: Attempt) -
     def solve(rhs: Array) -> Array:
         return root @ (root.T @ rhs)
 
-    def unspanned(rhs: Array) -> Array:
-        return rhs - axes @ (axes.T @ rhs)
-
     def inverse(rhs: Unknowns) -> Unknowns:
-        # Twice, since the part that the rows span can be far larger than the rest.
-        inside, outside = solve(rhs[0]), unspanned(unspanned(rhs[1]))
+        inside, outside = solve(rhs[0]), unspanned(axes, rhs[1])
         c = solve(jnp.where(deficient, inside, 0) + rhs[1])
         return c, inside - jnp.where(deficient & varies, outside, 0)
 
@@ -184,10 +180,10 @@ class RidgeSmoother(NamedTuple):
         """
         frozen, lost = lax.stop_gradient((self, self.spectrum.lost_share(lam)))
         U = frozen.spectrum.U
-        unspanned = 1 - frozen.problem.intercept_direction**2 - (U**2).sum(axis=1)
-        spanned = unspanned < _SPANNED * eps(U)
+        leftover = 1 - frozen.problem.intercept_direction**2 - (U**2).sum(axis=1)
+        spanned = leftover < _SPANNED * eps(U)
         residual = mask_rows(~spanned, self.outside) + U @ (lost * self.projected)
-        complement = jnp.where(spanned, 0, unspanned) + U**2 @ lost[:, 0]
+        complement = jnp.where(spanned, 0, leftover) + U**2 @ lost[:, 0]
         return with_derivative_of(
             RidgeSmoother._residuals, (residual, complement), self, lam
         )

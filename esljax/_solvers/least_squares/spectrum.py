@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.routes import Routes
 from ..._contract.status import ok_status
 from ..._numerics.floats import divide, eps
-from ..._numerics.linalg import inverse_root, svd
+from ..._numerics.linalg import graded_basis, inverse_root, svd, unspanned
 from ..._numerics.sharding import sharded_qr
 from ..._numerics.sums import gram, long_dot
 from .ridge_problem import Inverse, RidgeProblem, Unknowns
@@ -101,8 +101,7 @@ class Spectrum(NamedTuple):
                 divide(values * (self.U.T @ top) - lam * gradient, total),
                 -divide(gradient, self.penalties[:, None]),
             )
-            scaled = self.spread[:, None] * bottom
-            outside = scaled - self.row_space @ (self.row_space.T @ scaled)
+            outside = unspanned(self.row_space, self.spread[:, None] * bottom)
             b = self.basis @ inside - self.spread[:, None] * outside
             return self._multipliers(problem, lam, top, values * gradient), b
 
@@ -202,10 +201,7 @@ def _row_space(problem: RidgeProblem, largest: Array | None) -> tuple[Array, Arr
     usual = usual if largest is None else jnp.maximum(usual, jnp.sqrt(largest))
     free = jnp.where(usual > 0, usual, 1) / eps(spread) ** 0.5
     spread = jnp.where(varies & (problem.root_penalty == 0), free, spread)
-    # Householder QR keeps small rows accurate if the large ones come first.
-    order = jnp.argsort(-spread)
-    Q, _ = jnp.linalg.qr((problem.A * spread).T[order])
-    return spread, jnp.zeros_like(Q).at[order].set(Q, unique_indices=True)
+    return spread, graded_basis((problem.A * spread).T, spread)
 
 
 def _noise_level(

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..._numerics.floats import divide, eps, safe_sqrt
-from ..._numerics.linalg import RESOLVED, svd, symmetric_eigen
+from ..._numerics.linalg import RESOLVED, svd, symmetric_eigen, unspanned
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot, symmetric_product
 from .orthogonalize import Factors, orthogonalize
@@ -93,9 +93,10 @@ class Graded(NamedTuple):
         order = jnp.argsort(place)
         P, upper = jnp.linalg.qr((factors.R * sizes).T[order])
         P = jnp.zeros_like(P).at[order].set(P, unique_indices=True)
-        U, singular, right = svd(upper.T)
         used = factors.used
-        axes = Axes(P @ right.T * used, singular * used, used[: len(wanted)] & wanted)
+        kept = used[: len(wanted)] & wanted
+        U, singular, right = svd(upper.T, exact=kept)
+        axes = Axes(P @ right.T * used, singular * used, kept)
         return cls(axes, factors, P, upper, U)
 
 
@@ -124,7 +125,7 @@ def moving_axes(
         error = image - (
             V * (start * image).sum(axis=0) if each else V @ (start.T @ image)
         )
-        outside = error - axes.V @ (axes.V.T @ error)
+        outside = unspanned(axes.V, error)
         move = rest @ divide(rest.T @ error, gap)
         return V + move + divide(outside, jnp.where(complete, 0, top**2)), None
 
