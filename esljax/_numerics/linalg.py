@@ -112,10 +112,12 @@ def graded_basis(
     """An orthonormal basis for `columns`, whose rows have about these `sizes`.
 
     Householder QR keeps small rows accurate if the large ones come first, and its first columns
-    take those up. A rotation sees to that, since a GPU has no QR with pivots.
+    take those up. A rotation sees to that, since a GPU has no QR with pivots. It mixes the
+    columns, so they are first given one length, or the short ones would lose their digits.
     """
     order = jnp.argsort(-sizes)
-    ordered = columns[order]
+    lengths = jnp.linalg.norm(divide(columns, sizes[:, None]), axis=0)
+    ordered = divide(columns, lengths)[order]
     rotation, _ = jnp.linalg.qr(ordered[: columns.shape[1]].T)
     Q, _ = jnp.linalg.qr(ordered @ rotation)
     return jnp.zeros_like(Q).at[order].set(Q, unique_indices=True)

@@ -146,6 +146,13 @@ def test_gradient_of_an_additive_model_with_a_far_knot_or_two_close_values(seed)
     assert judge(NAMED["gam:gaussian"], seed).verdict == "right"
 
 
+@pytest.mark.parametrize(
+    ("name", "seed"), [("ols", 219), ("ridge_path", 234), ("ridge_path", 459)]
+)
+def test_gradient_of_a_wide_fit_whose_weights_vary_widely(name, seed):
+    assert judge(NAMED[name], seed).verdict == "right"
+
+
 def test_kernel_svm_that_ignores_a_rare_class_has_the_right_gradient_or_says_not():
     entry = NAMED["kernel_svm"]
     verdicts = [judge(entry, seed).verdict for seed in (68, 132, 275, 347, 40, 41)]
