@@ -49,7 +49,12 @@ def test_a_slice_of_the_campaign(name):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "file", [pytest.param("known_faults.py", marks=pytest.mark.quick), "large_units.py"]
+    "file",
+    [
+        pytest.param("known_faults.py", marks=pytest.mark.quick),
+        "large_units.py",
+        "dependent_columns.py",
+    ],
 )
 def test_problems_that_once_went_wrong(file):
     options = "--noconftest", "-q", "-p", "no:cacheprovider"

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import PyTree
 
 from .jax_versions import varying_axes
 
@@ -72,16 +71,6 @@ def is_spread(tree: PyTree) -> bool:
 def row_shards(n_rows: int) -> int:
     """How many equal blocks of rows to keep apart, in case each is on its own device."""
     return math.gcd(n_rows, jax.device_count())
-
-
-def sharded_qr(A: Float[Array, "n p"]) -> tuple[Array, Array]:
-    """The thin QR, from that of each device's rows. One QR would gather them all."""
-    (n, p), shards = A.shape, row_shards(len(A))
-    if shards == 1 or n < shards * p:
-        return jnp.linalg.qr(A)
-    local, triangles = jnp.linalg.qr(A.reshape(shards, -1, p))
-    joint, R = jnp.linalg.qr(triangles.reshape(-1, p))
-    return (local @ joint.reshape(shards, p, p)).reshape(n, p), R
 
 
 def spans_processes(*values: Any) -> bool:

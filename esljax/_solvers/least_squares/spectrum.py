@@ -15,9 +15,10 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.routes import Routes
 from ..._contract.status import ok_status
 from ..._numerics.floats import divide, eps
-from ..._numerics.linalg import graded_basis, inverse_root, svd, unspanned
-from ..._numerics.sharding import sharded_qr
+from ..._numerics.linalg import RESOLVED, graded_basis, inverse_root, svd, unspanned
+from ..._numerics.long_qr import orthogonal_factors
 from ..._numerics.sums import gram, long_dot
+from .null_space import NullSpace
 from .ridge_problem import Inverse, RidgeProblem, Unknowns
 
 # Singular values below this many roundings of the largest are noise. It must not grow
@@ -47,6 +48,15 @@ class Spectrum(NamedTuple):
 
     def _shrinkage(self, lam: Array) -> Float[Array, "m t"]:
         return jnp.where(lam > 0, lam * self.penalties[:, None], 0)
+
+    def _curvature(self, lam: Array) -> Float[Array, "m t"]:
+        """`_total`, or zero along a dependence whose faint penalty would magnify rounding."""
+        total = self._total(lam)
+        if self.row_space is not None:
+            return total
+        rounding = RESOLVED * eps(total) * (self.basis**2).sum(axis=0)
+        least = jnp.where(self.values > 0, 0, rounding)
+        return jnp.where(total < least[:, None], 0, total)
 
     def kept_share(self, lam: Array) -> Float[Array, "m t"]:
         """The hat matrix's eigenvalues: the book's d² / (d² + λ)."""
@@ -78,11 +88,11 @@ class Spectrum(NamedTuple):
 
     def root(self, lam: Float[Array, ""]) -> Float[Array, "p m"]:
         """W, such that WWᵀ is the inverse Jacobian of a tall problem."""
-        return divide(self.basis, jnp.sqrt(self._total(lam)).T)
+        return divide(self.basis, jnp.sqrt(self._curvature(lam)).T)
 
     def solve(self, lam: Array, rhs: Float[Array, "p t"]) -> Float[Array, "p t"]:
         """The normal equations at λ, in the span of `basis`."""
-        return self.basis @ divide(self.basis.T @ rhs, self._total(lam))
+        return self.basis @ divide(self.basis.T @ rhs, self._curvature(lam))
 
     def inverse(self, problem: RidgeProblem, lam: Array) -> Inverse:
         """The inverse Jacobian of `problem.equations` at λ."""
@@ -165,10 +175,11 @@ def _by_qr(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
         A, frame = A @ (frame * root), frame * root
 
     # Rank is decided here, on columns of unit size, before the penalty plays a part.
-    Q, R = sharded_qr(A)
+    Q, R = orthogonal_factors(A)
     left, singular, right = svd(R)
     # Written so that NaN is kept, and shows, instead of passing for a rank of zero.
-    lost = singular <= _noise_level(problem, singular[0], frame @ right.T)
+    noise = _noise_level(problem, singular[0], frame @ right.T)
+    lost = singular <= noise
     lost |= jnp.arange(len(lost)) >= problem.most_rank
     kept = jnp.cumsum(lost) == 0
     singular, rank = jnp.where(kept, singular, 0), kept.sum(dtype=jnp.int32)
@@ -178,13 +189,19 @@ def _by_qr(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
             Q @ (left * kept), frame @ right.T, singular, ones, rank, spread, row_space
         )
 
+    data = singular[:, None] * right
     if problem.wide:
         # The multipliers need `penalties` to be diagonal even as the penalty vanishes.
         largest = jnp.maximum(largest, divide(1, root.max() ** 2))
-    data = singular[:, None] * right
-    whitener = _whitener(data, jnp.sqrt(largest) * root)
+        whitener = _whitener(data, jnp.sqrt(largest) * root)
+    else:
+        error = noise[-1] * jnp.linalg.norm(divide(right.T, singular), axis=1)
+        null = NullSpace.of(right.T, kept, error, jnp.sqrt(largest) * root)
+        whitener = _full_whitener(data + null.constraints(), null.root_penalty)
     turn, values, back = svd(data @ whitener)
     basis = whitener @ back.T
+    if not problem.wide:
+        basis = jnp.where(kept, basis, null.basis())
     penalties = jnp.where(
         kept, ((root[:, None] * basis) ** 2).sum(axis=0), divide(1, largest)
     )
@@ -212,6 +229,16 @@ def _noise_level(
     offset = problem.design.offsets * (problem.A != 0).any(axis=0)
     rounding = epsilon * jnp.linalg.norm(offset[:, None] * directions, axis=0)
     return _NOISE * epsilon * largest + jnp.minimum(rounding, epsilon**0.5)
+
+
+def _full_whitener(
+    data: Float[Array, "m m"], root: Float[Array, "m"]
+) -> Float[Array, "m m"]:
+    """W such that WWᵀ is the inverse of dataᵀdata + diag(root²)."""
+    upper = jnp.linalg.qr(jnp.concatenate([data, jnp.diag(root)]), mode="r")
+    return lax.linalg.triangular_solve(
+        upper, jnp.eye(len(root), dtype=root.dtype), left_side=True
+    )
 
 
 def _whitener(

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from ..._contract.data import Data
 from ..._contract.linear import Coefficients
 from ..._numerics.floats import eps, safe_sqrt
+from ..._numerics.long_qr import orthogonal_factors, triangular_factor
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size
 from ..._objective.design import Design, Response
@@ -67,11 +68,11 @@ def compress(
     p = A.shape[1]
     if y[0].size <= p:
         # A GPU forms Q one member of a batch at a time, and few responses do not need it.
-        R = jnp.linalg.qr(jnp.column_stack([A, y]), mode="r")
+        R = triangular_factor(jnp.column_stack([A, y]))
         rest = jnp.linalg.norm(R[p:], axis=0, keepdims=True)
         R = jnp.vstack([R[:p], rest])
         return R[:, :p], R[:, p:].reshape(p + 1, *y.shape[1:])
-    Q, R = jnp.linalg.qr(A)
+    Q, R = orthogonal_factors(A)
     inside = long_dot(Q.T, y)
     outside = jnp.linalg.norm(y - Q @ inside, axis=0, keepdims=True)
     return jnp.pad(R, ((0, 1), (0, 0))), jnp.concatenate([inside, outside])

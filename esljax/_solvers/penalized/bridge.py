@@ -159,10 +159,8 @@ def _descend(
     far = jnp.full_like(b[0], jnp.inf)
     first = _State(b, jnp.ones_like(b, bool), far, far)
     last, n_iter = newton_raphson(step_from, finished, first, max_iter)
-    singular = cancels(last.b)
-    if isinstance(hessian, Columns):
-        whole = hessian.plus_diagonal(penalty.curvature(last.b))
-        singular |= (penalty.q > 1) & whole.is_singular(penalty.c > 0)
+    whole = hessian.plus_diagonal(penalty.curvature(last.b))
+    singular = cancels(last.b) | (penalty.q > 1) & whole.is_singular(penalty.c > 0)
     found = Solution.judged(last.b, n_iter, last.residual, tol)
     return found.flagged(Status.SINGULAR, singular)
 

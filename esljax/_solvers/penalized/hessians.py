@@ -19,6 +19,8 @@ from ..._numerics.linalg import (
     conjugate_gradient,
     damped_cholesky,
     pseudo_solve,
+    rounding_level,
+    smallest_eigenvalue,
     unit_diagonal,
 )
 from ..._numerics.sparse_products import sparse_times
@@ -127,6 +129,12 @@ class Dense:
     def solve(self, keep: Bool[Array, "d"], rhs: Array) -> Array:
         """The solution to working precision, as derivatives need it."""
         return pseudo_solve(self.matrix, keep, rhs)
+
+    def is_singular(self, keep: Bool[Array, "d"]) -> Bool[Array, ""]:
+        """Whether the kept columns are collinear, with a ridge that is lost to rounding."""
+        unit, _ = unit_diagonal(self.matrix, keep)
+        least = smallest_eigenvalue(damped_cholesky(unit))
+        return least < RESOLVED * rounding_level(unit)
 
 
 @dataclasses.dataclass(frozen=True)

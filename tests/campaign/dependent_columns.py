@@ -1,0 +1,96 @@
+"""Exactly dependent columns on many rows. `test_campaign.py` runs this file."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import linalg
+
+import esljax as esl
+
+N = 60_000
+
+
+def columns(name, rng):
+    """Some dependent columns, and the combinations of them that are constant."""
+    if name == "levels":
+        return np.eye(5)[rng.integers(5, size=N)], [[1, 1, 1, 1, 1]]
+    if name == "total":
+        scores = rng.integers(100, size=(N, 2))
+        return np.column_stack([scores, scores.sum(axis=1)]), [[1, 1, -1]]
+    income = rng.integers(20_000, 80_000, size=(N, 1))
+    return income * [1, 2**-10, 64], [[1, -(2**10), 0], [64, 0, -1]]
+
+
+def problem(*names):
+    """X, y and the null space of X. Three more columns are independent."""
+    rng = np.random.default_rng(0)
+    blocks, nulls = zip(*(columns(name, rng) for name in names), strict=True)
+    X = np.float32(np.hstack([*blocks, rng.normal(size=(N, 3))])).astype(float)
+    y = (X / X.std(axis=0)) @ rng.normal(size=X.shape[1]) + rng.normal(size=N)
+    return X, np.float32(y).astype(float), linalg.block_diag(*nulls, np.zeros((0, 3)))
+
+
+def ridge(X, y, null, alpha):
+    """The solution is orthogonal to the null space, and in the rest X has full rank."""
+    span = linalg.null_space(null)
+    rows = np.vstack([(X - X.mean(axis=0)) @ span, alpha**0.5 * np.eye(span.shape[1])])
+    return span @ linalg.lstsq(rows, np.pad(y - y.mean(), (0, span.shape[1])))[0]
+
+
+def assert_same_effects(X, coef, expected):
+    spread = X.std(axis=0)
+    assert_allclose(
+        coef * spread, expected * spread, atol=1e-3 * abs(expected * spread).max()
+    )
+
+
+@pytest.mark.parametrize(
+    "names", [["levels"], ["total"], ["units"], ["units", "levels", "total"]]
+)
+def test_a_faint_penalty_still_decides_the_coefficients(names):
+    X, y, null = problem(*names)
+    for model in (
+        esl.ridge(X, y),
+        jax.jit(esl.ridge)(X, y),
+        esl.ridge_path(X, y, alphas=[100.0, 1.0])[1],
+    ):
+        assert model.ok
+        assert_same_effects(X, model.coef, ridge(X, y, null, 1))
+
+
+@pytest.mark.parametrize("names", [["total"], ["units", "levels"]])
+def test_gradient_of_a_faintly_penalised_coefficient_in_the_response(names):
+    X, y, null = problem(*names)
+    # The fit is linear in the response, so its derivative along y is the fit itself.
+    gradient = jax.grad(lambda y: esl.ridge(X, y).coef[2])(y)
+    assert_allclose(gradient @ y, ridge(X, y, null, 1)[2], rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        esl.ols,
+        esl.gram_schmidt,
+        lambda X, y: esl.backward_stepwise(X, y)[-1],
+        lambda X, y: esl.pcr(X, y, n_components=X.shape[1]),
+    ],
+)
+def test_all_levels_of_a_factor_add_no_direction(fit):
+    X, y, null = problem("levels", "levels")
+    model, expected = fit(X, y), ridge(X, y, null, 0)
+    assert model.ok
+    # Each method shares the intercept among the levels in its own way.
+    assert abs(model.coef).max() < 3 * abs(expected).max()
+    assert_allclose(
+        model.predict(X), (X - X.mean(axis=0)) @ expected + y.mean(), atol=1e-3
+    )
+
+
+def test_bridge_says_when_rounding_would_decide_between_copies():
+    X, y, _ = problem("units")
+    with warnings.catch_warnings(action="ignore", category=esl.FitWarning):
+        assert esl.bridge(X, y, alpha=1.0, q=1.5).status == esl.Status.SINGULAR
+    assert esl.bridge(X, y, alpha=0.01, q=1.5, standardize=True).ok
