@@ -40,10 +40,10 @@ def ridge(X, y, null, alpha):
     return span @ linalg.lstsq(rows, np.pad(y - y.mean(), (0, span.shape[1])))[0]
 
 
-def assert_same_effects(X, coef, expected):
+def assert_same_effects(X, coef, expected, share=1e-3):
     spread = X.std(axis=0)
     assert_allclose(
-        coef * spread, expected * spread, atol=1e-3 * abs(expected * spread).max()
+        coef * spread, expected * spread, atol=share * abs(expected * spread).max()
     )
 
 
@@ -59,6 +59,14 @@ def test_a_faint_penalty_still_decides_the_coefficients(names):
     ):
         assert model.ok
         assert_same_effects(X, model.coef, ridge(X, y, null, 1))
+
+
+@pytest.mark.parametrize("alpha", [0.01, 1.0, 100.0, 10_000.0])
+def test_moments_tell_apart_dependences_in_different_units(alpha):
+    X, y, null = problem("units", "levels", "total")
+    model = esl.Moments.of(X, y).ridge(alpha=alpha)
+    assert model.ok
+    assert_same_effects(X, model.coef, ridge(X, y, null, alpha), 5e-3)
 
 
 @pytest.mark.parametrize("names", [["total"], ["units", "levels"]])

@@ -14,6 +14,7 @@ from ..._contract.status import Status, flag
 from ..._numerics.floats import diagonal_of, divide, eps, mask_rows, safe_sqrt
 from ..._numerics.linalg import RESOLVED, rounding_level, unit_diagonal
 from ..._numerics.serial_lapack import cholesky
+from ..._solvers.least_squares.null_space import NullSpace
 from ..._solvers.penalized.elastic_net import cancels
 from .totals import Totals
 
@@ -75,18 +76,17 @@ def _square_root(
     frozen = lax.stop_gradient(unit)
     values, vectors = jnp.linalg.eigh(frozen)
     level = rounding_level(values) + 2 * eps(values) * values[-1]
-    held = values + jnp.minimum(penalty, 1) @ vectors**2 > RESOLVED * level
+    real = _is_real(values, vectors.T @ lax.stop_gradient(cross), level)
+    order = jnp.argsort(real)
+    real, values = real[order], (values * real)[order]
+    penalty = jnp.minimum(penalty, 1)
+    vectors = _graded(values, vectors[:, order], real, level, penalty)
 
-    # Rounding tilts a null direction toward those of small variance.
+    # A small penalty would magnify any rounding that was left along a dependence.
     projected = vectors.T @ cross
-    along = lax.stop_gradient(projected)
-    solution = divide(along, jnp.where(values > RESOLVED * level, values, 0)[:, None])
-    noise = level * (1 + jnp.linalg.norm(solution, axis=0))
-    # A direction in which neither X nor y shows anything is an exact dependence.
-    real = (values > level) | (jnp.abs(along) > noise).any(axis=1)
-    # A small penalty would magnify any rounding that was left there.
-    projected -= mask_rows(~real, along)
+    projected -= mask_rows(~real, lax.stop_gradient(projected))
     # Under a penalty it stays, since the fit has derivatives along it.
+    held = values + penalty @ vectors**2 > RESOLVED * level
     kept = real | held
     size = kept * jnp.sqrt(jnp.maximum(values, eps(values)))
     whitener = divide(vectors, size).T
@@ -99,6 +99,30 @@ def _square_root(
     explained = lax.stop_gradient((rows[:, len(unit) :] ** 2).sum(axis=0))
     residual = jnp.pad(safe_sqrt(1 - explained), (len(unit), 0))
     return jnp.vstack([rows, residual]), (kept & ~held).any()
+
+
+def _is_real(
+    values: Float[Array, "p"], along: Float[Array, "p t"], level: Float[Array, ""]
+) -> Bool[Array, "p"]:
+    """Whether X or y shows anything in each direction. If not, it is an exact dependence."""
+    # Rounding tilts a null direction toward those of small variance.
+    solution = divide(along, jnp.where(values > RESOLVED * level, values, 0)[:, None])
+    noise = level * (1 + jnp.linalg.norm(solution, axis=0))
+    return (values > level) | (jnp.abs(along) > noise).any(axis=1)
+
+
+def _graded(
+    values: Float[Array, "p"],
+    vectors: Float[Array, "p p"],
+    real: Bool[Array, "p"],
+    level: Float[Array, ""],
+    penalty: Float[Array, "p"],
+) -> Float[Array, "p p"]:
+    """The eigenvectors, with the dependences told apart, the least penalised first."""
+    tilt = divide(vectors, real * jnp.maximum(values, level))
+    error = level * jnp.linalg.norm(tilt, axis=1)
+    null = NullSpace.of(vectors, real, error, jnp.sqrt(penalty))
+    return jnp.linalg.qr(jnp.where(real, vectors, null.vectors[:, ::-1]))[0]
 
 
 @program(light=False, partitioned=True)
