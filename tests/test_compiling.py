@@ -331,7 +331,7 @@ PROBIT = esl.families.Binomial("probit")
 # The most equations in the program for concrete data, and in that for a transform.
 BUDGETS = {
     "ols": (lambda: esl.ols(X, Y), 390, 950),
-    "ridge": (lambda: esl.ridge(X, Y), 400, 1150),
+    "ridge": (lambda: esl.ridge(X, Y), 400, 1020),
     "lasso": (lambda: esl.lasso(X, Y), 470, 1460),
     "logistic": (lambda: esl.logistic(X, Y > 0), 590, 1300),
     "logistic, l1_ratio=0.0": (lambda: esl.logistic(X, Y > 0, l1_ratio=0.0), 590, 1300),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .sharding import row_shards
+from .sums import long_dot
 from .tiling import split_rows
 
 _BLOCK_ROWS, _ROWS_PER_COLUMN = 512, 4
@@ -27,7 +28,7 @@ def orthogonal_factors(
 ) -> tuple[Float[Array, "n m"], Float[Array, "m p"]]:
     """Q and QᵀA. That is R after a step of refinement, so it is not quite triangular."""
     Q, R = _sharded_qr(A)
-    return Q, R + Q.T @ (A - Q @ R)
+    return Q, R + long_dot(Q.T, A - Q @ R)
 
 
 def _sharded_qr(A: Float[Array, "n p"]) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from .normal_equations import Attempt, Factor, dual, primal
 from .ridge_problem import Estimate, RidgeProblem, Unknowns
-from .spectrum import Spectrum, decompose
+from .spectrum import Spectrum, decompose, decompose_by_qr
 
 # A row whose leverage is within this many roundings of one lies in the span of U.
 _SPANNED = 30
@@ -48,7 +48,7 @@ def solve_ridge(
 
     def careful() -> Attempt:
         problem = RidgeProblem.of(frozen, frozen_factor, *options)
-        spectrum, _ = decompose(problem, largest)
+        spectrum = decompose_by_qr(problem, largest)
         a, b = spectrum.solution(problem, at, long_dot(spectrum.U.T, problem.y))
         b = jnp.where(problem.is_solved(at, b[:, 0], problem.y[:, 0]), b, jnp.nan)
         df = spectrum.kept_share(at).sum()

@@ -139,12 +139,14 @@ def decompose(
     """Decompose for penalties up to `largest`, or for no penalty at all."""
     problem, largest = lax.stop_gradient((problem, largest))
     if problem.wide or largest is None:
-        return _by_qr(problem, largest), ok_status()
+        return decompose_by_qr(problem, largest), ok_status()
     quick = _by_gram(problem, largest)
     U = quick.U
     error = jnp.abs(long_dot(U.T, U) - jnp.eye(U.shape[1], dtype=U.dtype)).max()
     reliable = error < eps(U) ** _DIGITS_KEPT
-    return routes.join_frozen(quick, reliable, lambda: _by_qr(problem, largest))
+    return routes.join_frozen(
+        quick, reliable, lambda: decompose_by_qr(problem, largest)
+    )
 
 
 def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:
@@ -164,7 +166,10 @@ def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:
     return Spectrum(U, basis, values, penalties, rank, None, None)
 
 
-def _by_qr(problem: RidgeProblem, largest: Float[Array, ""] | None) -> Spectrum:
+def decompose_by_qr(
+    problem: RidgeProblem, largest: Float[Array, ""] | None
+) -> Spectrum:
+    """The careful route alone, for a problem without derivatives."""
     A, root = problem.A, problem.root_penalty
     spread = row_space = None
     frame = jnp.eye(min(A.shape), dtype=A.dtype)
