@@ -164,3 +164,19 @@ def test_gradient_of_a_group_lasso_with_a_very_short_group():
     # The default tolerance is too loose to be sure of finding the group.
     tight = dataclasses.replace(entry, fit=call(group_lasso, "alpha", tol=1e-7))
     assert judge(tight, 99).gradient_error < 2e-3
+
+
+@pytest.mark.parametrize("alpha", [1e-5, 1e-3])
+def test_a_light_penalty_on_nearly_collinear_columns(alpha):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 9)) @ rng.normal(size=(9, 12)) / 3
+    X = problems.rounded(X + 3e-4 * rng.normal(size=X.shape))
+    y = problems.rounded(X[:, :3].sum(axis=1))
+    rows = np.vstack([X - X.mean(axis=0), alpha**0.5 * np.eye(12)])
+    expected = np.linalg.lstsq(rows, np.pad(y - y.mean(), (0, 12)))[0]
+    for model in (
+        esl.ridge(X, y, alpha=alpha),
+        esl.ridge_path(X, y, alphas=[alpha, alpha / 10])[0],
+    ):
+        assert model.ok
+        assert_allclose(model.coef, expected, atol=2e-3)

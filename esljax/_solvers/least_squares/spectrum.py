@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.routes import Routes
 from ..._contract.status import ok_status
-from ..._numerics.floats import divide, eps
+from ..._numerics.floats import divide, eps, mask_rows
 from ..._numerics.linalg import RESOLVED, graded_basis, inverse_root, svd, unspanned
 from ..._numerics.long_qr import orthogonal_factors
 from ..._numerics.sums import gram, long_dot
@@ -199,11 +199,14 @@ def decompose_by_qr(
         # The multipliers need `penalties` to be diagonal even as the penalty vanishes.
         largest = jnp.maximum(largest, divide(1, root.max() ** 2))
         whitener = _whitener(data, jnp.sqrt(largest) * root)
+        whitened = data @ whitener
     else:
         error = noise[-1] * jnp.linalg.norm(divide(right.T, singular), axis=1)
         null = NullSpace.of(right.T, kept, error, jnp.sqrt(largest) * root)
-        whitener = _full_whitener(data + null.constraints(), null.root_penalty)
-    turn, values, back = svd(data @ whitener)
+        whitener, whitened = _full_whitener(
+            data + null.constraints(), null.root_penalty
+        )
+    turn, values, back = svd(mask_rows(kept, whitened))
     basis = whitener @ back.T
     if not problem.wide:
         basis = jnp.where(kept, basis, null.basis())
@@ -238,12 +241,15 @@ def _noise_level(
 
 def _full_whitener(
     data: Float[Array, "m m"], root: Float[Array, "m"]
-) -> Float[Array, "m m"]:
-    """W such that WWᵀ is the inverse of dataᵀdata + diag(root²)."""
-    upper = jnp.linalg.qr(jnp.concatenate([data, jnp.diag(root)]), mode="r")
-    return lax.linalg.triangular_solve(
-        upper, jnp.eye(len(root), dtype=root.dtype), left_side=True
-    )
+) -> tuple[Float[Array, "m m"], Float[Array, "m m"]]:
+    """W such that WWᵀ is the inverse of dataᵀdata + diag(root²), and data·W.
+
+    That product is read from Q, since forming it would square the condition number. The
+    penalty comes first, so that a heavy one does not round the data's share away.
+    """
+    Q, upper = jnp.linalg.qr(jnp.concatenate([jnp.diag(root), data]))
+    identity = jnp.eye(len(root), dtype=root.dtype)
+    return lax.linalg.triangular_solve(upper, identity, left_side=True), Q[len(root) :]
 
 
 def _whitener(
