@@ -19,6 +19,7 @@ from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from ..._objective.design import Design
 from ..._objective.objective import Objective
+from ..._solvers.least_squares.hat_matrix import HatMatrix
 from ..._solvers.least_squares.ridge import RidgeSmoother, solve_ridge
 from ..._solvers.least_squares.ridge_problem import Estimate, RidgeProblem
 from .problem import Fitted, Fold, PenaltyGrid, Problem
@@ -154,18 +155,27 @@ class ClosedForm(Problem):
     ) -> tuple[Pooled, Int[Array, ""]]:
         """The mean of (residual / (1 − leverage))²; GCV uses the mean leverage (ESL 7.51–52)."""
         data, (m, t) = self.data, smoother.projected.shape
+        hat, route = HatMatrix.of(smoother, data.routes)
         losses = functools.partial(_left_out_losses, gcv, per_target)
         if per_target or t < _MANY_RESPONSES * m or len(alphas) < _MANY_PENALTIES:
-            mean_loss, std_error = losses(self, smoother, alphas)
+            mean_loss, std_error = losses(self, hat, alphas)
         else:
             frozen, at = lax.stop_gradient((self, alphas))
-            quick = losses(frozen, smoother.with_fewer_responses(), at)
+            quick = losses(frozen, hat.with_fewer_responses(), at)
             mean_loss, std_error = data.routes.with_derivative_of(
-                losses, quick, self, smoother, alphas
+                losses, quick, self, hat, alphas
             )
         too_few = jnp.isnan(mean_loss).all(axis=0) | (weight_beyond(data.n, 1) <= 0)
+        lams = self._lam(alphas)
+        least = jnp.where(lams > 0, lams, lams.max()).min()
+        blurred = (
+            _margin(gcv, data, hat.complement(least)) < hat.rounding(least)[:, None]
+        )
         status = worst(
-            smoother.status(self._lam(alphas)), flag(Status.TOO_FEW_ROWS, too_few)
+            smoother.status(lams),
+            route,
+            flag(Status.SINGULAR, blurred.any()),
+            flag(Status.TOO_FEW_ROWS, too_few),
         )
         return Pooled(self_tuned(mean_loss), std_error), status
 
@@ -174,18 +184,14 @@ def _left_out_losses(
     gcv: bool,
     per_target: bool,
     problem: ClosedForm,
-    smoother: RidgeSmoother,
+    hat: HatMatrix,
     alphas: Array,
 ) -> Pooled:
     data = problem.data
 
     def at(alpha: Array) -> Pooled:
-        weighted, complement = smoother.residuals(problem._lam(alpha))
-        if gcv:
-            spare = jnp.where(data.live, data.weight - 1 + complement, 0)
-            margin = divide(spare.sum(), data.n)
-        else:
-            margin = left_out_margin(data.weight, complement)[:, None]
+        weighted, complement = hat.residuals(problem._lam(alpha))
+        margin = _margin(gcv, data, complement)
         loss = divide(divide(weighted, margin) ** 2, data.share[:, None])
         loss = jnp.where(margin > 0, loss, jnp.nan)
         if per_target:
@@ -193,6 +199,14 @@ def _left_out_losses(
         return pool(loss.sum(axis=1) / data.y[0].size, data.weight, data.n)
 
     return problem._each(at, alphas)
+
+
+def _margin(gcv: bool, data: Data, complement: Float[Array, "n"]) -> Array:
+    """What divides the residuals, given one minus each row's leverage."""
+    if gcv:
+        spare = jnp.where(data.live, data.weight - 1 + complement, 0)
+        return divide(spare.sum(), data.n)
+    return left_out_margin(data.weight, complement)[:, None]
 
 
 def _fold_loss(problem: ClosedForm, alphas: Array, fold: Fold) -> Array:

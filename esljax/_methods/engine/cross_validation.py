@@ -20,7 +20,7 @@ from ..._contract.held_out import HeldOut, Pooled, pool_folds
 from ..._contract.kinds import ADDED
 from ..._contract.run import Runner
 from ..._contract.sample import Sample
-from ..._contract.status import Result, worst
+from ..._contract.status import Result, Status, worst
 from ..._numerics.chunks import affordable
 from ..._numerics.threads import deal_out
 from ..._numerics.tiling import n_bytes, on_cpu
@@ -51,6 +51,13 @@ class Tuned(Selected, HeldOut, kind="tuned"):
         default=None, metadata=ADDED
     )
     column_scale: Float[Array, "p"] | None = eqx.field(default=None, metadata=ADDED)
+
+    _remedies = {
+        Status.SINGULAR: (
+            "singular at this precision: columns are nearly collinear, or one value lies far "
+            "beyond the rest of its column. Mend those, raise the least penalty, or use float64."
+        )
+    }
 
     @property
     def best_loss(self) -> Float[Array, "*t"]:

@@ -13,7 +13,7 @@ from ..._contract.table_calls import takes_model_data
 from ..._numerics.floats import divide, fill, mask_rows, safe_sqrt
 from ..linear.least_squares import LeastSquaresModel
 from ..survival.model import CoxModel
-from .gaussian import GaussianFit, unexplained
+from .gaussian import GaussianFit
 from .hazards import HazardsFit
 from .inputs import Inference, are_precisions, body_for, fitted_sample
 from .likelihood import LikelihoodFit
@@ -69,16 +69,16 @@ def _least_squares(
     data: Data, model: LeastSquaresModel, *, precisions: bool
 ) -> Diagnostics:
     fit = GaussianFit.of(data, model, precisions)
-    _, leverage = fit.rows()
-    rest = unexplained(leverage, fit.geometry)[:, None]
+    leverage, rest, shift = fit.leverage(fit.coordinates())
+    residual, rest = fit.residual - shift, rest[:, None]
     copies, precision = (column[:, None] for column in fit.counts)
-    standardized = divide(fit.residual, fit.sigma) * jnp.sqrt(precision / rest)
+    standardized = divide(residual, fit.sigma) * jnp.sqrt(precision / rest)
     part = jnp.minimum(copies, 1)
     columns = (
-        fit.residual,
+        residual,
         standardized,
         _studentized(standardized, fit.df, part),
-        fit.residual / rest,
+        residual / rest,
         divide(part * standardized**2 * leverage[:, None] / rest, fit.geometry.rank),
     )
     return Diagnostics(
@@ -88,12 +88,13 @@ def _least_squares(
 
 def _likelihood(data: Data, model: Any, *, precisions: bool) -> Diagnostics:
     fit = LikelihoodFit.of(data, model, precisions)
-    family, leverage, slope = fit.family, fit.leverage(), fit.residual[:, 0]
-    residual = slope
+    family, (leverage, rest, shift) = fit.family, fit.leverage()
+    eta = fit.eta + shift.reshape(-1, *[1] * (fit.eta.ndim - 1))
+    residual = slope = fit.residual[:, 0] - fit.information * shift[:, 0]
     if data.n_classes is None:
-        residual = mask_rows(data.live, fit.y - family.mean(fit.eta))
-    rest, part = unexplained(leverage, fit.geometry), jnp.minimum(fit.counts.copies, 1)
-    squares = mask_rows(data.live, family.pearson_squares(fit.eta, fit.y, data.share))
+        residual = mask_rows(data.live, fit.y - family.mean(eta))
+    part = jnp.minimum(fit.counts.copies, 1)
+    squares = mask_rows(data.live, family.pearson_squares(eta, fit.y, data.share))
     squares = divide(squares * fit.counts.precision, fit.dispersion) / rest
     standardized = studentized = jnp.sign(residual) * safe_sqrt(squares)
     if family.free_dispersion:

@@ -15,13 +15,12 @@ from ..._numerics.sums import long_dot
 from ..._numerics.tiling import n_bytes, tile_size, tiled_vmap
 from .geometry import Geometry
 from .inputs import Counts, cluster_covariance, model_status
+from .leverage import Leverage
 
 # A fit this many standard errors from the optimum was not made on these data.
 OFF_OPTIMUM = 0.1
 # A solver may leave a fit this many roundings from the optimum, and an effect this many.
 FIT_ROUNDINGS, _EFFECT_ROUNDINGS = 100, 30
-# However poor the accuracy, a leverage this far below one is not one.
-_LEAST_UNEXPLAINED = 1e-3
 
 
 class Noise(NamedTuple):
@@ -99,37 +98,37 @@ class GaussianFit(NamedTuple):
         log_precision = long_dot(copies, jnp.log(precision))
         return (log_precision - n * (math.log(math.tau) + 1 + log_variance)) / 2
 
-    def rows(self) -> tuple[Float[Array, "n r"], Float[Array, "n"]]:
-        """Each row's coordinates, and the leverage of one observation in it."""
-        Z = mask_rows(self.data.live, self.geometry.coordinates(self.data.X))
-        return Z, divide(self.counts.left_out, self.data.n) * (Z**2).sum(axis=1)
+    def coordinates(self) -> Float[Array, "n r"]:
+        return mask_rows(self.data.live, self.geometry.coordinates(self.data.X))
 
-    def sandwich(self, power: float) -> Float[Array, "t r r"]:
-        """The coordinates' covariance, in units of `coordinate_error`.
+    def leverage(self, Z: Float[Array, "n r"]) -> Leverage:
+        """`Z` is the rows' `coordinates`."""
+        data, accuracy = self.data, self.geometry.accuracy
+        solved, ones = Z * divide(1, data.n), jnp.ones_like(data.weight)
+        return Leverage.of(Z, solved, ones, self.residual, data, self.counts, accuracy)
+
+    def sandwich(self, T: Float[Array, "q r"], power: float) -> Float[Array, "t q q"]:
+        """The covariance of T times the coordinates, in units of `coordinate_error`.
 
         Each residual is divided by this power of one minus its leverage.
         """
-        Z, leverage = self.rows()
+        Z, residuals = self.coordinates(), self.residual
+        influence = Z @ T.T
         if "cluster" in self.data.per_row:
             size = self.data.share * jnp.sqrt(self.df)
             return tiled_vmap(
                 lambda residual: cluster_covariance(
-                    (size * residual)[:, None] * Z, self.data
+                    (size * residual)[:, None] * influence, self.data
                 ),
                 divide(self.residual, self.rms).T,
-                tile_size(n_bytes(Z)),
+                tile_size(n_bytes(influence)),
             )
         weight = self.data.share * divide(self.counts.precision, self.data.n) * self.df
         if power:
-            weight = weight / unexplained(leverage, self.geometry) ** (2 * power)
+            _, rest, shift = self.leverage(Z)
+            residuals = (residuals - shift) / rest[:, None] ** power
         return tiled_vmap(
-            lambda residual: long_dot(Z.T * (weight * residual**2), Z),
-            divide(self.residual, self.rms).T,
-            tile_size(n_bytes(Z)),
+            lambda residual: long_dot(influence.T * (weight * residual**2), influence),
+            divide(residuals, self.rms).T,
+            tile_size(n_bytes(influence)),
         )
-
-
-def unexplained(leverage: Array, geometry: Geometry) -> Array:
-    """One minus the leverage, or NaN where an observation alone determines its fit."""
-    rest, least = 1 - leverage, jnp.minimum(geometry.accuracy, _LEAST_UNEXPLAINED)
-    return jnp.where(rest > least, rest, jnp.nan)

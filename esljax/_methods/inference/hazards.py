@@ -107,5 +107,5 @@ class HazardsFit(NamedTuple):
         scores = self.family.score_residuals(self.eta, self.sets, self.Z)
         return mask_rows(self.data.live, self.sets.unsorted(scores))
 
-    def sandwich(self, _power: float) -> Float[Array, "r r"]:
-        return sandwich_of(self.scores() @ self.inverse, self.data, self.counts)
+    def sandwich(self, T: Float[Array, "p r"], _power: float) -> Float[Array, "p p"]:
+        return sandwich_of(self.scores() @ (self.inverse @ T.T), self.data, self.counts)

@@ -32,9 +32,10 @@ from ..._objective.gram import block_gram
 from ..._solvers.penalized.row_loss import unit_scores
 from ..._solvers.smooth.intercept import null_fit
 from ..engine.separation import damped_inverse
-from .gaussian import FIT_ROUNDINGS, OFF_OPTIMUM, unexplained
+from .gaussian import FIT_ROUNDINGS, OFF_OPTIMUM
 from .geometry import Geometry
 from .inputs import Counts, cluster_covariance, estimates, model_status
+from .leverage import Leverage, unless_rounding
 
 # Past this relative error in a variance, the information is singular.
 _MOST_ERROR = 0.01
@@ -278,23 +279,27 @@ class LikelihoodFit(NamedTuple):
             eta = with_live_stand_in(eta + data.offset, data.weight)
         return self.deviance(eta)
 
-    def sandwich(self, power: float) -> Float[Array, "Jr Jr"]:
-        """The robust covariance in `error_unit`s, with residuals over this power of I − H."""
+    def sandwich(self, T: Float[Array, "k Jr"], power: float) -> Float[Array, "k k"]:
+        """The covariance of T times the coordinates, in `error_unit`s.
+
+        Residuals are divided by this power of I − H.
+        """
         residual = self._inflated(power) if power else self.residual
         scores = (residual[:, :, None] * self.Z[:, None]).reshape(len(self.Z), -1)
-        influence = scores @ self.inverse / self.error_unit
+        influence = scores @ (self.inverse @ T.T) / self.error_unit
         return sandwich_of(influence, self.data, self.counts)
 
-    def leverage(self) -> Float[Array, "n"]:
-        """That of one observation in each row, if J is one."""
-        weight = self.counts.left_out * self.information
-        return ((weight[:, None] * self.Z) @ self.inverse * self.Z).sum(axis=1)
+    def leverage(self) -> Leverage:
+        """J must be one."""
+        rows = self.Z, self.Z @ self.inverse, self.information, self.residual
+        return Leverage.of(*rows, self.data, self.counts, self.geometry.accuracy)
 
     def _inflated(self, power: float) -> Float[Array, "n J"]:
         J, r = len(self.others), self.Z.shape[1]
         if J == 1:
-            rest = unexplained(self.leverage(), self.geometry)
-            return self.residual / rest[:, None] ** power
+            _, rest, shift = self.leverage()
+            residual = self.residual - self.information[:, None] * shift
+            return residual / rest[:, None] ** power
         blocks = self.inverse.reshape(J, r, J, r)
 
         def one_row(row: tuple[Array, ...]) -> Array:
@@ -305,7 +310,7 @@ class LikelihoodFit(NamedTuple):
             root = jnp.sqrt(jnp.append(proba, jnp.maximum(1 - proba.sum(), 0)))
             C = (jnp.eye(J, J + 1, dtype=z.dtype) - proba[:, None]) * root
             leverage, vectors = jnp.linalg.eigh(C.T @ L @ C)
-            rest = unexplained(leverage, self.geometry)
+            rest = unless_rounding(1 - leverage, self.geometry.accuracy)
             gain = 1 / (rest if power == 1 else rest + jnp.sqrt(rest))
             turned = C @ vectors
             return residual + turned @ (gain * (turned.T @ (L @ residual)))

@@ -143,10 +143,10 @@ def _untested(
     data, geometry, n, df = fit.data, fit.geometry, fit.counts.n, fit.df
     estimate = estimates(fit.model)
     T = geometry.coefficient_map()
-    TS = T[None] if kind == "classical" else T @ _sandwich(fit, kind)
+    scaled = (T @ T.T)[None] if kind == "classical" else _sandwich(fit, T, kind)
     units = fit.coordinate_error[:, None] * geometry.units
     known = geometry.estimable_coefficients()
-    std_error, covariance = _errors(TS, T, units, known)
+    std_error, covariance = _errors(scaled, units, known)
     y = centered(data.y.reshape(len(data.y), -1), data.share, model.fit_intercept)
     spread, first = root_mean_square(y.values, data.share), int(model.fit_intercept)
     left = jnp.where(spread > 0, divide(fit.rms, spread) ** 2, jnp.nan)
@@ -207,11 +207,11 @@ def _likelihood(
     fit = LikelihoodFit.of(data, model, precisions, baseline or 0)
     family, geometry, n, J = fit.family, fit.geometry, fit.counts.n, len(fit.compared)
     T = jnp.kron(jnp.eye(J, dtype=n.dtype), geometry.coefficient_map())
-    S = fit.inverse if kind == "classical" else _sandwich(fit, kind)
+    scaled = T @ fit.inverse @ T.T if kind == "classical" else _sandwich(fit, T, kind)
     unit = fit.sigma if kind == "classical" else fit.error_unit
     known = fit.compared[:, None] & geometry.estimable_coefficients() & ~fit.unbounded
     units = jnp.tile(geometry.units * unit, J)
-    errors, covariance = _errors(T @ S, T, units, known.ravel())
+    errors, covariance = _errors(scaled, units, known.ravel())
     df = fit.df if family.free_dispersion else None
     columns = wald(
         fit.estimate, errors.reshape(J, -1).T, known.T, level, df, data.routes
@@ -250,8 +250,8 @@ def _hazards(
 ) -> Summary:
     fit = HazardsFit.of(data, model, precisions)
     T, count = fit.geometry.root, fit.geometry.rank
-    S = fit.inverse if kind == "classical" else _sandwich(fit, kind)
-    errors, covariance = _errors(T @ S, T, fit.units, fit.known)
+    scaled = T @ fit.inverse @ T.T if kind == "classical" else _sandwich(fit, T, kind)
+    errors, covariance = _errors(scaled, fit.units, fit.known)
     deviance, null = fit.deviance(fit.eta), fit.deviance(fit.offset)
     at_optimum: dict[str, Any] = {
         **wald(finite(model.coef), errors, fit.known, level, None, data.routes),
@@ -276,24 +276,27 @@ def _hazards(
     )
 
 
-def _sandwich(fit: GaussianFit | LikelihoodFit | HazardsFit, kind: str) -> Array:
+def _sandwich(
+    fit: GaussianFit | LikelihoodFit | HazardsFit, T: Float[Array, "q r"], kind: str
+) -> Array:
+    """T applies to each row first, or a large variance in one coefficient would swamp the rest."""
     inflation = (
         (fit.counts.n - (kind == "cluster")) / fit.df
         if kind in ("HC1", "cluster")
         else 1
     )
-    return inflation * fit.sandwich(_LEVERAGE_POWER[kind])
+    return inflation * fit.sandwich(T, _LEVERAGE_POWER[kind])
 
 
 def _errors(
-    TS: Float[Array, "*t q r"],
-    T: Float[Array, "q r"],
+    scaled: Float[Array, "*t q q"],
     units: Float[Array, "*t q"],
     known: Bool[Array, "q"],
 ) -> tuple[Float[Array, "*t q"], Float[Array, "*t q q"]]:
-    """Standard errors and TSTᵀ. Units come last, since their squares may overflow."""
-    covariance = TS @ T.T * units[..., None] * units[..., None, :]
+    """Standard errors and the covariance. Units come last, since their squares may overflow."""
+    covariance = scaled * units[..., None] * units[..., None, :]
+    variance = jnp.where(jnp.eye(len(known), dtype=bool), scaled, 0).sum(axis=-1)
     return (
-        safe_sqrt((TS * T).sum(axis=-1)) * units,
+        safe_sqrt(variance) * units,
         jnp.where(known & known[:, None], covariance, jnp.nan),
     )

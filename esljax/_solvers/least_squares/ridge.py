@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
-from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import implicit, with_derivative_of
 from ..._numerics.floats import divide, eps, mask_rows, take_rows
 from ..._numerics.linalg import inverse_root, unspanned
@@ -25,8 +24,6 @@ from .normal_equations import Attempt, Factor, dual, primal
 from .ridge_problem import Estimate, RidgeProblem, Unknowns
 from .spectrum import Spectrum, decompose, decompose_by_qr
 
-# A row whose leverage is within this many roundings of one lies in the span of U.
-_SPANNED = 30
 # A block of the hat matrix may amplify rounding to this many times √eps.
 _MOST_INFLATION = 0.1
 
@@ -147,7 +144,6 @@ class RidgeSmoother(NamedTuple):
     problem: RidgeProblem
     spectrum: Spectrum
     projected: Float[Array, "m t"]
-    outside: Float[Array, "n t"]
     own_status: Int[Array, ""]
 
     @classmethod
@@ -159,7 +155,7 @@ class RidgeSmoother(NamedTuple):
         b = spectrum.coefficients(least, projected[:, :1])
         sound = frozen.is_solved(least, b[:, 0], y[:, 0]) | spectrum.unresolved(least)
         status = worst(status, flag(Status.SINGULAR, ~sound))
-        return cls(problem, spectrum, projected, y - spectrum.U @ projected, status)
+        return cls(problem, spectrum, projected, status)
 
     def status(self, lam: Array) -> Int[Array, ""]:
         unresolved = self.spectrum.unresolved(lam)
@@ -169,39 +165,7 @@ class RidgeSmoother(NamedTuple):
         """The fit at one λ, or at one for each response."""
         df = self.spectrum.kept_share(lax.stop_gradient(lam)).sum(axis=0)
         df = with_derivative_of(RidgeSmoother._df, df, self, lam)
-        return self.problem.estimate(self._solution(lam)[1], df)
-
-    def residuals(
-        self, lam: Float[Array, ""]
-    ) -> tuple[Float[Array, "n t"], Float[Array, "n"]]:
-        """Residuals times their root share, and one minus each row's leverage.
-
-        Both vanish as a wide fit interpolates, so neither is found by subtraction.
-        """
-        frozen, lost = lax.stop_gradient((self, self.spectrum.lost_share(lam)))
-        U = frozen.spectrum.U
-        leftover = 1 - frozen.problem.intercept_direction**2 - (U**2).sum(axis=1)
-        spanned = leftover < _SPANNED * eps(U)
-        residual = mask_rows(~spanned, self.outside) + U @ (lost * self.projected)
-        complement = jnp.where(spanned, 0, leftover) + U**2 @ lost[:, 0]
-        return with_derivative_of(
-            RidgeSmoother._residuals, (residual, complement), self, lam
-        )
-
-    def with_fewer_responses(self) -> "RidgeSmoother":
-        """One whose `residuals` have the same sum of squares in each row. It has no derivative.
-
-        A rotation gathers all that depends on λ into m responses, and one more holds the rest.
-        """
-        frozen = lax.stop_gradient(self)
-        Q, R = jnp.linalg.qr(frozen.projected.T)
-        inside = frozen.outside @ Q
-        rest = (frozen.outside - inside @ Q.T).T
-        length = root_mean_square(rest, jnp.ones_like(rest[:, 0]))
-        return frozen._replace(
-            projected=jnp.pad(R.T, ((0, 0), (0, 1))),
-            outside=jnp.column_stack([inside, length]),
-        )
+        return self.problem.estimate(self.solution(lam)[1], df)
 
     def left_out(
         self, rows: Int[Array, "m"], lam: Float[Array, ""]
@@ -221,7 +185,7 @@ class RidgeSmoother(NamedTuple):
         reliable = spanned & (inflation * eps(U) ** 0.5 < _MOST_INFLATION)
         return (root @ (root.T @ weighted)) @ self.projected, reliable
 
-    def _solution(self, lam: Array) -> Unknowns:
+    def solution(self, lam: Array) -> Unknowns:
         problem, spectrum = self.problem, self.spectrum
         found = spectrum.solution(*lax.stop_gradient((problem, lam, self.projected)))
         inverse, y = spectrum.inverse(problem, lam), problem.y
@@ -236,9 +200,3 @@ class RidgeSmoother(NamedTuple):
     def _df(self, lams: Float[Array, "k"]) -> Float[Array, "k"]:
         tile = tile_size(n_bytes(self.problem.A))
         return tiled_vmap(lambda lam: self._leverage(lam).sum(), lams, tile)
-
-    def _residuals(self, lam: Float[Array, ""]) -> tuple[Array, Array]:
-        problem = self.problem
-        a, b = self._solution(lam)
-        residual = lam * a if problem.wide else problem.y - problem.A @ b
-        return residual, problem.unexplained(lam, self.spectrum.inverse(problem, lam))

@@ -12,6 +12,7 @@ from ..._contract.linear import Coefficients
 from ..._numerics.centering import Centered, centered, root_mean_square
 from ..._numerics.derivatives import implicit, linear_solve
 from ..._numerics.floats import diagonal_of, eps, safe_sqrt
+from ..._numerics.leverage import complement
 from ..._numerics.sums import long_dot
 from ..._objective.design import Design
 
@@ -141,6 +142,9 @@ class RidgeProblem(NamedTuple):
 
     def leverage(self, lam: Float[Array, ""], inverse: Inverse) -> Float[Array, "n"]:
         """The diagonal of the hat matrix without the intercept, differentiably."""
+        return (self.A * self._solved_rows(lam, inverse)).sum(axis=1)
+
+    def _solved_rows(self, lam: Array, inverse: Inverse) -> Float[Array, "n p"]:
         A = self.A
         if self.wide:
             rhs = jnp.eye(len(A), dtype=A.dtype), jnp.zeros_like(A.T)
@@ -148,12 +152,16 @@ class RidgeProblem(NamedTuple):
         else:
             matrix = long_dot(A.T, A) + jnp.diag(lam * self.penalty)
             _, b = linear_solve(lambda x: (None, matrix @ x[1]), (None, A.T), inverse)
-        return (A * b.T).sum(axis=1)
+        return b.T
 
     def unexplained(self, lam: Float[Array, ""], inverse: Inverse) -> Float[Array, "n"]:
         """One minus the leverage, with the intercept's. A wide fit's nears zero with λ."""
         if not self.wide:
-            return 1 - self.intercept_direction**2 - self.leverage(lam, inverse)
+            both = self.A, self._solved_rows(lam, inverse)
+            rows, solved = (
+                jnp.column_stack([x, self.intercept_direction]) for x in both
+            )
+            return complement(rows, solved, jnp.pad(lam * self.penalty, (0, 1)))
         identity = jnp.eye(len(self.A), dtype=self.A.dtype)
         rhs = identity - self.unreachable(identity), jnp.zeros_like(self.A.T)
         a, _ = linear_solve(lambda x: self.equations(lam, x, 0), rhs, inverse)

@@ -25,7 +25,7 @@ from .ridge_problem import Inverse, RidgeProblem, Unknowns
 # with n, or many rows would discard directions that they determine well.
 _NOISE = 10
 # The quick route stands if U is orthonormal to this share of the dtype's digits.
-_DIGITS_KEPT = 0.75
+DIGITS_KEPT = 0.75
 
 
 class Spectrum(NamedTuple):
@@ -140,13 +140,19 @@ def decompose(
     problem, largest = lax.stop_gradient((problem, largest))
     if problem.wide or largest is None:
         return decompose_by_qr(problem, largest), ok_status()
+    largest = _above_rounding(largest, problem.root_penalty)
     quick = _by_gram(problem, largest)
     U = quick.U
     error = jnp.abs(long_dot(U.T, U) - jnp.eye(U.shape[1], dtype=U.dtype)).max()
-    reliable = error < eps(U) ** _DIGITS_KEPT
+    reliable = error < eps(U) ** DIGITS_KEPT
     return routes.join_frozen(
         quick, reliable, lambda: decompose_by_qr(problem, largest)
     )
+
+
+def _above_rounding(largest: Float[Array, ""], root: Float[Array, "m"]) -> Array:
+    """Multipliers and leverages need `penalties` to be diagonal, even as the penalty vanishes."""
+    return jnp.maximum(largest, divide(1, root.max() ** 2))
 
 
 def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:
@@ -196,8 +202,7 @@ def decompose_by_qr(
 
     data = singular[:, None] * right
     if problem.wide:
-        # The multipliers need `penalties` to be diagonal even as the penalty vanishes.
-        largest = jnp.maximum(largest, divide(1, root.max() ** 2))
+        largest = _above_rounding(largest, root)
         whitener = _whitener(data, jnp.sqrt(largest) * root)
         whitened = data @ whitener
     else:
