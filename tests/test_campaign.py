@@ -54,7 +54,7 @@ def test_a_slice_of_the_campaign(name):
         pytest.param("known_faults.py", marks=pytest.mark.quick),
         "large_units.py",
         "dependent_columns.py",
-        "high_leverage.py",
+        "extreme_values.py",
     ],
 )
 def test_problems_that_once_went_wrong(file):

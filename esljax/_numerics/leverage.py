@@ -11,9 +11,9 @@ from .floats import divide, eps
 from .sums import long_dot
 
 
-def is_near_one(leverage: Float[Array, "n"]) -> Bool[Array, "n"]:
+def is_near_one(share: Float[Array, "..."]) -> Bool[Array, "..."]:
     """Whether one minus it would lose a third of its digits."""
-    return leverage > 1 - eps(leverage) ** (1 / 3)
+    return share > 1 - eps(share) ** (1 / 3)
 
 
 def complement(

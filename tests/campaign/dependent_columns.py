@@ -102,3 +102,20 @@ def test_bridge_says_when_rounding_would_decide_between_copies():
     with warnings.catch_warnings(action="ignore", category=esl.FitWarning):
         assert esl.bridge(X, y, alpha=1.0, q=1.5).status == esl.Status.SINGULAR
     assert esl.bridge(X, y, alpha=0.01, q=1.5, standardize=True).ok
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_lda_tells_a_faint_direction_from_a_rounded_total(offset):
+    rng = np.random.default_rng(0)
+    X = offset + rng.normal(size=(1000, 4))
+    labels = X[:, 0] + rng.normal(size=len(X)) > offset
+    total = X[:, 0] + X[:, 1]
+    model = esl.lda(np.column_stack([X, total]), labels)
+    assert model.ok
+    scores = model.decision_function(np.column_stack([X, total]))
+    assert_allclose(scores, esl.lda(X, labels).decision_function(X), atol=2e-3)
+    noise = 1e-3 * rng.normal(size=len(X))
+    # With the same mean in each class, only the rows show that it is there.
+    noise -= np.where(labels, noise[labels].mean(), noise[~labels].mean())
+    with pytest.warns(esl.FitWarning, match="singular"):
+        esl.lda(np.column_stack([X, total + noise]), labels)

@@ -1,5 +1,6 @@
 """The within-class covariance of LDA: shrinking it, and solving with it at any shape."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ from ..._numerics.derivatives import linear_solve
 from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
 from ..._numerics.linalg import (
     RESOLVED,
+    arbitrary_vector,
     inverse_root,
     rounding_level,
     svd,
     unit_diagonal,
 )
+from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
 from ..._numerics.tiling import reduce_rows
 from .class_moments import ClassMoments
@@ -25,6 +28,8 @@ from .class_moments import ClassMoments
 # Multiples of rounding: at which a singular value, once squared, has two good digits, and
 # below which an eigenvalue gives a solution with fewer than three.
 _RESOLVED_SQUARE, _THREE_DIGITS = 1e4, 200
+# Each leaves at most a tenth of what lay outside the directions that were dropped.
+_PROJECTIONS = 4
 
 
 class PooledCovariance(NamedTuple):
@@ -92,7 +97,7 @@ class PooledCovariance(NamedTuple):
             return (1 - shrinkage) * product + ridge[:, None] * b
 
         frozen, *values = lax.stop_gradient((self, shrinkage, ridge, rhs))
-        inverse, doubtful, rough = frozen._inverse(*values)
+        inverse, doubtful, rough, deficient = frozen._inverse(*values)
         if self.wide or not has_rows:
             doubtful |= rough & (not has_rows)
             return linear_solve(times, rhs, inverse), flag(Status.SINGULAR, doubtful)
@@ -105,7 +110,9 @@ class PooledCovariance(NamedTuple):
             x = inverse(b)
             return routes.join(x, ~rough, improved)[0]
 
-        status = worst(flag(Status.SINGULAR, doubtful), routes.status(~rough))
+        hidden = functools.partial(frozen._hides_variance, inverse)
+        doubtful, route = routes.join(doubtful, doubtful | ~deficient, hidden)
+        status = worst(flag(Status.SINGULAR, doubtful), routes.status(~rough), route)
         return linear_solve(times, rhs, refined), status
 
     def _by_rows(self, b: Float[Array, "p K"]) -> Float[Array, "p K"]:
@@ -119,10 +126,26 @@ class PooledCovariance(NamedTuple):
         total = reduce_rows(on_tile, (data.given_X, data.y), data.weight)
         return divide(total, self.moments.degrees_of_freedom)
 
+    def _hides_variance(self, inverse: Callable[[Array], Array]) -> Bool[Array, ""]:
+        """Whether the rows vary in a direction that `inverse` leaves out, as S is too coarse."""
+        spread = safe_sqrt(self.variances)
+
+        def project(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            direction = state[0] - inverse(state[1])
+            return direction, self._by_rows(direction)
+
+        start = divide(arbitrary_vector(spread), spread)[:, None]
+        first = varying_alike((start, self.matrix @ start))
+        direction, image = lax.fori_loop(0, _PROJECTIONS, project, first)
+        # The input's own rounding grows with its offset.
+        offset = jnp.abs(self.moments.anchors).max(axis=0) / self.moments.scale
+        rounding = RESOLVED * rounding_level(spread) * spread + eps(spread) * offset
+        return (direction * image).sum() > ((rounding * direction.T) ** 2).sum()
+
     def _inverse(
         self, shrinkage: Array, ridge: Array, rhs: Array
-    ) -> tuple[Callable[[Array], Array], Bool[Array, ""], Bool[Array, ""]]:
-        """Σ⁺, whether it is doubtful, and whether it has fewer than three good digits."""
+    ) -> tuple[Callable[[Array], Array], Array, Array, Array]:
+        """Σ⁺, and whether it is doubtful, has fewer than three digits, or drops a direction."""
         diagonal = (1 - shrinkage) * self.variances + ridge
         if self.wide:
             # In these units the ridge is the same in every direction, so an SVD takes it.
@@ -162,7 +185,7 @@ class PooledCovariance(NamedTuple):
             | ((values > 0) & (values < resolved)).any()
         )
         rough = ((values > 0) & (values < _THREE_DIGITS * level)).any()
-        return inverse, doubtful, rough
+        return inverse, doubtful, rough, (values > 0).sum() < (factor > 0).sum()
 
 
 def _by_cholesky(

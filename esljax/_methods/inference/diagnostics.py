@@ -10,12 +10,15 @@ from ..._contract.data import Data
 from ..._contract.run import run_closed_form
 from ..._contract.status import Status
 from ..._contract.table_calls import takes_model_data
+from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, fill, mask_rows, safe_sqrt
+from ..._numerics.leverage import is_near_one
 from ..linear.least_squares import LeastSquaresModel
 from ..survival.model import CoxModel
 from .gaussian import GaussianFit
 from .hazards import HazardsFit
 from .inputs import Inference, are_precisions, body_for, fitted_sample
+from .leverage import Leverage
 from .likelihood import LikelihoodFit
 
 
@@ -69,26 +72,27 @@ def _least_squares(
     data: Data, model: LeastSquaresModel, *, precisions: bool
 ) -> Diagnostics:
     fit = GaussianFit.of(data, model, precisions)
-    leverage, rest, shift = fit.leverage(fit.coordinates())
-    residual, rest = fit.residual - shift, rest[:, None]
+    leverage = fit.leverage(fit.coordinates())
+    residual, rest = fit.residual - leverage.shift, leverage.rest[:, None]
     copies, precision = (column[:, None] for column in fit.counts)
     standardized = divide(residual, fit.sigma) * jnp.sqrt(precision / rest)
-    part = jnp.minimum(copies, 1)
+    moved = jnp.minimum(copies, 1) * leverage.value[:, None] / rest
     columns = (
         residual,
         standardized,
-        _studentized(standardized, fit.df, part),
+        _studentized(standardized, residual, fit, leverage),
         residual / rest,
-        divide(part * standardized**2 * leverage[:, None] / rest, fit.geometry.rank),
+        divide(moved * standardized**2, fit.geometry.rank),
     )
     return Diagnostics(
-        fit.status, leverage, *(c.reshape(data.y.shape) for c in columns)
+        fit.status, leverage.value, *(c.reshape(data.y.shape) for c in columns)
     )
 
 
 def _likelihood(data: Data, model: Any, *, precisions: bool) -> Diagnostics:
     fit = LikelihoodFit.of(data, model, precisions)
-    family, (leverage, rest, shift) = fit.family, fit.leverage()
+    family, leverage = fit.family, fit.leverage()
+    rest, shift = leverage.rest, leverage.shift
     eta = fit.eta + shift.reshape(-1, *[1] * (fit.eta.ndim - 1))
     residual = slope = fit.residual[:, 0] - fit.information * shift[:, 0]
     if data.n_classes is None:
@@ -98,12 +102,21 @@ def _likelihood(data: Data, model: Any, *, precisions: bool) -> Diagnostics:
     squares = divide(squares * fit.counts.precision, fit.dispersion) / rest
     standardized = studentized = jnp.sign(residual) * safe_sqrt(squares)
     if family.free_dispersion:
-        studentized = _studentized(standardized, fit.df, part)
+        studentized = _studentized(
+            standardized[:, None], slope[:, None], fit, leverage
+        )[:, 0]
     # Under Huber's loss an outlier has no leverage, and yet it moves the fit.
     pull = divide(slope, fit.sigma) * fit.counts.precision / rest
     distance = (pull[:, None] * fit.Z @ fit.inverse * fit.Z).sum(axis=1) * pull
     cooks = divide(part * distance, fit.n_coefficients)
-    columns = leverage, residual, standardized, studentized, residual / rest, cooks
+    columns = (
+        leverage.value,
+        residual,
+        standardized,
+        studentized,
+        residual / rest,
+        cooks,
+    )
     return Diagnostics(
         fit.status, *fill(columns, fit.status >= Status.SEPARATED, math.nan)
     )
@@ -138,9 +151,26 @@ def _hazards(data: Data, model: CoxModel, *, precisions: bool) -> Diagnostics:
     )
 
 
-def _studentized(standardized: Array, df: Array, part: Array) -> Array:
-    # The variance estimate without the observation, over the estimate with it.
-    variance_left = jnp.maximum(df - part * standardized**2, 0) / jnp.where(
-        df > part, df - part, jnp.nan
-    )
-    return standardized / jnp.sqrt(variance_left)
+def _studentized(
+    standardized: Float[Array, "n t"],
+    slopes: Float[Array, "n t"],
+    fit: GaussianFit | LikelihoodFit,
+    leverage: Leverage,
+) -> Float[Array, "n t"]:
+    df, part = fit.df, jnp.minimum(fit.counts.copies, 1)[:, None]
+    # The sum of squares without the observation, over the variance estimate with it.
+    left = df - part * standardized**2
+    # An outlier that holds nearly all of that sum leaves too few digits, so it is added anew.
+    least = jnp.where(jnp.isnan(left), df, left).argmin(axis=0)
+    outlier = (jnp.arange(len(left))[:, None] == least) & is_near_one(1 - left / df)
+
+    def added_anew() -> Array:
+        left_out, scaled = (
+            outlier * fit.counts.left_out[:, None],
+            divide(slopes, fit.sigma),
+        )
+        found = leverage.squares_without(scaled, left_out, fit.data.weight)
+        return jnp.where(outlier, found, left)
+
+    left = jnp.maximum(only_if(outlier.any(), added_anew, left), 0)
+    return standardized / jnp.sqrt(left / jnp.where(df > part, df - part, jnp.nan))

@@ -125,8 +125,8 @@ class GaussianFit(NamedTuple):
             )
         weight = self.data.share * divide(self.counts.precision, self.data.n) * self.df
         if power:
-            _, rest, shift = self.leverage(Z)
-            residuals = (residuals - shift) / rest[:, None] ** power
+            leverage = self.leverage(Z)
+            residuals = (residuals - leverage.shift) / leverage.rest[:, None] ** power
         return tiled_vmap(
             lambda residual: long_dot(influence.T * (weight * residual**2), influence),
             divide(residuals, self.rms).T,

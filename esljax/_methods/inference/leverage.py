@@ -28,6 +28,9 @@ class Leverage(NamedTuple):
     value: Float[Array, "n"]
     rest: Float[Array, "n"]
     shift: Float[Array, "n t"]
+    Z: Float[Array, "n r"]
+    solved: Float[Array, "n r"]
+    information: Float[Array, "n"]
 
     @classmethod
     def of(
@@ -53,7 +56,22 @@ class Leverage(NamedTuple):
             return jnp.where(high, rest, 1 - value), mask_rows(high, step)
 
         rest, shift = only_if(high.any(), refined, (1 - value, jnp.zeros_like(slopes)))
-        return cls(value, unless_rounding(rest, (RESOLVED * accuracy) ** 2), shift)
+        rest = unless_rounding(rest, (RESOLVED * accuracy) ** 2)
+        return cls(value, rest, shift, Z, solved, information)
+
+    def squares_without(
+        self,
+        slopes: Float[Array, "n t"],
+        left_out: Float[Array, "n t"],
+        weight: Float[Array, "n"],
+    ) -> Float[Array, "t"]:
+        """The sum of the squared Pearson residuals, once one row has lost this much weight."""
+        pull = left_out * slopes / jnp.where(left_out > 0, self.rest[:, None], 1)
+        information = self.information[:, None]
+        moved = slopes + information * (self.Z @ long_dot(self.solved.T, pull))
+        return ((weight[:, None] - left_out) * divide(moved**2, information)).sum(
+            axis=0
+        )
 
 
 def unless_rounding(rest: Array, error: Float[Array, ""]) -> Array:

@@ -297,9 +297,9 @@ class LikelihoodFit(NamedTuple):
     def _inflated(self, power: float) -> Float[Array, "n J"]:
         J, r = len(self.others), self.Z.shape[1]
         if J == 1:
-            _, rest, shift = self.leverage()
-            residual = self.residual - self.information[:, None] * shift
-            return residual / rest[:, None] ** power
+            leverage = self.leverage()
+            residual = self.residual - self.information[:, None] * leverage.shift
+            return residual / leverage.rest[:, None] ** power
         blocks = self.inverse.reshape(J, r, J, r)
 
         def one_row(row: tuple[Array, ...]) -> Array:

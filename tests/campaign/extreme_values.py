@@ -110,3 +110,19 @@ def test_robust_errors_of_groups_whose_noise_differs_widely(covariance):
     expected = sm.OLS(y, with_ones(X)).fit(cov_type=covariance).bse
     table = esl.summary(esl.ols(X, y), X, y, covariance=covariance)
     assert_allclose(table.std_error, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("fit", [esl.ols, esl.glm])
+@pytest.mark.parametrize("repeats", [1, 0.5])
+def test_studentized_residual_of_a_code_in_the_response(fit, repeats):
+    X, y = problem(0)
+    y[ROW] = 999999
+    weight = np.where(np.arange(N) == ROW, repeats, 1 + np.arange(N) % 2)
+    others, A = np.arange(N) != ROW, with_ones(X)
+    rest = sm.OLS(
+        *(np.repeat(a[others], weight[others].astype(int), 0) for a in (y, A))
+    ).fit()
+    variance = rest.scale + repeats * A[ROW] @ rest.cov_params() @ A[ROW]
+    expected = (y[ROW] - A[ROW] @ rest.params) / variance**0.5
+    found = esl.diagnostics(fit(X, y, sample_weight=weight), X, y, sample_weight=weight)
+    assert_allclose(found.studentized_residual[ROW], expected, rtol=2e-3)
