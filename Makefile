@@ -3,7 +3,8 @@ VENV ?= .venv
 # Further requirements for pip, such as jax==0.9.2.
 PINS ?=
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
+# Reordering would leave the few long tests of the campaign to run last, on one core.
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 # adelie needs an older NumPy than JAX does.
 ADELIE = .venv-adelie
 

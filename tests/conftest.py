@@ -3,9 +3,11 @@ import os
 from importlib.metadata import version
 from pathlib import Path
 
-# The tests' time goes on compiling, not running, so XLA is told not to optimise.
+# The tests' time goes on compiling, not running, so XLA is told not to optimise. Each core
+# has a worker already, so cutting a program into parts would only add work.
 QUICK_COMPILE = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
 )
 if version("jaxlib").startswith("0.9."):
     QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"

@@ -51,8 +51,8 @@ def test_a_slice_of_the_campaign(name):
 @pytest.mark.parametrize(
     "file",
     [
-        pytest.param("known_faults.py", marks=pytest.mark.quick),
-        "large_units.py",
+        "known_faults.py",
+        pytest.param("large_units.py", marks=pytest.mark.quick),
         "dependent_columns.py",
         "extreme_values.py",
     ],

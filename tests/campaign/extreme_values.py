@@ -1,4 +1,4 @@
-"""A row that holds a code for a missing value. `test_campaign.py` runs this file."""
+"""Values that dwarf the rest, such as 9999 for missing. `test_campaign.py` runs this file."""
 
 import jax
 import numpy as np

@@ -1,6 +1,5 @@
 """The within-class covariance of LDA: shrinking it, and solving with it at any shape."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.routes import Routes
 from ..._contract.status import Status, flag, worst
-from ..._numerics.derivatives import linear_solve
+from ..._numerics.derivatives import implicit, linear_solve
 from ..._numerics.floats import diagonal_of, divide, eps, safe_sqrt
 from ..._numerics.linalg import (
     RESOLVED,
@@ -22,14 +21,14 @@ from ..._numerics.linalg import (
 )
 from ..._numerics.sharding import varying_alike
 from ..._numerics.sums import long_dot
-from ..._numerics.tiling import reduce_rows
+from ..._numerics.tiling import on_cpu, reduce_rows
 from .class_moments import ClassMoments
 
 # Multiples of rounding: at which a singular value, once squared, has two good digits, and
 # below which an eigenvalue gives a solution with fewer than three.
 _RESOLVED_SQUARE, _THREE_DIGITS = 1e4, 200
 # Each leaves at most a tenth of what lay outside the directions that were dropped.
-_PROJECTIONS = 4
+_PROJECTIONS = 3
 
 
 class PooledCovariance(NamedTuple):
@@ -102,18 +101,22 @@ class PooledCovariance(NamedTuple):
             doubtful |= rough & (not has_rows)
             return linear_solve(times, rhs, inverse), flag(Status.SINGULAR, doubtful)
 
-        def refined(b: Array) -> Array:
-            def improved() -> Array:
-                product = (1 - values[0]) * frozen._by_rows(x) + values[1][:, None] * x
-                return x + inverse(b - product)
-
+        def improved(b: Array) -> Array:
             x = inverse(b)
-            return routes.join(x, ~rough, improved)[0]
+            product = (1 - values[0]) * frozen._by_rows(x) + values[1][:, None] * x
+            return x + inverse(b - product)
 
-        hidden = functools.partial(frozen._hides_variance, inverse)
-        doubtful, route = routes.join(doubtful, doubtful | ~deficient, hidden)
-        status = worst(flag(Status.SINGULAR, doubtful), routes.status(~rough), route)
-        return linear_solve(times, rhs, refined), status
+        def refined(b: Array) -> Array:
+            return routes.join(inverse(b), ~rough, lambda: improved(b))[0]
+
+        def by_rows() -> tuple[Array, Array]:
+            hidden = deficient & frozen._hides_variance(inverse)
+            return improved(values[2]), doubtful | hidden
+
+        quick = inverse(values[2]), doubtful
+        (x, singular), route = routes.join(quick, ~(rough | deficient), by_rows)
+        status = worst(flag(Status.SINGULAR, singular), route)
+        return implicit(x, lambda x: times(x) - rhs, refined), status
 
     def _by_rows(self, b: Float[Array, "p K"]) -> Float[Array, "p K"]:
         """S·b, without the rounding of S."""
@@ -136,7 +139,9 @@ class PooledCovariance(NamedTuple):
 
         start = divide(arbitrary_vector(spread), spread)[:, None]
         first = varying_alike((start, self.matrix @ start))
-        direction, image = lax.fori_loop(0, _PROJECTIONS, project, first)
+        direction, image = lax.fori_loop(
+            0, _PROJECTIONS, project, first, unroll=not on_cpu()
+        )
         # The input's own rounding grows with its offset.
         offset = jnp.abs(self.moments.anchors).max(axis=0) / self.moments.scale
         rounding = RESOLVED * rounding_level(spread) * spread + eps(spread) * offset

@@ -1,5 +1,6 @@
 """The residuals and leverages of ridge at any penalty, for leave-one-out error (ESL 7.51)."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,12 +8,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._contract.routes import Routes
+from ..._contract.status import ok_status
+from ..._numerics.branches import select
 from ..._numerics.centering import root_mean_square
 from ..._numerics.derivatives import with_derivative_of
 from ..._numerics.floats import divide, eps, mask_rows
 from ..._numerics.leverage import complement, is_near_one
 from ..._numerics.linalg import RESOLVED
 from ..._numerics.sums import long_dot
+from ..._numerics.tiling import on_cpu
 from .ridge import RidgeSmoother
 from .spectrum import DIGITS_KEPT
 
@@ -48,11 +52,12 @@ class HatMatrix(NamedTuple):
         spare = ~(interpolates & problem.live)
         residual = mask_rows(spare, problem.y - spectrum.U @ projected)
         quick = Unpenalized(residual, spare * (1 - leverage), jnp.zeros_like(leverage))
-        found, status = routes.join_frozen(
-            quick,
-            interpolates | ~is_near_one(leverage).any(),
-            lambda: _with_high_leverage(frozen, residual),
-        )
+        reliable = interpolates | ~is_near_one(leverage).any()
+        careful = functools.partial(_with_high_leverage, frozen, residual)
+        if on_cpu():
+            found, status = routes.join_frozen(quick, reliable, careful)
+        else:  # A few more products cost a GPU less than a wait for the host.
+            found, status = select(reliable, quick, careful()), ok_status()
         return cls(smoother, projected, found), status
 
     def residuals(
