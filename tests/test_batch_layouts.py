@@ -1,4 +1,4 @@
-"""Batches of small designs, which a CPU with AVX-512 copies by columns."""
+"""Batches of small designs, which a CPU with AVX-512 copies by columns or into wider rows."""
 
 import functools
 
@@ -45,6 +45,21 @@ def test_correlated_columns_are_refined_to_working_precision(
         given = (a.astype(float) for a in (Xs[i], ys[j], weights[j]))
         expected = LinearRegression(tol=0).fit(*given).coef_
         assert_allclose(found[(i, j)[::order]], expected, rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize(("n", "p"), [(19, 7), (500, 13), (600, 9), (50, 4)])
+def test_each_layout_leaves_out_rows_of_no_weight_and_fails_a_bad_member_alone(
+    n, p, x32
+):
+    rng = np.random.default_rng(0)
+    Xs = np.float32(100 + rng.normal(size=(6, n, p)))
+    ys, weights = np.float32(Xs.sum(axis=2) + rng.normal(size=(6, n))), np.ones((6, n))
+    Xs[0, 3], ys[0, 3], weights[0, 3], ys[1, -1] = np.nan, np.inf, 0, np.nan
+    found = jax.jit(jax.vmap(fit))(Xs, ys, weights)
+    assert np.isnan(found[1]).all()
+    for i in (0, 5):
+        X, y = (array[i, weights[i] > 0].astype(float) for array in (Xs, ys))
+        assert_allclose(found[i], LinearRegression().fit(X, y).coef_, atol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["logistic", "poisson", "cox"])

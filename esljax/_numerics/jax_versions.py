@@ -79,6 +79,14 @@ def fast_width(width: int) -> int:
     return 1 << (width - 1).bit_length() if 4 < width < 32 and _has_avx512() else width
 
 
+def writes_out_products(width: int) -> bool:
+    """Whether elementwise work beats a batch of small products with this many columns.
+
+    Seen on 0.12.2 with AVX-512, where it takes two thirds of the time, and not on 0.9.2.
+    """
+    return 8 < width < 16 and _has_avx512() and not FUSES_ACROSS_BARRIERS
+
+
 @functools.cache
 def _xla_knows(**options: str | int) -> bool:
     """A later version may have dropped them."""

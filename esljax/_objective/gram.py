@@ -19,7 +19,7 @@ from .._numerics.floats import (
     safe_sqrt,
 )
 from .._numerics.linalg import smallest_eigenvalue, unit_diagonal
-from .._numerics.response_sums import copy_by_columns, gram_beside
+from .._numerics.response_sums import gram_beside, weighted_copy
 from .._numerics.serial_lapack import cholesky
 from .._numerics.sums import (
     GRAM_ROWS,
@@ -139,16 +139,16 @@ class Gram(eqx.Module):
 
         def on_tile(tile: tuple[Array, Array], share: Array) -> tuple[Any, ...]:
             own = with_ones(data.unmasked(tile[0]) - origin), tile[1] - y_origin, share
-            columns = copy_by_columns(*own) if len(share) == len(X) else None
-            return *gram_beside(*own, columns), columns
+            copy = weighted_copy(*own) if len(share) == len(X) else None
+            return *gram_beside(*own, copy), copy
 
-        moments, products, square, columns = reduce_rows(
+        moments, products, square, copy = reduce_rows(
             on_tile, (X, y), data.share, least=GRAM_ROWS
         )
         return (
             cls(moments, fit_intercept),
             origin,
-            ResponseSums(y_origin, products, square, columns),
+            ResponseSums(y_origin, products, square, copy),
         )
 
     @property
@@ -186,8 +186,8 @@ class ResponseSums(NamedTuple):
     origin: Float[Array, ""]
     products: Float[Array, "p+1"]
     square: Float[Array, ""]
-    # The `copy_by_columns` that they came from, if the rows were one tile.
-    columns: Float[Array, "p+2 n"] | None
+    # The `weighted_copy` that they came from, if the rows were one tile.
+    copy: Float[Array, "_ _"] | None
 
 
 def rough_gram(

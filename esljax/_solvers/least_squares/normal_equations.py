@@ -81,11 +81,11 @@ def primal(
     single = y.shape[1] == 1
     if single:
         gram, origin, response = Gram.with_response(data, fit_intercept)
-        y_origin, columns = response.origin[None], response.columns
+        y_origin, copy = response.origin[None], response.copy
     else:
         gram, origin = Gram.about_first_row(data, fit_intercept)
         # The intercept takes up what this mean leaves. A constant leaves exactly zero.
-        y_origin, columns = centered(y, share, fit_intercept).center, None
+        y_origin, copy = centered(y, share, fit_intercept).center, None
     squares, variances, mean = gram.squares, gram.variances, gram.mean
     unit = jnp.where(squares > 0, variances, 1) if standardize else 1
     penalty = lam * factor * unit
@@ -98,7 +98,7 @@ def primal(
             rows = with_ones(data.unmasked(tile[0]) - origin)
             if fit is None:
                 return column_sums(share * (tile[1] - y_origin).T, rows).T
-            return residual_products(rows, tile[1] - y_origin, share, fit, columns)
+            return residual_products(rows, tile[1] - y_origin, share, fit, copy)
 
         return reduce_rows(on_tile, (X, y), share, least=GRAM_ROWS)
 
