@@ -4,13 +4,12 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.run import run_closed_form
-from ..._contract.status import Status
+from ..._contract.status import Status, worst
 from ..._contract.table_calls import takes_model_data
-from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, fill, mask_rows, safe_sqrt
 from ..._numerics.leverage import is_near_one
 from ..linear.least_squares import LeastSquaresModel
@@ -77,15 +76,17 @@ def _least_squares(
     copies, precision = (column[:, None] for column in fit.counts)
     standardized = divide(residual, fit.sigma) * jnp.sqrt(precision / rest)
     moved = jnp.minimum(copies, 1) * leverage.value[:, None] / rest
+    studentized, route = _studentized(standardized, residual, fit, leverage)
+    status = worst(fit.status, leverage.status, route)
     columns = (
         residual,
         standardized,
-        _studentized(standardized, residual, fit, leverage),
+        studentized,
         residual / rest,
         divide(moved * standardized**2, fit.geometry.rank),
     )
     return Diagnostics(
-        fit.status, leverage.value, *(c.reshape(data.y.shape) for c in columns)
+        status, leverage.value, *(c.reshape(data.y.shape) for c in columns)
     )
 
 
@@ -101,10 +102,12 @@ def _likelihood(data: Data, model: Any, *, precisions: bool) -> Diagnostics:
     squares = mask_rows(data.live, family.pearson_squares(eta, fit.y, data.share))
     squares = divide(squares * fit.counts.precision, fit.dispersion) / rest
     standardized = studentized = jnp.sign(residual) * safe_sqrt(squares)
+    status = worst(fit.status, leverage.status)
     if family.free_dispersion:
-        studentized = _studentized(
+        column, route = _studentized(
             standardized[:, None], slope[:, None], fit, leverage
-        )[:, 0]
+        )
+        studentized, status = column[:, 0], worst(status, route)
     # Under Huber's loss an outlier has no leverage, and yet it moves the fit.
     pull = divide(slope, fit.sigma) * fit.counts.precision / rest
     distance = (pull[:, None] * fit.Z @ fit.inverse * fit.Z).sum(axis=1) * pull
@@ -117,9 +120,7 @@ def _likelihood(data: Data, model: Any, *, precisions: bool) -> Diagnostics:
         residual / rest,
         cooks,
     )
-    return Diagnostics(
-        fit.status, *fill(columns, fit.status >= Status.SEPARATED, math.nan)
-    )
+    return Diagnostics(status, *fill(columns, fit.status >= Status.SEPARATED, math.nan))
 
 
 def _hazards(data: Data, model: CoxModel, *, precisions: bool) -> Diagnostics:
@@ -156,15 +157,16 @@ def _studentized(
     slopes: Float[Array, "n t"],
     fit: GaussianFit | LikelihoodFit,
     leverage: Leverage,
-) -> Float[Array, "n t"]:
+) -> tuple[Float[Array, "n t"], Int[Array, ""]]:
     df, part = fit.df, jnp.minimum(fit.counts.copies, 1)[:, None]
     # The sum of squares without the observation, over the variance estimate with it.
     left = df - part * standardized**2
     # An outlier that holds nearly all of that sum leaves too few digits, so it is added anew.
-    least = jnp.where(jnp.isnan(left), df, left).argmin(axis=0)
-    outlier = (jnp.arange(len(left))[:, None] == least) & is_near_one(1 - left / df)
+    lost = is_near_one(1 - left / df)
 
     def added_anew() -> Array:
+        least = jnp.where(lost, left, df).argmin(axis=0)
+        outlier = lost & (jnp.arange(len(left))[:, None] == least)
         left_out, scaled = (
             outlier * fit.counts.left_out[:, None],
             divide(slopes, fit.sigma),
@@ -172,5 +174,6 @@ def _studentized(
         found = leverage.squares_without(scaled, left_out, fit.data.weight)
         return jnp.where(outlier, found, left)
 
-    left = jnp.maximum(only_if(outlier.any(), added_anew, left), 0)
-    return standardized / jnp.sqrt(left / jnp.where(df > part, df - part, jnp.nan))
+    found, status = fit.data.routes.join(left, ~lost.any(), added_anew)
+    variance = jnp.maximum(found, 0) / jnp.where(df > part, df - part, jnp.nan)
+    return standardized / jnp.sqrt(variance), status

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.linear import Linear
-from ..._contract.status import Status, flag, worst
+from ..._contract.status import Status, flag, ok_status, worst
 from ..._numerics.centering import root_mean_square
 from ..._numerics.floats import divide, eps, fill, mask_rows
 from ..._numerics.sums import long_dot
@@ -107,13 +107,15 @@ class GaussianFit(NamedTuple):
         solved, ones = Z * divide(1, data.n), jnp.ones_like(data.weight)
         return Leverage.of(Z, solved, ones, self.residual, data, self.counts, accuracy)
 
-    def sandwich(self, T: Float[Array, "q r"], power: float) -> Float[Array, "t q q"]:
-        """The covariance of T times the coordinates, in units of `coordinate_error`.
+    def sandwich(
+        self, T: Float[Array, "q r"], power: float
+    ) -> tuple[Float[Array, "t q q"], Int[Array, ""]]:
+        """The covariance of T times the coordinates, in `coordinate_error`s, and a status.
 
         Each residual is divided by this power of one minus its leverage.
         """
         Z, residuals = self.coordinates(), self.residual
-        influence = Z @ T.T
+        influence, status = Z @ T.T, ok_status()
         if "cluster" in self.data.per_row:
             size = self.data.share * jnp.sqrt(self.df)
             return tiled_vmap(
@@ -122,13 +124,14 @@ class GaussianFit(NamedTuple):
                 ),
                 divide(self.residual, self.rms).T,
                 tile_size(n_bytes(influence)),
-            )
+            ), status
         weight = self.data.share * divide(self.counts.precision, self.data.n) * self.df
         if power:
             leverage = self.leverage(Z)
             residuals = (residuals - leverage.shift) / leverage.rest[:, None] ** power
+            status = leverage.status
         return tiled_vmap(
             lambda residual: long_dot(influence.T * (weight * residual**2), influence),
             divide(residuals, self.rms).T,
             tile_size(n_bytes(influence)),
-        )
+        ), status

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
-from ..._contract.status import Status, flag, worst
+from ..._contract.status import Status, flag, ok_status, worst
 from ..._numerics.floats import divide, eps, mask_rows
 from ..._numerics.sums import long_dot
 from ..._objective.objective import Objective
@@ -107,5 +107,8 @@ class HazardsFit(NamedTuple):
         scores = self.family.score_residuals(self.eta, self.sets, self.Z)
         return mask_rows(self.data.live, self.sets.unsorted(scores))
 
-    def sandwich(self, T: Float[Array, "p r"], _power: float) -> Float[Array, "p p"]:
-        return sandwich_of(self.scores() @ (self.inverse @ T.T), self.data, self.counts)
+    def sandwich(
+        self, T: Float[Array, "p r"], _power: float
+    ) -> tuple[Float[Array, "p p"], Int[Array, ""]]:
+        influence = self.scores() @ (self.inverse @ T.T)
+        return sandwich_of(influence, self.data, self.counts), ok_status()

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ..._contract.data import Data
-from ..._numerics.branches import only_if
 from ..._numerics.floats import divide, mask_rows, safe_sqrt
 from ..._numerics.leverage import complement, is_near_one
 from ..._numerics.linalg import RESOLVED
@@ -28,6 +27,7 @@ class Leverage(NamedTuple):
     value: Float[Array, "n"]
     rest: Float[Array, "n"]
     shift: Float[Array, "n t"]
+    status: Int[Array, ""]
     Z: Float[Array, "n r"]
     solved: Float[Array, "n r"]
     information: Float[Array, "n"]
@@ -55,9 +55,10 @@ class Leverage(NamedTuple):
             step = lax.stop_gradient(solved @ long_dot(Z.T * data.weight, slopes))
             return jnp.where(high, rest, 1 - value), mask_rows(high, step)
 
-        rest, shift = only_if(high.any(), refined, (1 - value, jnp.zeros_like(slopes)))
+        quick = 1 - value, jnp.zeros_like(slopes)
+        (rest, shift), status = data.routes.join(quick, ~high.any(), refined)
         rest = unless_rounding(rest, (RESOLVED * accuracy) ** 2)
-        return cls(value, rest, shift, Z, solved, information)
+        return cls(value, rest, shift, status, Z, solved, information)
 
     def squares_without(
         self,

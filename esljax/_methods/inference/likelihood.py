@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._contract.data import Data
 from ..._contract.linear import Linear
 from ..._contract.routes import Routes
-from ..._contract.status import Status, flag, worst
+from ..._contract.status import Status, flag, ok_status, worst
 from ..._numerics.floats import (
     diagonal_of,
     divide,
@@ -279,27 +279,31 @@ class LikelihoodFit(NamedTuple):
             eta = with_live_stand_in(eta + data.offset, data.weight)
         return self.deviance(eta)
 
-    def sandwich(self, T: Float[Array, "k Jr"], power: float) -> Float[Array, "k k"]:
-        """The covariance of T times the coordinates, in `error_unit`s.
+    def sandwich(
+        self, T: Float[Array, "k Jr"], power: float
+    ) -> tuple[Float[Array, "k k"], Int[Array, ""]]:
+        """The covariance of T times the coordinates, in `error_unit`s, and a status.
 
         Residuals are divided by this power of I − H.
         """
-        residual = self._inflated(power) if power else self.residual
+        residual, status = (
+            self._inflated(power) if power else (self.residual, ok_status())
+        )
         scores = (residual[:, :, None] * self.Z[:, None]).reshape(len(self.Z), -1)
         influence = scores @ (self.inverse @ T.T) / self.error_unit
-        return sandwich_of(influence, self.data, self.counts)
+        return sandwich_of(influence, self.data, self.counts), status
 
     def leverage(self) -> Leverage:
         """J must be one."""
         rows = self.Z, self.Z @ self.inverse, self.information, self.residual
         return Leverage.of(*rows, self.data, self.counts, self.geometry.accuracy)
 
-    def _inflated(self, power: float) -> Float[Array, "n J"]:
+    def _inflated(self, power: float) -> tuple[Float[Array, "n J"], Int[Array, ""]]:
         J, r = len(self.others), self.Z.shape[1]
         if J == 1:
             leverage = self.leverage()
             residual = self.residual - self.information[:, None] * leverage.shift
-            return residual / leverage.rest[:, None] ** power
+            return residual / leverage.rest[:, None] ** power, leverage.status
         blocks = self.inverse.reshape(J, r, J, r)
 
         def one_row(row: tuple[Array, ...]) -> Array:
@@ -317,4 +321,4 @@ class LikelihoodFit(NamedTuple):
 
         proba = self.family.mean(self.eta)[:, self.others]
         rows = self.Z, proba, self.residual, self.counts.left_out
-        return tiled_vmap(one_row, rows, tile_size(n_bytes(blocks) // r))
+        return tiled_vmap(one_row, rows, tile_size(n_bytes(blocks) // r)), ok_status()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.data import Data
 from ..._contract.folds import row_codes
@@ -143,7 +143,7 @@ def _untested(
     data, geometry, n, df = fit.data, fit.geometry, fit.counts.n, fit.df
     estimate = estimates(fit.model)
     T = geometry.coefficient_map()
-    scaled = (T @ T.T)[None] if kind == "classical" else _sandwich(fit, T, kind)
+    scaled, status = _covariance(fit, T, kind)
     units = fit.coordinate_error[:, None] * geometry.units
     known = geometry.estimable_coefficients()
     std_error, covariance = _errors(scaled, units, known)
@@ -181,7 +181,7 @@ def _untested(
         ["statistic", "p_value", "log_p_value", "conf_low", "conf_high"]
     )
     table = Summary(
-        worst(fit.status, flag(Status.NOT_FINITE, undefined)),
+        worst(status, flag(Status.NOT_FINITE, undefined)),
         estimate=estimate,
         std_error=std_error,
         **later,
@@ -207,7 +207,7 @@ def _likelihood(
     fit = LikelihoodFit.of(data, model, precisions, baseline or 0)
     family, geometry, n, J = fit.family, fit.geometry, fit.counts.n, len(fit.compared)
     T = jnp.kron(jnp.eye(J, dtype=n.dtype), geometry.coefficient_map())
-    scaled = T @ fit.inverse @ T.T if kind == "classical" else _sandwich(fit, T, kind)
+    scaled, status = _covariance(fit, T, kind)
     unit = fit.sigma if kind == "classical" else fit.error_unit
     known = fit.compared[:, None] & geometry.estimable_coefficients() & ~fit.unbounded
     units = jnp.tile(geometry.units * unit, J)
@@ -232,7 +232,7 @@ def _likelihood(
     undefined = (known.ravel() & ~jnp.isfinite(errors)).any() & (fit.status == 0)
     table: Any = functools.partial(GLMSummary, family=family)
     return (table if baseline is None else Summary)(
-        worst(fit.status, flag(Status.NOT_FINITE, undefined)),
+        worst(status, flag(Status.NOT_FINITE, undefined)),
         **fill(at_optimum, ~fit.usable, math.nan),
         sigma=fit.sigma,
         null_deviance=null,
@@ -250,7 +250,7 @@ def _hazards(
 ) -> Summary:
     fit = HazardsFit.of(data, model, precisions)
     T, count = fit.geometry.root, fit.geometry.rank
-    scaled = T @ fit.inverse @ T.T if kind == "classical" else _sandwich(fit, T, kind)
+    scaled, status = _covariance(fit, T, kind)
     errors, covariance = _errors(scaled, fit.units, fit.known)
     deviance, null = fit.deviance(fit.eta), fit.deviance(fit.offset)
     at_optimum: dict[str, Any] = {
@@ -264,7 +264,7 @@ def _hazards(
     }
     undefined = (fit.known & ~jnp.isfinite(errors)).any() & (fit.status == 0)
     return CoxSummary(
-        worst(fit.status, flag(Status.NOT_FINITE, undefined)),
+        worst(status, flag(Status.NOT_FINITE, undefined)),
         **fill(at_optimum, ~fit.usable, math.nan),
         sigma=jnp.ones_like(null),
         null_deviance=null,
@@ -276,16 +276,19 @@ def _hazards(
     )
 
 
-def _sandwich(
+def _covariance(
     fit: GaussianFit | LikelihoodFit | HazardsFit, T: Float[Array, "q r"], kind: str
-) -> Array:
-    """T applies to each row first, or a large variance in one coefficient would swamp the rest."""
-    inflation = (
-        (fit.counts.n - (kind == "cluster")) / fit.df
-        if kind in ("HC1", "cluster")
-        else 1
-    )
-    return inflation * fit.sandwich(T, _LEVERAGE_POWER[kind])
+) -> tuple[Float[Array, "*t q q"], Int[Array, ""]]:
+    """That of T times the coordinates, before any units, and the fit's status with its own."""
+    if kind == "classical":
+        return (T @ T.T)[None] if isinstance(
+            fit, GaussianFit
+        ) else T @ fit.inverse @ T.T, fit.status
+    # T applies to each row first, or a large variance in one coefficient would swamp the rest.
+    matrix, status = fit.sandwich(T, _LEVERAGE_POWER[kind])
+    if kind in ("HC1", "cluster"):
+        matrix *= (fit.counts.n - (kind == "cluster")) / fit.df
+    return matrix, worst(fit.status, status)
 
 
 def _errors(
