@@ -151,6 +151,18 @@ def test_wide_and_square_data(shape):
     assert_allclose(esl.ridge(X, y).coef, linear_model.Ridge().fit(X, y).coef_)
 
 
+def test_padding_and_a_constant_column_keep_a_ridge_path_on_its_quick_route():
+    rng = np.random.default_rng(0)
+    X, y, alphas = rng.normal(size=(90, 11)), rng.normal(size=90), [900.0, 30.0, 0.1]
+    X[:, 4] = 3
+    with compilations() as seen:
+        path = esl.ridge_path(X, y, alphas=alphas)
+    assert sum("fit_path" in message for message in seen) == 1
+    assert not np.asarray(path.coef)[:, 4].any()
+    expected = [linear_model.Ridge(alpha).fit(X, y).coef_ for alpha in alphas]
+    assert_allclose(path.coef, expected, atol=1e-12)
+
+
 def test_padding_hides_no_singular_design():
     rng = np.random.default_rng(0)
     many_classes, nearly_square = rng.normal(size=(900, 9)), rng.normal(size=(64, 60))

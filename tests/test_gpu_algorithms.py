@@ -7,7 +7,7 @@ from checks import exhaustive
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import as_on_gpu
 from scipy.interpolate import make_smoothing_spline
-from sklearn import decomposition, linear_model
+from sklearn import decomposition, linear_model, model_selection
 from sklearn.pipeline import make_pipeline
 
 import esljax as esl
@@ -31,6 +31,18 @@ def test_jacobi_gives_the_singular_values_at_any_rank(shape, dtype):
         kept = exact > tol * exact[0]
         for vectors in (U.T[kept], Vt[kept]):
             assert_allclose(vectors @ vectors.T, np.eye(kept.sum()), atol=tol)
+
+
+def test_leave_one_out_error_of_ridge_with_and_without_a_far_row():
+    rng = np.random.default_rng(0)
+    Xs, y = rng.normal(size=(2, 30, 4)), rng.normal(size=30)
+    Xs[0, 7, 1] = 1e7
+    with as_on_gpu():
+        tuned = jax.jit(jax.vmap(lambda X: esl.ridge_cv(X, y, alphas=[2.0])))(Xs)
+    peer = linear_model.Ridge(2.0, solver="svd")
+    for X, loss in zip(Xs, tuned.mean_loss, strict=True):
+        predicted = model_selection.cross_val_predict(peer, X, y, cv=len(X))
+        assert_allclose(loss, ((y - predicted) ** 2).mean(), rtol=1e-6)
 
 
 def test_a_batch_of_pcr():

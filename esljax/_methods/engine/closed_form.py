@@ -58,10 +58,12 @@ class ClosedForm(Problem):
         estimate, _, status = solve_ridge(data, self._lam(alpha), *self._settings)
         return self._fitted(estimate, alpha, status)
 
-    def smoother(self, alphas: Array) -> RidgeSmoother:
+    def smoother(self, alphas: Array, leaves_out: bool = False) -> RidgeSmoother:
         """One decomposition, for any penalty in the range of `alphas`."""
         problem = RidgeProblem.of(self.data.less_offset(), *self._settings)
-        return RidgeSmoother.of(problem, self._lam(alphas), self.data.routes)
+        return RidgeSmoother.of(
+            problem, self._lam(alphas), self.data.routes, leaves_out
+        )
 
     def at(self, smoother: RidgeSmoother, alpha: Float[Array, "*t"]) -> Fitted:
         lam = self._lam(alpha).reshape(-1)

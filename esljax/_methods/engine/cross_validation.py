@@ -149,7 +149,7 @@ def _fit_tuned(
     problem = problem_of(data, objective)
     alphas = problem.alphas(grid) if passes is None else passes.alphas
     if isinstance(problem, ClosedForm):
-        smoother = problem.smoother(alphas)
+        smoother = problem.smoother(alphas, leaves_out=folds is None and not gcv)
         if folds is None:
             losses, status = problem.leave_one_out(smoother, alphas, gcv, per_target)
         else:

@@ -47,7 +47,7 @@ class HatMatrix(NamedTuple):
     ) -> tuple["HatMatrix", Int[Array, ""]]:
         frozen = lax.stop_gradient(smoother)
         problem, spectrum, projected = frozen.problem, frozen.spectrum, frozen.projected
-        leverage = problem.intercept_direction**2 + (spectrum.U**2).sum(axis=1)
+        leverage = spectrum.leverage(problem)
         interpolates = spectrum.rank == problem.most_rank
         spare = ~(interpolates & problem.live)
         residual = mask_rows(spare, problem.y - spectrum.U @ projected)

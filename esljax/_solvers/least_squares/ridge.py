@@ -147,10 +147,13 @@ class RidgeSmoother(NamedTuple):
     own_status: Int[Array, ""]
 
     @classmethod
-    def of(cls, problem: RidgeProblem, lams: Array, routes: Routes) -> "RidgeSmoother":
+    def of(
+        cls, problem: RidgeProblem, lams: Array, routes: Routes, leaves_out: bool
+    ) -> "RidgeSmoother":
         """Prepare for any λ in the range of `lams`, and check the least, which is hardest."""
         frozen, least = lax.stop_gradient((problem, lams.min()))
-        (spectrum, status), y = decompose(problem, lams.max(), routes), frozen.y
+        spectrum, status = decompose(problem, lams.max(), routes, leaves_out)
+        y = frozen.y
         projected = long_dot(spectrum.U.T, y)
         b = spectrum.coefficients(least, projected[:, :1])
         sound = frozen.is_solved(least, b[:, 0], y[:, 0]) | spectrum.unresolved(least)

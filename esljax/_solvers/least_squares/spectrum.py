@@ -14,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._contract.routes import Routes
 from ..._contract.status import ok_status
-from ..._numerics.floats import divide, eps, mask_rows
+from ..._numerics.floats import diagonal_of, divide, eps, mask_rows
+from ..._numerics.leverage import is_near_one
 from ..._numerics.linalg import RESOLVED, graded_basis, inverse_root, svd, unspanned
 from ..._numerics.long_qr import orthogonal_factors
 from ..._numerics.sums import gram, long_dot
@@ -57,6 +58,10 @@ class Spectrum(NamedTuple):
         rounding = RESOLVED * eps(total) * (self.basis**2).sum(axis=0)
         least = jnp.where(self.values > 0, 0, rounding)
         return jnp.where(total < least[:, None], 0, total)
+
+    def leverage(self, problem: RidgeProblem) -> Float[Array, "n"]:
+        """With no penalty, and with the intercept's."""
+        return problem.intercept_direction**2 + (self.U**2).sum(axis=1)
 
     def kept_share(self, lam: Array) -> Float[Array, "m t"]:
         """The hat matrix's eigenvalues: the book's d² / (d² + λ)."""
@@ -135,16 +140,19 @@ def decompose(
     problem: RidgeProblem,
     largest: Float[Array, ""] | None,
     routes: Routes = Routes.BOTH,
+    leaves_out: bool = False,
 ) -> tuple[Spectrum, Int[Array, ""]]:
-    """Decompose for penalties up to `largest`, or for no penalty at all."""
+    """Decompose for penalties up to `largest`, or for no penalty at all.
+
+    A fit that `leaves_out` each row needs every digit of U where a leverage is near one.
+    """
     problem, largest = lax.stop_gradient((problem, largest))
     if problem.wide or largest is None:
         return decompose_by_qr(problem, largest), ok_status()
     largest = _above_rounding(largest, problem.root_penalty)
-    quick = _by_gram(problem, largest)
-    U = quick.U
-    error = jnp.abs(long_dot(U.T, U) - jnp.eye(U.shape[1], dtype=U.dtype)).max()
-    reliable = error < eps(U) ** DIGITS_KEPT
+    quick, reliable = _by_gram(problem, largest)
+    if leaves_out:
+        reliable &= ~is_near_one(quick.leverage(problem)).any()
     return routes.join_frozen(
         quick, reliable, lambda: decompose_by_qr(problem, largest)
     )
@@ -155,21 +163,28 @@ def _above_rounding(largest: Float[Array, ""], root: Float[Array, "m"]) -> Array
     return jnp.maximum(largest, divide(1, root.max() ** 2))
 
 
-def _by_gram(problem: RidgeProblem, largest: Float[Array, ""]) -> Spectrum:
-    """Several times faster, but U is orthonormal only if the problem is well conditioned."""
+def _by_gram(
+    problem: RidgeProblem, largest: Float[Array, ""]
+) -> tuple[Spectrum, Bool[Array, ""]]:
+    """Several times faster. Also says if U is orthonormal, which takes good conditioning."""
     A, root = problem.A, problem.root_penalty
     scatter = gram(A, jnp.ones_like(A[:, 0]))
     whitener = inverse_root(scatter + jnp.diag(largest * root**2))
     _, turn = jnp.linalg.eigh(jnp.nan_to_num(whitener.T @ scatter @ whitener))
-    basis = whitener @ turn[:, ::-1]
+    # Constant columns, which include any padding, take the last directions and no others.
+    varies = diagonal_of(scatter) != 0
+    rank = varies.sum(dtype=jnp.int32)
+    kept = jnp.arange(len(varies)) < rank
+    basis = jnp.where(varies[:, None] == kept, whitener @ turn[:, ::-1], 0)
     image = A @ basis
     values = jnp.linalg.norm(image, axis=0)
     penalties = ((root[:, None] * basis) ** 2).sum(axis=0)
     # A direction that is only rounding error can be orthogonal to the rest by chance.
     faint = values < eps(A) ** 0.25 * jnp.linalg.norm(basis, axis=0)
     U = jnp.where(faint, 0, image / values)
-    rank = (~faint).sum(dtype=jnp.int32)
-    return Spectrum(U, basis, values, penalties, rank, None, None)
+    error = jnp.abs(long_dot(U.T, U) - jnp.diag(kept)).max()
+    spectrum = Spectrum(U, basis, values, penalties, rank, None, None)
+    return spectrum, error < eps(U) ** DIGITS_KEPT
 
 
 def decompose_by_qr(
