@@ -167,10 +167,8 @@ def _studentized(
     def added_anew() -> Array:
         least = jnp.where(lost, left, df).argmin(axis=0)
         outlier = lost & (jnp.arange(len(left))[:, None] == least)
-        left_out, scaled = (
-            outlier * fit.counts.left_out[:, None],
-            divide(slopes, fit.sigma),
-        )
+        left_out = outlier * fit.counts.left_out[:, None]
+        scaled = divide(slopes, fit.sigma)
         found = leverage.squares_without(scaled, left_out, fit.data.weight)
         return jnp.where(outlier, found, left)
 

@@ -70,9 +70,8 @@ class Leverage(NamedTuple):
         pull = left_out * slopes / jnp.where(left_out > 0, self.rest[:, None], 1)
         information = self.information[:, None]
         moved = slopes + information * (self.Z @ long_dot(self.solved.T, pull))
-        return ((weight[:, None] - left_out) * divide(moved**2, information)).sum(
-            axis=0
-        )
+        squares = divide(moved**2, information)
+        return ((weight[:, None] - left_out) * squares).sum(axis=0)
 
 
 def unless_rounding(rest: Array, error: Float[Array, ""]) -> Array:

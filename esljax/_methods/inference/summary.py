@@ -281,9 +281,8 @@ def _covariance(
 ) -> tuple[Float[Array, "*t q q"], Int[Array, ""]]:
     """That of T times the coordinates, before any units, and the fit's status with its own."""
     if kind == "classical":
-        return (T @ T.T)[None] if isinstance(
-            fit, GaussianFit
-        ) else T @ fit.inverse @ T.T, fit.status
+        left = T[None] if isinstance(fit, GaussianFit) else T @ fit.inverse
+        return left @ T.T, fit.status
     # T applies to each row first, or a large variance in one coefficient would swamp the rest.
     matrix, status = fit.sandwich(T, _LEVERAGE_POWER[kind])
     if kind in ("HC1", "cluster"):
