@@ -21,13 +21,9 @@ def problem(code, n=N, p=5):
     return X, y
 
 
-def with_ones(X):
-    return np.column_stack([np.ones(len(X)), X])
-
-
 def left_out(X, y, alpha=0.0):
     """Each row's residual under a fit to the others."""
-    rows = np.vstack([with_ones(X), alpha**0.5 * np.eye(X.shape[1] + 1)[1:]])
+    rows = np.vstack([sm.add_constant(X), alpha**0.5 * np.eye(X.shape[1] + 1)[1:]])
     rows, y = rows / np.linalg.norm(rows, axis=0), np.pad(y, (0, X.shape[1]))
     fits = (
         np.linalg.lstsq(np.delete(rows, i, 0), np.delete(y, i))[0]
@@ -42,9 +38,9 @@ def test_diagnostics_and_robust_errors(code):
     model, expected = esl.ols(X, y), left_out(X, y)
     found = esl.diagnostics(model, X, y)
     assert_allclose(found.loo_residual, expected, rtol=2e-3, atol=1e-4)
-    influence = sm.OLS(y, with_ones(X)).fit().get_influence()
+    influence = sm.OLS(y, sm.add_constant(X)).fit().get_influence()
     assert_allclose(found.cooks_distance, influence.cooks_distance[0], 5e-3, 1e-6)
-    errors = np.sqrt(np.linalg.pinv(with_ones(X)) ** 2 @ expected**2)
+    errors = np.sqrt(np.linalg.pinv(sm.add_constant(X)) ** 2 @ expected**2)
     assert_allclose(esl.summary(model, X, y, covariance="HC3").std_error, errors, 2e-3)
 
 
@@ -52,7 +48,7 @@ def test_diagnostics_and_robust_errors(code):
 def test_diagnostics_of_a_poisson_fit(code):
     X, y = problem(code)
     counts = np.random.default_rng(1).poisson(np.exp(2 + X[:, 0] / 3))
-    fit = sm.GLM(counts, with_ones(X), sm.families.Poisson()).fit(tol=1e-14)
+    fit = sm.GLM(counts, sm.add_constant(X), sm.families.Poisson()).fit(tol=1e-14)
     expected = fit.get_influence(observed=False)
     found = esl.diagnostics(esl.glm(X, counts, family="poisson"), X, counts)
     assert_allclose(found.standardized_residual, expected.resid_studentized, atol=5e-3)
@@ -107,7 +103,7 @@ def test_robust_errors_of_groups_whose_noise_differs_widely(covariance):
     group = np.arange(N) % 3
     X = np.eye(3)[group, 1:]
     y = rounded(rng.normal(size=N) * np.array([1, 1, 1e4])[group])
-    expected = sm.OLS(y, with_ones(X)).fit(cov_type=covariance).bse
+    expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type=covariance).bse
     table = esl.summary(esl.ols(X, y), X, y, covariance=covariance)
     assert_allclose(table.std_error, expected, rtol=1e-3)
 
@@ -118,7 +114,7 @@ def test_studentized_residual_of_a_code_in_the_response(fit, repeats):
     X, y = problem(0)
     y[ROW] = 999999
     weight = np.where(np.arange(N) == ROW, repeats, 1 + np.arange(N) % 2)
-    others, A = np.arange(N) != ROW, with_ones(X)
+    others, A = np.arange(N) != ROW, sm.add_constant(X)
     rest = sm.OLS(
         *(np.repeat(a[others], weight[others].astype(int), 0) for a in (y, A))
     ).fit()
